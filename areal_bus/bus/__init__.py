@@ -1,0 +1,1 @@
+"""Typed events over authenticated ZeroMQ sockets."""

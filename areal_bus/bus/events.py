@@ -1,0 +1,199 @@
+"""Every event on the bus.
+
+ZeroMQ loses messages, so nothing rests on one arriving. Work is leased and reissued, a worker repeats a
+`Request` until its `Reply` comes, and the controller repeats the policy version with each heartbeat.
+"""
+
+from pydantic import Field, FiniteFloat
+
+from areal_bus.records import Fate, Group, Record, Role, State, Task
+
+PROTOCOL = 1
+
+
+class Event(Record):
+    pass
+
+
+class Request(Event):
+    key: str
+
+
+class Reply(Event):
+    key: str
+
+
+# At the door: one question and one answer, at the controller's address.
+
+
+class Join(Event):
+    role: Role
+    host: str
+    pid: int
+    device: str
+    rejoining: bool
+
+
+class Welcome(Event):
+    config_json: str
+    ports: dict[str, int]
+    model_fingerprint: str
+    reward_fingerprint: str
+    checkpoint: int  # the step that a trainer starts from
+
+
+class Refused(Event):
+    reason: str
+
+
+class Stop(Event):
+    """Checkpoint and end the run. Answered with `Status`."""
+
+    error: str | None = None  # ends it as failed, for this reason
+
+
+class AskStatus(Event):
+    pass
+
+
+class WorkerStatus(Record):
+    name: str
+    role: Role
+    host: str
+    pid: int
+    version: int | None
+    device: str = "cpu"
+    ready: bool = True
+    load: int = 0
+    silent_s: float = 0.0
+
+
+class Status(Event):
+    output: str
+    state: State
+    version: int
+    steps: int
+    waiting_for: str | None
+    error: str | None
+    running_groups: int
+    ready_groups: int
+    rejected_events: int
+    workers: list[WorkerStatus]
+    ports: dict[str, int]
+
+
+# Broadcast by the controller.
+
+
+class PolicyVersion(Event):
+    """The version that generators should run. Also the controller's heartbeat."""
+
+    version: int
+    checksum: str | None  # None for version 0, which generators load from `model`
+
+
+class Rejoin(Event):
+    """The controller heard from a worker that it does not know."""
+
+    worker: str
+
+
+class RunEnded(Event):
+    state: State
+    error: str | None
+
+
+class Summary(Event):
+    """A few fields of another event, for the tap."""
+
+    time: float
+    event: str
+    source: str
+    target: str
+    fields: dict[str, str | int | float | bool | None]
+
+
+# From any worker.
+
+
+class Heartbeat(Event):
+    ready: bool = False
+    version: int | None = None
+    capacity: int = 0  # answers that it can generate or grade at once
+    leases: list[str] = Field(default_factory=list)
+    progress: int = 0  # any count that rises while work advances
+
+
+class Goodbye(Event):
+    error: str | None
+
+
+class Ack(Reply):
+    pass
+
+
+class Revoke(Event):
+    """To a worker: nobody wants these results any more."""
+
+    leases: list[str]
+
+
+# Generating and grading.
+
+
+class Generate(Event):
+    lease: str
+    task: Task
+    answers: int
+    evaluation: bool
+
+
+class GroupDone(Request):
+    """Keyed by its lease. Answered with `Ack` once the group is safe on disk."""
+
+    group: Group
+    discarded: Fate | None = None
+
+
+class Grade(Request):
+    """From a generator, and on to a reward worker, where its key is the lease."""
+
+    response: str
+    columns_json: str
+
+
+class Score(Reply):
+    reward: FiniteFloat | None
+    error: str | None = None
+
+
+# Training.
+
+
+class NextBatch(Request):
+    """Answered with `BatchReady` or `Finish`."""
+
+    step: int
+
+
+class BatchReady(Reply):
+    step: int
+    replay: bool  # its version is already committed, so the trainer publishes nothing
+
+
+class Finish(Reply):
+    final: bool  # the last step is done; otherwise the run is stopping early
+
+
+class StepDone(Request):
+    step: int
+    checksum: str
+    metrics: dict[str, float | int | None]
+
+
+class CheckpointSaved(Request):
+    step: int
+
+
+class TrainerDone(Request):
+    final: bool

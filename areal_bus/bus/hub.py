@@ -1,0 +1,120 @@
+"""The controller's end of the bus."""
+
+import socket
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+import structlog
+import zmq
+from zmq.asyncio import Socket
+
+from areal_bus.background import race
+from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
+from areal_bus.bus.events import AskStatus, Event, Refused
+from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, Outlet, Sockets, messages
+from areal_bus.bus.summaries import summarise
+from areal_bus.errors import UserError
+
+log = structlog.get_logger()
+NAME = "controller"
+_EVERYWHERE = ("*", "0.0.0.0")
+
+
+class Hub:
+    """A door for questions, a broadcast socket, two inlets, and an outlet for each worker.
+
+    Results have an inlet of their own, so that a heartbeat never queues behind megabytes of tokens.
+    """
+
+    def __init__(self, sockets: Sockets, run: str, bind: Address, former_ports: Mapping[str, int]) -> None:
+        self.ports: dict[str, int] = {}
+        self.rejected = 0
+        self._sockets = sockets
+        self._run = run
+        self._former_ports = former_ports
+        self._outlets: dict[str, tuple[Outlet, int]] = {}
+        try:
+            # ZeroMQ binds to numbers and interfaces, not to host names.
+            self._bind = bind if bind.host in _EVERYWHERE else Address(socket.gethostbyname(bind.host), 0)
+            self._door = self._listen("door", zmq.ROUTER, bind.port)
+        except (zmq.ZMQError, OSError) as error:
+            raise UserError(f"cannot listen on {bind}: {error.strerror}. Choose another --bind.") from None
+        self._broadcasts = self._listen("broadcasts", zmq.PUB)
+        self._signals = self._listen("signals", zmq.PULL)
+        self._results = self._listen("results", zmq.PULL, queue=BULK_QUEUE)
+        host = socket.gethostname() if bind.host in _EVERYWHERE else bind.host
+        self.address = Address(host, self.ports["door"])
+
+    async def serve(
+        self, answer: Callable[[str, Event], Event], handle: Callable[[str, Event], None]
+    ) -> NoReturn:
+        """Both callbacks take the sender and the event, and raise BadEvent for one that is out of place."""
+        await race(
+            self._sockets.authenticate(),
+            self._answer_the_door(answer),
+            self._receive(self._signals, handle),
+            self._receive(self._results, handle),
+        )
+        raise AssertionError("the hub's loops never return")
+
+    def open_outlet(self, worker: str) -> int:
+        if worker not in self._outlets:
+            pusher, port = self._sockets.bind(zmq.PUSH, self._bind.at(0), queue=64)
+            self._outlets[worker] = Outlet(pusher), port
+        return self._outlets[worker][1]
+
+    def close_outlet(self, worker: str) -> None:
+        self._outlets.pop(worker)[0].socket.close()
+
+    def send(self, worker: str, event: Event) -> None:
+        if worker in self._outlets:
+            self._outlets[worker][0].post(encode(self._run, NAME, event))
+            self._tell_the_tap(event, NAME, worker)
+
+    def broadcast(self, event: Event) -> None:
+        self._publish(WORKERS_TOPIC, event)
+        self._tell_the_tap(event, NAME, "all")
+
+    def _listen(self, name: str, kind: int, port: int = 0, queue: int = 1000) -> Socket:
+        wanted = self._bind.at(port or self._former_ports.get(name, 0))
+        try:
+            listener, self.ports[name] = self._sockets.bind(kind, wanted, queue)
+        except zmq.ZMQError:
+            if port:
+                raise
+            listener, self.ports[name] = self._sockets.bind(kind, self._bind.at(0), queue)
+        return listener
+
+    async def _answer_the_door(self, answer: Callable[[str, Event], Event]) -> None:
+        async for client, *frames in messages(self._door):
+            try:
+                run, sender, question = decode(frames[-1])
+                if run not in (ANY_RUN, self._run):
+                    raise BadEvent("it belongs to another run")
+                reply = answer(sender, question)
+                if not isinstance(question, AskStatus):
+                    self._tell_the_tap(question, sender, NAME)
+            except BadEvent as error:
+                self._reject(error)
+                reply = Refused(reason=f"the message was rejected, because {error}")
+            await self._door.send_multipart([client, encode(self._run, NAME, reply)])
+
+    async def _receive(self, inlet: Socket, handle: Callable[[str, Event], None]) -> None:
+        async for frames in messages(inlet):
+            try:
+                _, sender, event = decode(frames[-1], self._run)
+                self._tell_the_tap(event, sender, NAME)
+                handle(sender, event)
+            except BadEvent as error:
+                self._reject(error)
+
+    def _reject(self, error: BadEvent) -> None:
+        self.rejected += 1
+        if self.rejected.bit_count() == 1:  # powers of two, so that a flood cannot fill the log
+            log.warning("event rejected", because=str(error), so_far=self.rejected)
+
+    def _tell_the_tap(self, event: Event, source: str, target: str) -> None:
+        self._publish(TAP_TOPIC, summarise(event, source, target))
+
+    def _publish(self, topic: bytes, event: Event) -> None:
+        self._broadcasts.send_multipart([topic, encode(self._run, NAME, event)])  # PUB drops, never waits

@@ -1,0 +1,206 @@
+"""A worker's end of the bus."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import structlog
+import zmq
+from zmq.asyncio import Socket
+
+from areal_bus.background import race
+from areal_bus.bus import events
+from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
+from areal_bus.bus.door import ask
+from areal_bus.bus.events import Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
+from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, Sockets, messages
+from areal_bus.config.schema import BusConfig, Config
+from areal_bus.errors import RunFailed, describe
+from areal_bus.records import Role
+
+log = structlog.get_logger()
+_MISSED_HEARTBEATS = 5  # before a worker knocks at the door again
+
+
+class Link:
+    """Joins a run, keeps the heartbeat going, and joins again whenever the controller has forgotten it."""
+
+    welcome: Welcome
+    config: Config
+
+    def __init__(self, sockets: Sockets, address: Address, role: Role, device: str) -> None:
+        self.sockets = sockets
+        self.address = address
+        self.name = f"{role}-{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
+        self.run = ANY_RUN
+        self._role = role
+        self.device = device
+        self._pulse: Callable[[], Heartbeat] = Heartbeat
+        self._outlets: dict[str, Outlet] = {}
+        self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold
+        self._unanswered: dict[str, tuple[Request, asyncio.Future[Reply]]] = {}
+        self._policy: PolicyVersion | None = None
+        self._policy_heard = asyncio.Event()
+        self._heard_at = time.monotonic()
+
+    @classmethod
+    async def join(cls, sockets: Sockets, address: Address, role: Role, device: str = "cpu") -> Self:
+        link = cls(sockets, address, role, device)
+        await link._knock(BusConfig().controller_timeout_s)
+        log.info("joined", name=link.name, controller=str(address), output=link.config.output)
+        return link
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    async def serve(self, work: Coroutine[Any, Any, None], pulse: Callable[[], Heartbeat]) -> None:
+        """Do `work` until the run ends. Raises if either fails."""
+        self._pulse = pulse
+        error = None
+        try:
+            ending = await race(self._stay_connected(), _then_idle(work))
+        except Exception as failure:
+            error = describe(failure)
+            raise
+        finally:
+            self._say_goodbye(error)
+        log.info("run ended", state=ending.state)
+        if ending.state == "failed":
+            raise RunFailed(f"the run failed: {ending.error}")
+
+    def send(self, event: Event) -> None:
+        """Send once, with no promise that it arrives."""
+        bulky = isinstance(event, events.GroupDone | events.Grade)
+        if outlet := self._outlets.get("results" if bulky else "signals"):
+            outlet.post(encode(self.run, self.name, event))
+
+    def beat(self) -> None:
+        self.send(self._pulse())
+
+    async def request(self, request: Request) -> Reply:
+        """Send, ever more rarely, until the reply comes."""
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._unanswered[request.key] = request, reply
+        patience_s = _MISSED_HEARTBEATS * self.config.bus.heartbeat_s
+        try:
+            while not reply.done():
+                self.send(request)
+                await asyncio.wait([reply], timeout=patience_s)
+                patience_s = min(2 * patience_s, self.config.bus.lease_s)
+            return reply.result()
+        finally:
+            del self._unanswered[request.key]
+
+    async def work(self) -> AsyncIterator[Event]:
+        while True:
+            yield await self._work.get()
+
+    async def policy(self, newer_than: int = -1) -> PolicyVersion:
+        """The latest announcement. Versions that came and went meanwhile are skipped."""
+        while self._policy is None or self._policy.version <= newer_than:
+            self._policy_heard.clear()
+            await self._policy_heard.wait()
+        return self._policy
+
+    async def _knock(self, timeout_s: float) -> None:
+        join = events.Join(
+            role=self._role,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            device=self.device,
+            rejoining=self.run != ANY_RUN,
+        )
+        while True:
+            with suppress(TimeoutError):
+                answer = await ask(
+                    self.sockets,
+                    self.address,
+                    join,
+                    run=self.run,
+                    sender=self.name,
+                    timeout_s=min(5, timeout_s),
+                )
+                break
+            if time.monotonic() - self._heard_at > timeout_s:
+                raise RunFailed(f"no controller has answered at {self.address} for {timeout_s:g} s.")
+            log.info("waiting for the controller", address=str(self.address))
+        assert isinstance(answer.event, Welcome)
+        self.run, self.welcome, self._heard_at = answer.run, answer.event, time.monotonic()
+        self.config = Config.model_validate_json(self.welcome.config_json)
+
+    async def _stay_connected(self) -> RunEnded:
+        while True:
+            with self._connected() as (broadcasts, work):
+                ending = await race(self._listen(broadcasts), self._listen(work), self._keep_beating())
+            if ending:
+                return ending
+            log.warning("lost touch with the controller; joining again")
+            await self._knock(self.config.bus.controller_timeout_s)
+
+    @contextmanager
+    def _connected(self) -> Iterator[tuple[Socket, Socket]]:
+        at = {name: self.address.at(port) for name, port in self.welcome.ports.items()}
+        for outlet in self._outlets.values():
+            outlet.socket.close()
+        self._outlets = {
+            "signals": Outlet(self.sockets.connect(zmq.PUSH, at["signals"])),
+            "results": Outlet(self.sockets.connect(zmq.PUSH, at["results"], BULK_QUEUE)),
+        }
+        for request, _ in self._unanswered.values():
+            self.send(request)
+        with (
+            self.sockets.subscribe(at["broadcasts"], WORKERS_TOPIC) as broadcasts,
+            self.sockets.connect(zmq.PULL, at["work"]) as work,
+        ):
+            yield broadcasts, work
+
+    async def _keep_beating(self) -> None:
+        """Returns when the controller has gone quiet."""
+        interval_s = self.config.bus.heartbeat_s
+        missed = 0  # counted in beats, not seconds, so that our own pause is not blamed on the controller
+        while missed < _MISSED_HEARTBEATS:
+            heard_at = self._heard_at
+            self.beat()
+            await asyncio.sleep(interval_s)
+            missed = missed + 1 if heard_at == self._heard_at else 0
+
+    async def _listen(self, inlet: Socket) -> RunEnded | None:
+        """Returns None when the controller asks us to join again."""
+        async for frames in messages(inlet):
+            try:
+                event = decode(frames[-1], self.run).event
+            except BadEvent as error:
+                log.warning("event rejected", because=str(error))
+                continue
+            self._heard_at = time.monotonic()
+            match event:
+                case RunEnded():
+                    return event
+                case events.Rejoin():
+                    if event.worker == self.name:
+                        break
+                case PolicyVersion():
+                    if self._policy is None or event.version > self._policy.version:
+                        self._policy = event
+                        self._policy_heard.set()
+                case Reply():
+                    if (waiting := self._unanswered.get(event.key)) and not waiting[1].done():
+                        waiting[1].set_result(event)
+                case _:
+                    self._work.put_nowait(event)
+        return None
+
+    def _say_goodbye(self, error: str | None) -> None:
+        self.send(events.Goodbye(error=error))
+        if signals := self._outlets.get("signals"):
+            signals.socket.close(linger=500)
+
+
+async def _then_idle(work: Coroutine[Any, Any, None]) -> RunEnded:
+    await work
+    return await asyncio.get_running_loop().create_future()

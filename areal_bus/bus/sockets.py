@@ -1,0 +1,129 @@
+"""ZeroMQ sockets that are always encrypted, always authenticated and never block their sender."""
+
+import asyncio
+import hmac
+import re
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple, NoReturn, Self
+
+import zmq
+import zmq.asyncio
+from zmq.asyncio import Socket
+from zmq.utils import z85
+
+from areal_bus.bus.codec import MAX_EVENT_BYTES
+from areal_bus.bus.keys import Key
+from areal_bus.errors import UserError
+
+WORKERS_TOPIC = b"workers"
+TAP_TOPIC = b"tap"
+BULK_QUEUE = 4  # messages in ZeroMQ's own queue, each at most MAX_EVENT_BYTES
+MAX_BACKLOG_BYTES = 4 * MAX_EVENT_BYTES
+
+
+class Address(NamedTuple):
+    host: str
+    port: int  # 0 is any free port
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"tcp://([\w.*-]+):(\d{1,5}|\*)", text)
+        port = int(match[2].replace("*", "0")) if match else -1
+        if not match or port > 65535:
+            raise UserError(f'"{text}" is not an address. Write tcp://HOST:PORT.')
+        return cls(match[1], port)
+
+    def at(self, port: int) -> "Address":
+        return Address(self.host, port)
+
+    def __str__(self) -> str:
+        return f"tcp://{self.host}:{self.port or '*'}"
+
+
+class Sockets:
+    """Makes sockets, and closes them all at the end of a `with` block."""
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        self._context = zmq.asyncio.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.set(zmq.MAX_SOCKETS, 16384)
+        self._requests_to_enter = self._context.socket(zmq.REP)
+        self._requests_to_enter.bind("inproc://zeromq.zap.01")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._context.destroy()
+
+    def bind(self, kind: int, address: Address, queue: int = 1000) -> tuple[Socket, int]:
+        """The socket and its port. The system picks a free port as it binds, so there is no race."""
+        socket = self._socket(kind, queue)
+        socket.curve_server = True
+        socket.zap_domain = b"areal-bus"  # without a domain, CURVE lets in any client key
+        try:
+            socket.bind(str(address))
+        except zmq.ZMQError:
+            socket.close()
+            raise
+        return socket, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def client(self, kind: int, queue: int = 1000) -> Socket:
+        socket = self._socket(kind, queue)
+        socket.curve_publickey = socket.curve_serverkey = self._key.public
+        return socket
+
+    def connect(self, kind: int, address: Address, queue: int = 1000) -> Socket:
+        socket = self.client(kind, queue)
+        socket.connect(str(address))
+        return socket
+
+    def subscribe(self, address: Address, topic: bytes) -> Socket:
+        socket = self.connect(zmq.SUB, address)
+        socket.subscribe(topic)
+        return socket
+
+    async def authenticate(self) -> NoReturn:
+        """Answer ZeroMQ's questions about who may connect. Nobody gets in unless this runs."""
+        known = z85.decode(self._key.public)
+        while True:
+            request = await self._requests_to_enter.recv_multipart()
+            version, sequence, _, _, _, mechanism, *credentials = request
+            allowed = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], known)
+            verdict = b"200" if allowed else b"400"
+            await self._requests_to_enter.send_multipart([version, sequence, verdict, b"", b"", b""])
+
+    def _socket(self, kind: int, queue: int) -> Socket:
+        socket = self._context.socket(kind)
+        socket.curve_secretkey = self._key.secret
+        socket.maxmsgsize = MAX_EVENT_BYTES + 1024  # room for CURVE's own framing
+        socket.sndhwm = socket.rcvhwm = queue
+        socket.immediate = kind == zmq.PUSH  # or it would go on queueing for a dead peer
+        return socket
+
+
+class Outlet:
+    """Sends in order without waiting. Past a backlog of bytes it drops, and the bus's retries take over."""
+
+    def __init__(self, socket: Socket) -> None:
+        self.socket = socket
+        self._backlog_bytes = 0
+
+    def post(self, frame: bytes) -> None:
+        size = len(frame)
+        if self._backlog_bytes + size > MAX_BACKLOG_BYTES:
+            return
+        sending: Any = self.socket.send(frame)
+        if not sending.done():
+            self._backlog_bytes += size
+            sending.add_done_callback(lambda _: self._sent(size))
+
+    def _sent(self, size: int) -> None:
+        self._backlog_bytes -= size
+
+
+async def messages(socket: Socket) -> AsyncIterator[list[bytes]]:
+    while True:
+        yield await socket.recv_multipart()
+        await asyncio.sleep(0)  # recv does not yield while messages are ready, which starves other tasks

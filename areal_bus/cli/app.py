@@ -1,0 +1,54 @@
+"""The command's entry point, and how errors become exit statuses."""
+
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+import typer
+
+from areal_bus.cli import running, watching
+from areal_bus.errors import RunFailed, UserError, first_cause
+from areal_bus.launch.lifetime import die_with_parent
+from areal_bus.observe.logs import configure_logs
+
+app = typer.Typer(
+    help="Fully asynchronous reinforcement learning for reasoning models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (running.train, running.run, running.init, running.check):
+    app.command()(command)
+for watcher in (watching.status, watching.tap, watching.stop, watching.rollouts):
+    app.command()(watcher)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    die_with_parent()
+    configure_logs()
+    status = exit_status(arguments)
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        # A thread may be deep in a training step, and tearing down torch under it would abort.
+        os._exit(status)
+
+
+def exit_status(arguments: list[str] | None) -> int:
+    try:
+        app(arguments, prog_name="areal-bus")
+    except SystemExit as request:
+        return request.code if isinstance(request.code, int) else int(request.code is not None)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        cause = first_cause(error)
+        if not isinstance(cause, UserError | RunFailed):
+            traceback.print_exception(cause)
+            return 1
+        print(f"error: {cause}", file=sys.stderr)
+        return cause.exit_status
+    return 0

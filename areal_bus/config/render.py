@@ -1,0 +1,40 @@
+"""Configs as text: commented for editing, and compared for resuming."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from areal_bus.config.schema import Section
+
+
+def commented(section: Section) -> str:
+    return "\n".join(_lines(section, "")).lstrip() + "\n"
+
+
+def _lines(section: Section, indent: str) -> Iterator[str]:
+    for name, value in section.model_dump(mode="json").items():
+        inner = getattr(section, name)
+        if isinstance(inner, Section):
+            yield f"\n{name}:"
+            yield from _lines(inner, indent + "  ")
+        else:
+            yield f"{indent}# {type(section).model_fields[name].description}"
+            yield f"{indent}{name}: {_inline(value)}"
+
+
+def _inline(value: object) -> str:
+    in_a_list = yaml.safe_dump([value], default_flow_style=True, width=1 << 20, allow_unicode=True)
+    return in_a_list.strip()[1:-1]
+
+
+def changes(old: Section, new: Section) -> dict[str, tuple[Any, Any]]:
+    """Each setting that differs, with its old and new value."""
+    found = {}
+    for name in type(new).model_fields:
+        before, after = getattr(old, name), getattr(new, name)
+        if isinstance(after, Section):
+            found |= {f"{name}.{inner}": pair for inner, pair in changes(before, after).items()}
+        elif before != after:
+            found[name] = (before, after)
+    return found

@@ -1,0 +1,229 @@
+"""Every setting, with the sentence that `areal-bus init` prints beside it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
+
+from areal_bus.records import BYTES_PER_TOKEN
+
+MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
+
+
+def _not_a_truth_value(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_truth_value), Field(gt=0, lt=1 << 31)]
+Whole = Annotated[NonNegativeInt, BeforeValidator(_not_a_truth_value), Field(lt=1 << 63)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Stragglers = Literal["wait", "drop", "keep"]
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
+
+
+class DataConfig(Section):
+    train: Text
+    """A JSON Lines file of tasks, or builtin:word_problems/train."""
+    eval: Text | dict[str, Text] | None = None
+    """Held-out tasks: one file, several as {name: file}, or null for no evaluation."""
+    prompt_key: Text | None = None
+    """The column with the question or the chat messages. null looks for the usual names."""
+    answer_key: Text | None = None
+    """The column with the reference answer. null looks for the usual names."""
+    shuffle: bool = True
+    """Whether each epoch takes the training tasks in a new seeded order."""
+
+    @property
+    def eval_sets(self) -> dict[str, str]:
+        return {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
+
+
+class EvalConfig(Section):
+    every: Count | None = 10
+    """Steps between evaluations. There is always one at the start and one at the end."""
+    samples: Count = 1
+    """Answers per task: the k of avg@k and pass@k."""
+    temperature: NonNegativeFloat | None = None
+    """0 is greedy. null takes rollout.temperature."""
+    top_p: Share = 1.0
+    """Sample only from the likeliest tokens that together have this probability."""
+    max_new_tokens: Count | None = None
+    """The longest answer. null takes rollout.max_new_tokens."""
+
+
+class RewardConfig(Section):
+    function: Text = "math"
+    """math, or FILE.py:NAME for your own reward(response, **row) -> float."""
+    workers: Count = 1
+    """Reward workers that `train` starts."""
+    processes: Count | None = None
+    """Graders in each reward worker. null takes one for every four cores, from 1 to 16."""
+    timeout_s: PositiveFloat = 10.0
+    """A grader that takes longer over one answer is killed, and that answer is left out."""
+
+
+class RolloutConfig(Section):
+    group_size: Count = 8
+    """Answers to each task."""
+    max_new_tokens: Count = 512
+    """The longest answer."""
+    max_prompt_tokens: Count = 1024
+    """Tasks with longer prompts are counted and skipped."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """Applied by the generator and the trainer alike."""
+
+
+class StalenessConfig(Section):
+    max: Whole | None = 2
+    """The paper's eta: the most lag that a token may have. 0 is synchronous, null is no bound."""
+    stragglers: Stragglers = "wait"
+    """For a group that would exceed it: wait for it, drop it, or keep it and train on it late."""
+
+
+class BufferConfig(Section):
+    size: Count | None = None
+    """The most groups outstanding. null takes what staleness.max admits, or 16 batches if that is null."""
+    max_consecutive_drops: Count = 200
+    """The run fails once this many groups in a row cannot be trained on."""
+
+
+class GeneratorConfig(Section):
+    engine: Literal["auto", "torch", "vllm"] = "auto"
+    """auto takes vllm on a GPU where it is installed, and torch otherwise."""
+    workers: Count | None = None
+    """Generators that `train` starts. null takes one on each GPU that does not train, and at least one."""
+    max_concurrent: Count = 256
+    """The most answers that one generator works on at once."""
+    gpu_memory: Share = 0.9
+    """The share of a GPU's free memory that the engine takes, after a trainer on it has taken its own."""
+    vllm: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for vLLM's engine, such as {enforce_eager: true}."""
+
+
+class AlgorithmConfig(Section):
+    preset: Literal["grpo"] = "grpo"
+    """grpo: advantages normalised within each group, and decoupled PPO averaged over tokens."""
+    clip: PositiveFloat = 0.2
+    """PPO's epsilon."""
+
+
+class TrainConfig(Section):
+    steps: Count = 100
+    """Batches to train on. Raise it to continue a finished run."""
+    batch_size: Count = 16
+    """Groups in a batch."""
+    minibatches: Count = 1
+    """Optimizer updates in a step."""
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's betas."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """Longer gradients are scaled down to this norm."""
+    micro_batch_tokens: Count = 4096
+    """The token budget of one forward pass. It changes memory and speed, never the gradient."""
+    logits_chunk_tokens: Count = 512
+    """Tokens whose logits exist at one time."""
+    activation_checkpointing: bool | None = None
+    """Whether to recompute each layer in the backward pass. null does so on GPUs."""
+    checkpoint_every: Count = 50
+    """Steps between checkpoints. There is also one when the run stops or finishes."""
+    ranks: Literal[1] = 1
+    """Trainer processes."""
+
+
+class KeepConfig(Section):
+    rollouts: Count | Literal["all"] = 20
+    """Recent steps whose answers stay in the run folder, or all."""
+    weights: Count | Literal["all"] = 2
+    """Recent versions that stay in the run folder, or all."""
+
+
+class BusConfig(Section):
+    heartbeat_s: PositiveFloat = 1.0
+    """Time between heartbeats."""
+    lease_s: PositiveFloat = 30.0
+    """Work goes elsewhere when its worker has not confirmed it for this long."""
+    stall_s: PositiveFloat = 900.0
+    """A worker that holds work and makes no progress for this long stops renewing its leases."""
+    controller_timeout_s: PositiveFloat = 600.0
+    """A worker exits when its controller has been away for this long."""
+
+
+class Config(Section):
+    model: Text
+    """A Hugging Face hub name or a folder."""
+    output: Text
+    """The run folder. A run that is already there is resumed."""
+    seed: Whole = 0
+    """Seeds the data order and sampling."""
+    dtype: Precision = "auto"
+    """The precision of computing and of published weights. auto is bfloat16 on GPUs, float32 on CPUs."""
+    data: DataConfig
+    eval: EvalConfig = EvalConfig()
+    reward: RewardConfig = RewardConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    staleness: StalenessConfig = StalenessConfig()
+    buffer: BufferConfig = BufferConfig()
+    generator: GeneratorConfig = GeneratorConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    keep: KeepConfig = KeepConfig()
+    bus: BusConfig = BusConfig()
+
+    @property
+    def buffer_size(self) -> int:
+        batches = 16 if self.staleness.max is None else self.staleness.max + 1
+        return self.buffer.size or batches * self.train.batch_size
+
+    @property
+    def longest_answer(self) -> int:
+        return max(self.rollout.max_new_tokens, self.eval.max_new_tokens or 0)
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        answers = max(self.rollout.group_size, self.eval.samples)
+        if answers > self.generator.max_concurrent:
+            raise ValueError(
+                f"generator.max_concurrent is {self.generator.max_concurrent}, too few for the {answers} "
+                "answers to one task (rollout.group_size or eval.samples); raise it"
+            )
+        if answers * self.longest_answer * BYTES_PER_TOKEN > MAX_GROUP_BYTES:
+            raise ValueError(
+                f"{answers} answers of {self.longest_answer} tokens exceed the limit of "
+                f"{MAX_GROUP_BYTES // BYTES_PER_TOKEN} tokens for one task; lower max_new_tokens, "
+                "rollout.group_size or eval.samples"
+            )
+        if self.buffer_size < self.train.batch_size:
+            raise ValueError(f"buffer.size must hold a batch: at least {self.train.batch_size}")
+        if self.train.minibatches > self.train.batch_size * self.rollout.group_size:
+            raise ValueError("train.minibatches exceeds the answers in a batch; lower it")
+        if self.bus.lease_s < 3 * self.bus.heartbeat_s:
+            raise ValueError("bus.lease_s must be at least three times bus.heartbeat_s")
+        return self

@@ -1,0 +1,1 @@
+"""Interruptible generation: one protocol, with torch and vLLM behind it."""

@@ -1,0 +1,106 @@
+"""The torch engine's KV cache: one row per running answer, written in place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from areal_bus.models.pack import Pack
+
+
+class KvCache:
+    """Rows stay packed at the front, so a decoding step reads a view and copies nothing."""
+
+    def __init__(self) -> None:
+        self.max_tokens = 1 << 62  # the most rows times length that memory allows
+        self._rows = 0
+        self._length = 0
+        self._layers: list[list[Tensor]] = []  # keys and values, each rows x heads x length x dim
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(each[0, :, 0].nbytes for layer in self._layers for each in layer)
+
+    def reserve(self, rows: int, length: int) -> None:
+        """Grows with room to spare, so that copying is rare. rows x length must be within `max_tokens`."""
+        if rows <= self._rows and length <= self._length:
+            return
+        self._length = min(max(length * 3 // 2, 64), self.max_tokens // rows)
+        self._rows = min(rows * 3 // 2, self.max_tokens // self._length)
+        for layer in self._layers:
+            for index, old in enumerate(layer):
+                new = layer[index] = self._allocate(old[0, :, 0])
+                kept = old[: self._rows, :, : self._length]
+                new[: kept.shape[0], :, : kept.shape[2]] = kept
+
+    def move(self, source: int, target: int, length: int) -> None:
+        for layer in self._layers:
+            for each in layer:
+                each[target, :, :length] = each[source, :, :length]
+
+    def write(self, layer: int, rows_N: Tensor, positions_N: Tensor, *entries_NKD: Tensor) -> list[Tensor]:
+        if layer == len(self._layers):
+            self._layers.append([self._allocate(entry[0]) for entry in entries_NKD])
+        for stored, entry in zip(self._layers[layer], entries_NKD, strict=True):
+            stored[rows_N, :, positions_N] = entry
+        return self._layers[layer]
+
+    def _allocate(self, entry_KD: Tensor) -> Tensor:
+        # Zeros, because a masked NaN would still spoil the weighted sum.
+        return entry_KD.new_zeros(self._rows, entry_KD.shape[0], self._length, entry_KD.shape[1])
+
+
+class Prefill:
+    """A `Layout` that runs a pack and leaves each branch's keys and values in its row."""
+
+    def __init__(self, cache: KvCache, pack: Pack, rows: Sequence[int]) -> None:
+        self._cache, self._pack, self._layer = cache, pack, 0
+        lengths = [len(path) for path in pack.paths]
+        self._sources_N, self._rows_N, self._positions_N = (
+            torch.from_numpy(indices).to(pack.ids_T.device)
+            for indices in (
+                np.concatenate(pack.paths),
+                np.repeat(rows, lengths),
+                np.concatenate([np.arange(length) for length in lengths]),
+            )
+        )
+
+    def attend(
+        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        sources = self._sources_N
+        self._cache.write(self._layer, self._rows_N, self._positions_N, key_TKD[sources], value_TKD[sources])
+        self._layer += 1
+        return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)
+
+
+class Decode:
+    """A `Layout` in which token i is the next one of row i."""
+
+    def __init__(self, cache: KvCache, positions_B: Tensor, length: int) -> None:
+        self._cache, self._positions_B, self._length, self._layer = cache, positions_B, length, 0
+        self._rows_B = torch.arange(len(positions_B), device=positions_B.device)
+        self._distance_B11L = positions_B[:, None, None, None] - torch.arange(
+            length, device=positions_B.device
+        )
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(
+        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        rows, heads, _ = query_THD.shape
+        stored = self._cache.write(self._layer, self._rows_B, self._positions_B, key_TKD, value_TKD)
+        self._layer += 1
+        keys_BKLD, values_BKLD = (each[:rows, :, : self._length] for each in stored)
+        if window not in self._masks:
+            self._masks[window] = (self._distance_B11L >= 0) & (
+                self._distance_B11L < (window or self._length)
+            )
+        # The query heads that share a key head pose as its positions, so keys are never repeated.
+        query_BKGD = query_THD.unflatten(1, (key_TKD.shape[1], -1))
+        output = F.scaled_dot_product_attention(
+            query_BKGD, keys_BKLD, values_BKLD, self._masks[window], scale=scale
+        )
+        return output.reshape(rows, heads, -1)

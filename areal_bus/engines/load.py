@@ -1,0 +1,32 @@
+"""Starting the engine that a config asks for."""
+
+from pathlib import Path
+
+from areal_bus.background import Lane
+from areal_bus.config.schema import Config
+from areal_bus.engines.protocol import Engine
+from areal_bus.launch.devices import choose_engine
+from areal_bus.models.source import context_limit
+
+
+def context_tokens(config: Config, model: Path) -> int:
+    wanted = config.rollout.max_prompt_tokens + config.longest_answer
+    return min(wanted, context_limit(model) or wanted)
+
+
+async def load_engine(config: Config, model: Path, on_gpu: bool) -> Engine:
+    """An engine that holds version 0."""
+    lane = Lane("engine")
+    return await lane(_build, config, model, on_gpu, lane)
+
+
+def _build(config: Config, model: Path, on_gpu: bool, lane: Lane) -> Engine:
+    # Imported here, on the lane, because it takes seconds and heartbeats must go on.
+    context = context_tokens(config, model)
+    if choose_engine(config.generator.engine, on_gpu) == "vllm":
+        from areal_bus.engines.vllm_engine import VllmEngine
+
+        return VllmEngine(config, model, on_gpu, context)
+    from areal_bus.engines.torch_engine import TorchEngine
+
+    return TorchEngine(config, model, on_gpu, context, lane)

@@ -1,0 +1,37 @@
+"""What a generator needs from an engine."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    stop_ids: frozenset[int] = frozenset()
+    seed: int = 0
+    top_p: float = 1.0
+
+
+@dataclass
+class Completion:
+    """One entry per token, the stop token included."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+
+class Engine(Protocol):
+    version: int
+    sampled_tokens: int
+
+    async def run(self) -> NoReturn:
+        """Must be running for the rest to work. Raises if the engine dies, and frees it when cancelled."""
+
+    async def generate(self, prompt_ids: list[int], sampling: Sampling) -> Completion:
+        """Cancelling it frees the answer's place."""
+
+    async def swap(self, weights: Path, version: int) -> None:
+        """Pause, load the folder, drop all caches, and go on with every unfinished answer."""

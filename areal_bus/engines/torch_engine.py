@@ -1,0 +1,99 @@
+"""Continuous batching over any causal transformers model, on a CPU or a GPU."""
+
+import asyncio
+from collections import deque
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from areal_bus.background import Lane
+from areal_bus.config.schema import Config
+from areal_bus.engines.decoders import BatchDecoder, Decoder, SoloDecoder
+from areal_bus.engines.protocol import Completion, Sampling
+from areal_bus.engines.sampling import Draft, sample
+from areal_bus.errors import UserError
+from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
+from areal_bus.weights.tensors import load_into
+
+
+class TorchEngine:
+    """Answers join and leave between tokens. All tensor work happens on `lane`, one call at a time."""
+
+    def __init__(self, config: Config, model: Path, on_gpu: bool, context: int, lane: Lane) -> None:
+        self.version = 0
+        self.sampled_tokens = 0
+        device = torch.device("cuda" if on_gpu else "cpu")
+        self._model = CausalModel(load_pretrained(model, compute_dtype(config.dtype, device)).to(device))
+        self._decoder: Decoder = BatchDecoder(self._model) if self._model.packs else SoloDecoder(self._model)
+        self._lane = lane
+        self._arrived: list[Draft] = []  # handed over between tokens, so that a group joins together
+        self._waiting: deque[Draft] = deque()
+        self._finished: dict[Draft, asyncio.Event] = {}
+        self._has_work = asyncio.Event()
+        if on_gpu and isinstance(self._decoder, BatchDecoder):
+            free_bytes, _ = torch.cuda.mem_get_info()
+            self.limit_cache(int(free_bytes * config.generator.gpu_memory), context)
+
+    def limit_cache(self, budget_bytes: int, context: int) -> None:
+        assert isinstance(self._decoder, BatchDecoder)
+        self._step(
+            [Draft((0, 0), Sampling(max_new_tokens=1))]
+        )  # the cache learns its shapes from the first token
+        cache = self._decoder.cache
+        cache.max_tokens = budget_bytes // cache.bytes_per_token
+        if cache.max_tokens < context:
+            raise UserError(
+                f"the free GPU memory holds a cache of {cache.max_tokens} tokens, and one answer may need "
+                f"{context}. Lower rollout.max_new_tokens or train.micro_batch_tokens, or use another GPU."
+            )
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            arrived, self._arrived = self._arrived, []
+            for draft in await self._lane(self._step, arrived):
+                if finished := self._finished.get(draft):
+                    finished.set()
+            if self._waiting or self._decoder.drafts:
+                self._has_work.set()
+
+    async def generate(self, prompt_ids: list[int], sampling: Sampling) -> Completion:
+        draft = Draft(tuple(prompt_ids), sampling)
+        finished = self._finished[draft] = asyncio.Event()
+        self._arrived.append(draft)
+        self._has_work.set()
+        try:
+            await finished.wait()
+            return draft.completion
+        finally:
+            draft.abandoned = True
+            del self._finished[draft]
+
+    async def swap(self, weights: Path, version: int) -> None:
+        await self._lane(self._load, weights, version)
+
+    def _load(self, weights: Path, version: int) -> None:
+        load_into(self._model.pretrained, weights)
+        self._decoder.forget()
+        self.version = version
+
+    @torch.inference_mode()
+    def _step(self, arrived: list[Draft]) -> list[Draft]:
+        """Sample one token for every running answer. Returns those that it finished."""
+        decoder = self._decoder
+        for draft in [draft for draft in decoder.drafts if draft.abandoned]:
+            decoder.remove(draft)
+        self._waiting += arrived
+        while self._waiting and (self._waiting[0].abandoned or decoder.has_room(self._waiting[0])):
+            if not (draft := self._waiting.popleft()).abandoned:
+                decoder.add(draft)
+        if not decoder.drafts:
+            return []
+        sample(decoder.next_logits(), decoder.drafts, self.version)
+        self.sampled_tokens += len(decoder.drafts)
+        finished = [draft for draft in decoder.drafts if draft.finished]
+        for draft in reversed(finished):
+            decoder.remove(draft)
+        return finished

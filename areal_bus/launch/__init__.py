@@ -1,0 +1,1 @@
+"""Checking a run and starting its processes."""

@@ -1,0 +1,71 @@
+"""`areal-bus check`: try the reward, and estimate what a run needs."""
+
+import json
+from collections.abc import Iterator
+
+from areal_bus.background import race
+from areal_bus.engines.load import context_tokens
+from areal_bus.errors import UserError
+from areal_bus.launch.preflight import Inputs
+from areal_bus.models.source import parameter_count, text_config
+from areal_bus.records import BYTES_PER_TOKEN
+from areal_bus.rewards.pool import GraderPool
+from areal_bus.rewards.reference import final_answer
+
+_TRIED_TASKS = 16
+_PROCESS_BYTES = 0.5e9  # Python, torch and transformers
+
+
+async def try_reward(inputs: Inputs) -> str:
+    """Grade the first tasks' own reference answers, in a real grader."""
+    pool = GraderPool(inputs.config.reward.model_copy(update={"processes": 1}))
+
+    async def grade_references() -> str:
+        rewards = []
+        for task in inputs.train_set[:_TRIED_TASKS]:
+            reference = final_answer(json.loads(task.columns_json).get("answer"))
+            reward, error = await pool.grade(f"\\boxed{{{reference}}}", task.columns_json)
+            if reward is None:
+                cause = str(error).strip().splitlines()[-1]
+                raise UserError(f"reward.function fails on task {task.row + 1} of data.train: {cause}")
+            rewards.append(reward)
+        mean = sum(rewards) / len(rewards)
+        return f"the first {len(rewards)} reference answers, boxed, score {mean:.2f} on average"
+
+    return await race(pool.run(), grade_references())
+
+
+def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
+    config, shape, parameters = inputs.config, text_config(inputs.model), parameter_count(inputs.model)
+    train, answers = config.train, config.train.batch_size * config.rollout.group_size
+    width = 2 if config.dtype == "bfloat16" or (config.dtype == "auto" and on_gpu) else 4
+    hidden = shape.get("hidden_size") or shape.get("n_embd") or 0
+    layers = shape.get("num_hidden_layers") or shape.get("n_layer") or 0
+    heads = shape.get("num_attention_heads") or shape.get("n_head") or 1
+    key_size = (shape.get("num_key_value_heads") or heads) * (shape.get("head_dim") or hidden // heads)
+    context = context_tokens(config, inputs.model)
+
+    layer_bytes = (10 * hidden + 4 * (shape.get("intermediate_size") or 4 * hidden)) * width
+    checkpointed = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
+    token_bytes = layers * hidden * 4 + layer_bytes if checkpointed else layers * layer_bytes
+    logits_bytes = 3 * 4 * train.logits_chunk_tokens * shape.get("vocab_size", 0)
+    # Weights, gradients and Adam's two moments, all in fp32.
+    trainer = 16 * parameters + max(train.micro_batch_tokens, context) * token_bytes + logits_bytes
+    cache = config.generator.max_concurrent * context * 2 * layers * key_size * width
+    yield f"model: {parameters / 1e6:.1f}M parameters, {context} tokens of context"
+    yield f"trainer memory: about {_gigabytes(trainer + _PROCESS_BYTES)}"
+    yield (
+        f"generator memory: about {_gigabytes(parameters * width + _PROCESS_BYTES)}, and up to "
+        f"{_gigabytes(cache)} of cache with the longest prompts and answers"
+    )
+
+    def kept(setting: int | str) -> int:
+        return min(setting, train.steps) if isinstance(setting, int) else train.steps
+
+    weights = (kept(config.keep.weights) + 2) * parameters * width  # with final/ and the one being written
+    rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
+    yield f"disk: up to {_gigabytes(weights + 2 * 12 * parameters + rollouts * BYTES_PER_TOKEN)}"
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"

@@ -1,0 +1,51 @@
+"""Child processes that never outlive their parent."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from asyncio.subprocess import Process
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+_PARENT = "AREAL_BUS_PARENT"
+_PR_SET_PDEATHSIG = 1
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    # -P keeps a user's own math.py or random.py in the working folder from shadowing the real one.
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+async def spawn(command: Sequence[str], environment: Mapping[str, str], **streams: Any) -> Process:
+    """In a session of its own, so that Ctrl-C reaches only us, and one signal reaches all that it starts."""
+    inherited = {**os.environ, **environment, _PARENT: str(os.getpid())}
+    return await asyncio.create_subprocess_exec(*command, env=inherited, start_new_session=True, **streams)
+
+
+def signal_group(process: Process, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+
+
+def die_with_parent() -> None:
+    """The first thing that a process started by `spawn` does. In any other process it does nothing."""
+    parent = int(os.environ.pop(_PARENT, 0))
+    if not parent:
+        return
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # works even if we are stuck in C code
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_poll_parent, args=(parent,), daemon=True).start()
+
+
+def _poll_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,108 @@
+"""Everything that can be found wrong before a model loads."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from areal_bus.config.load import read_config
+from areal_bus.config.render import changes, commented
+from areal_bus.config.schema import Config
+from areal_bus.errors import UserError
+from areal_bus.models import source
+from areal_bus.records import Task
+from areal_bus.rewards.functions import reward_fingerprint
+from areal_bus.store.files import write_atomically
+from areal_bus.store.folder import RunFolder, RunInfo
+from areal_bus.tasks.dataset import read_data_set
+
+log = structlog.get_logger()
+_FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config
+    model: Path
+    train_set: list[Task]
+    eval_sets: dict[str, list[Task]]
+    model_fingerprint: str
+    data_fingerprint: str
+    reward_fingerprint: str
+
+
+def gather_inputs(config: Config) -> Inputs:
+    """Reads and checks, and writes nothing. The quick checks come first."""
+    reward = reward_fingerprint(config.reward.function)
+    needs_answers = config.reward.function == "math"
+    train_set, data = read_data_set(config.data.train, config.data, needs_answers=needs_answers)
+    eval_sets = {
+        name: read_data_set(path, config.data, needs_answers=needs_answers).tasks
+        for name, path in config.data.eval_sets.items()
+    }
+    model = source.find_model(config.model)
+    limit = source.context_limit(model)
+    if limit and config.longest_answer >= limit:
+        raise UserError(
+            f"model {config.model} holds {limit} tokens, which leaves no room for a prompt beside an answer "
+            f"of {config.longest_answer}. Lower max_new_tokens."
+        )
+    inputs = Inputs(config, model, train_set, eval_sets, source.fingerprint(model), data, reward)
+    folder = RunFolder(config.output)
+    if folder.holds_a_run():
+        _require_the_same_run(inputs, folder)
+    else:
+        folder.require_room_for_a_run()
+    return inputs
+
+
+def is_finished(config: Config) -> bool:
+    """Whether the run in `output` has already done all that the config asks."""
+    folder = RunFolder(config.output)
+    if not folder.status.exists():
+        return False
+    status = json.loads(folder.status.read_text())
+    return bool(status["state"] == "finished" and status["version"] >= config.train.steps)
+
+
+def changed_settings(config: Config) -> list[str]:
+    folder = RunFolder(config.output)
+    if not folder.config.exists():
+        return []
+    found = changes(read_config(folder.config), config)
+    return [f"{name} changes from {old} to {new}" for name, (old, new) in found.items()]
+
+
+def open_run(inputs: Inputs) -> RunInfo:
+    """Start the run folder, or continue it with today's config. The caller holds its lock."""
+    folder = RunFolder(inputs.config.output)
+    for change in changed_settings(inputs.config):
+        log.info(change)
+    if not folder.holds_a_run():
+        fingerprints = {
+            "model_fingerprint": inputs.model_fingerprint,
+            "data_fingerprint": inputs.data_fingerprint,
+        }
+        folder.write_info(RunInfo(id=os.urandom(6).hex(), **fingerprints))
+    write_atomically(folder.config, commented(inputs.config))
+    return folder.info()
+
+
+def _require_the_same_run(inputs: Inputs, folder: RunFolder) -> None:
+    info, config = folder.info(), inputs.config
+    found = changes(read_config(folder.config), config) if folder.config.exists() else {}
+    differs = [name for name in _FIXED_FOR_A_RUN if name in found]
+    if info.data_fingerprint != inputs.data_fingerprint:
+        differs.insert(0, "data.train")
+    if info.model_fingerprint != inputs.model_fingerprint:
+        differs.insert(0, "model")
+    if differs:
+        raise UserError(
+            f"{folder.path} holds a run with a different {' and '.join(differs)}. "
+            "Set output to a new folder, or delete that one to start again."
+        )
+    reached = max(folder.numbered("weights"), default=0)
+    if config.train.steps < reached:
+        raise UserError(f"train.steps is {config.train.steps}, but {folder.path} has reached step {reached}.")

@@ -1,0 +1,33 @@
+"""Sharing one GPU: the trainer takes what it needs, and the generator a share of what is left."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+import structlog
+
+from areal_bus.bus.door import ask_status
+from areal_bus.bus.events import Status
+from areal_bus.bus.link import Link
+
+log = structlog.get_logger()
+
+
+def may_allocate(status: Status, host: str, device: str) -> bool:
+    """Until a trainer has joined, nobody knows whether it will want this device."""
+    trainers = [worker for worker in status.workers if worker.role == "trainer"]
+    return bool(trainers) and all(
+        each.ready or (each.host, each.device) != (host, device) for each in trainers
+    )
+
+
+async def let_the_trainer_allocate_first(link: Link) -> None:
+    if not link.on_gpu:
+        return
+    log.info("waiting until the trainer has its memory, or is on another GPU")
+    while True:
+        with suppress(TimeoutError):
+            status = await ask_status(link.sockets, link.address, run=link.run)
+            if may_allocate(status, socket.gethostname(), link.device):
+                return
+        await asyncio.sleep(link.config.bus.heartbeat_s)

@@ -1,0 +1,52 @@
+"""Master weights and Adam's state, in torch's distributed checkpoint format."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_loader import load as load_state
+from torch.distributed.checkpoint.state_dict_saver import save as save_state
+
+from areal_bus.errors import RunFailed
+from areal_bus.store.files import atomic_folder
+from areal_bus.store.folder import require_format
+
+FORMAT = 1
+_HEADER = "checkpoint.json"
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # true of any one-rank run
+
+
+def save(model: nn.Module, optimizer: torch.optim.Optimizer, target: Path, step: int) -> None:
+    with atomic_folder(target) as folder:
+        try:
+            save_state(_state(model, optimizer), checkpoint_id=folder)
+        except CheckpointException as error:
+            raise _cause(error) from None
+        (folder / _HEADER).write_text(json.dumps({"format": FORMAT, "step": step}))
+
+
+def restore(model: nn.Module, optimizer: torch.optim.Optimizer, source: Path) -> None:
+    """In place. The optimizer's settings are not stored, so a resumed run takes them from its config."""
+    try:
+        require_format(json.loads((source / _HEADER).read_text())["format"], FORMAT, source)
+        load_state(_state(model, optimizer), checkpoint_id=source)
+    except (OSError, ValueError, CheckpointException) as error:
+        raise RunFailed(f"{source}: cannot load the checkpoint: {_cause(error)}") from None
+
+
+def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    trained = {name: each for name, each in model.named_parameters() if each in optimizer.state}
+    return {
+        "model": {name: each.detach() for name, each in trained.items()},
+        "optimizer": {name: optimizer.state[each] for name, each in trained.items()},
+    }
+
+
+def _cause(error: BaseException) -> BaseException:
+    """CheckpointException is not an Exception, so it would slip past ordinary handlers."""
+    return next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error

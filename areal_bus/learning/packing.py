@@ -1,0 +1,56 @@
+"""Cutting a batch into minibatches, and those into micro-batches under a token budget."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from areal_bus.learning.advantages import Sample
+
+Unit = list[Sample]  # answers to one prompt, which is computed once for all of them
+MicroBatch = list[Unit]
+
+
+def minibatches(samples: Sequence[Sample], count: int) -> list[Sequence[Sample]]:
+    """Consecutive and even in size, so that groups stay together."""
+    parts = (
+        samples[len(samples) * index // count : len(samples) * (index + 1) // count] for index in range(count)
+    )
+    return [part for part in parts if part]
+
+
+def unit_tokens(unit: Unit) -> int:
+    # An answer's last token predicts nothing, so it is not fed in.
+    return unit[0].prompt_ids.size + sum(sample.answer.ids.size - 1 for sample in unit)
+
+
+def micro_batches(samples: Sequence[Sample], budget: int, at_least: int = 1) -> list[MicroBatch]:
+    """The paper's algorithm 1: longest first, into the one with room that holds the fewest sequences.
+
+    A single answer that exceeds the budget gets a micro-batch to itself.
+    """
+    packed: list[MicroBatch] = []
+    tokens: list[int] = []
+    sequences: list[int] = []
+    for unit in sorted(_units(samples, budget), key=unit_tokens, reverse=True):
+        size = unit_tokens(unit)
+        with_room = [index for index, used in enumerate(tokens) if used + size <= budget]
+        if len(packed) < at_least or not with_room:
+            with_room = [len(packed)]
+            packed.append([])
+            tokens.append(0)
+            sequences.append(0)
+        chosen = min(with_room, key=sequences.__getitem__)
+        packed[chosen].append(unit)
+        tokens[chosen] += size
+        sequences[chosen] += len(unit)
+    return packed
+
+
+def _units(samples: Sequence[Sample], budget: int) -> Iterator[Unit]:
+    for _, group in groupby(samples, key=lambda sample: sample.group):
+        unit: Unit = []
+        for sample in group:
+            if unit and unit_tokens([*unit, sample]) > budget:
+                yield unit
+                unit = []
+            unit.append(sample)
+        yield unit

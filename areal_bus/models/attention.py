@@ -1,0 +1,76 @@
+"""Attention that the caller lays out, for any model that uses transformers' attention interface.
+
+The model sees one row of tokens, with no mask and no cache. A `Layout`, passed as a keyword, decides
+which tokens attend to which. So no mask can be misread, and none is quadratic in the row's length.
+"""
+
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "areal_bus"
+_LARGEST_MASK = 1 << 20
+
+
+class Layout(Protocol):
+    def attend(
+        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """T tokens, H query heads, K key heads, D per head. Returns THD. Called once per layer, in order."""
+
+
+def causal_attention(
+    query_QHD: Tensor, key_SKD: Tensor, value_SKD: Tensor, scale: float | None, window: int | None
+) -> Tensor:
+    """The Q queries belong to the last Q of one sequence's S tokens."""
+    queries, keys = len(query_QHD), len(key_SKD)
+    before = keys - queries
+    mask_QS = None
+    if (window and keys > window) or (before and queries * keys <= _LARGEST_MASK):
+        positions_S = torch.arange(keys, device=key_SKD.device)
+        distance_QS = positions_S[before:, None] - positions_S
+        mask_QS = (distance_QS >= 0) & (distance_QS < (window or keys))
+    elif before:
+        # The fused causal kernel needs a square, and unlike a mask takes linear memory.
+        query_QHD = F.pad(query_QHD, (0, 0, 0, 0, before, 0))
+    if query_QHD.is_cuda:  # its kernel for masks and fp32 cannot share key heads
+        repeats = query_QHD.shape[1] // key_SKD.shape[1]
+        key_SKD, value_SKD = key_SKD.repeat_interleave(repeats, 1), value_SKD.repeat_interleave(repeats, 1)
+    query, key, value = (each.transpose(0, 1)[None] for each in (query_QHD, key_SKD, value_SKD))
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask_QS, is_causal=mask_QS is None, scale=scale, enable_gqa=True
+    )
+    return output[0].transpose(0, 1)[-queries:]
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
+        raise NotImplementedError("this model's attention has its own mask, a soft cap or sinks")
+    layout: Layout = options["areal_layout"]
+    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    # Under autocast the rotary embedding leaves queries and keys in fp32.
+    query_THD, key_TKD, value_TKD = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    return layout.attend(query_THD, key_TKD, value_TKD, options.get("scaling"), window)[None], None
+
+
+def _configured_window(module: Any) -> int | None:
+    """Some models apply their window through the mask alone."""
+    config = getattr(module, "config", None)
+    if layer_types := getattr(config, "layer_types", None):
+        return (
+            config.sliding_window if config and layer_types[module.layer_idx] == "sliding_attention" else None
+        )
+    return getattr(config, "sliding_window", None)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

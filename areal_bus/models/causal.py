@@ -1,0 +1,109 @@
+"""A causal transformers model, split into its body and its output head."""
+
+from pathlib import Path
+from typing import Any
+
+import structlog
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from areal_bus.config.schema import Precision
+from areal_bus.errors import UserError
+from areal_bus.models.attention import IMPLEMENTATION, Layout
+from areal_bus.models.pack import Pack, Tree
+
+log = structlog.get_logger()
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else torch.float32
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
+
+
+def load_pretrained(folder: Path, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # transformers' default kernel leaves the soft cap out, and vLLM does not.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, attn_implementation="eager" if capped else None, trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"{folder}: transformers cannot load it: {str(error).splitlines()[0]}") from None
+    return model.eval()  # also for training: dropout would make the trainer disagree with the generator
+
+
+class CausalModel(nn.Module):
+    """`packs` says whether the model takes a `Layout`. If not, it runs one sequence at a time."""
+
+    def __init__(self, pretrained: Any) -> None:
+        super().__init__()
+        self.pretrained = pretrained
+        config = pretrained.config.get_text_config()
+        scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+        self._logit_scale: float = scale / (getattr(config, "logits_scaling", None) or 1.0)
+        self._soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.packs = False
+        with torch.no_grad():
+            self._probe(config)
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.pretrained.device
+        return device
+
+    def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: Layout) -> Tensor:
+        """What the output head would be given, for each token."""
+        options = {"position_ids": positions_T[None], "areal_layout": layout} if self.packs else {}
+        captured = []
+
+        def capture(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            captured.append(inputs[0][0])
+            return inputs[0][:, :0]  # so that the model makes no logits
+
+        with self.pretrained.get_output_embeddings().register_forward_pre_hook(capture):
+            self.pretrained(input_ids=ids_T[None], use_cache=False, **options)
+        return captured[0]
+
+    def logits(self, hidden_TE: Tensor) -> Tensor:
+        head = self.pretrained.get_output_embeddings()
+        logits_TV = F.linear(hidden_TE, head.weight, head.bias).float()
+        if self._logit_scale != 1:
+            logits_TV = logits_TV * self._logit_scale
+        return torch.tanh(logits_TV / self._soft_cap) * self._soft_cap if self._soft_cap else logits_TV
+
+    def _probe(self, config: Any) -> None:
+        """Take no shortcut on trust: compare each with the model's own forward pass."""
+        trunk, branches = [5, 9, 4], [[7, 3], [8, 6, 11]]
+        alone = Pack([Tree(trunk, branches[1:])], self.device)
+        expected_TV = self.pretrained(input_ids=alone.ids_T[None], use_cache=False).logits[0].float()
+        tolerance = 1e-3 if self.pretrained.dtype == torch.float32 else 0.1
+
+        def agrees(pack: Pack) -> bool:
+            logits_TV = self.logits(self.hidden(pack.ids_T, pack.positions_T, pack))[pack.paths[-1]]
+            return bool((logits_TV - expected_TV).norm() <= tolerance * expected_TV.norm())
+
+        if not agrees(alone):
+            raise UserError(f"{config.model_type} models change their logits in a way that is not supported.")
+        layer_types = set(getattr(config, "layer_types", None) or ())
+        pretrained, native = self.pretrained, self.pretrained.config._attn_implementation
+        if (
+            pretrained.is_backend_compatible()
+            and not pretrained._is_stateful
+            and layer_types <= _PLAIN_LAYERS
+        ):
+            pretrained.set_attn_implementation(IMPLEMENTATION)
+            self.packs = True
+            try:
+                self.packs = agrees(Pack([Tree(trunk, branches)], self.device))
+            except (NotImplementedError, KeyError):
+                self.packs = False
+        if not self.packs:
+            pretrained.set_attn_implementation(native)
+            log.warning("this architecture runs one sequence at a time", model_type=config.model_type)

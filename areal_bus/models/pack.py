@@ -1,0 +1,63 @@
+"""Many sequences in one row of tokens, with no padding and each shared prefix only once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from areal_bus.models.attention import causal_attention
+
+Ids = Sequence[int] | NDArray[np.int32]
+
+
+class Tree(NamedTuple):
+    """Sequences that start alike. Each branch attends to the trunk and to itself."""
+
+    trunk: Ids
+    branches: Sequence[Ids]
+
+
+class Pack:
+    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
+        ids: list[Ids] = []
+        positions, visible = [], []
+        self.paths: list[NDArray[np.int64]] = []
+        """For each branch in order, where its whole sequence lies in the row."""
+        self._query_lengths: list[int] = []
+        end = 0
+        for trunk, branches in trees:
+            trunk_path = np.arange(end, end + len(trunk))
+            for index, segment in enumerate([trunk, *branches]):
+                own = np.arange(end, end + len(segment))
+                path = np.concatenate([trunk_path, own]) if index else own
+                end += len(segment)
+                if index:
+                    self.paths.append(path)
+                if len(segment):
+                    ids.append(segment)
+                    positions.append(np.arange(len(path) - len(segment), len(path)))
+                    visible.append(path)
+                    self._query_lengths.append(len(segment))
+        self._key_lengths = [len(path) for path in visible]
+        self.ids_T, self.positions_T, self._visible_S = (
+            torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
+            for parts in (ids, positions, visible)
+        )
+
+    def attend(
+        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        key_SKD, value_SKD = (
+            key_TKD.index_select(0, self._visible_S),
+            value_TKD.index_select(0, self._visible_S),
+        )
+        segments = zip(
+            query_THD.split(self._query_lengths),
+            key_SKD.split(self._key_lengths),
+            value_SKD.split(self._key_lengths),
+            strict=True,
+        )
+        return torch.cat([causal_attention(*segment, scale, window) for segment in segments])

@@ -1,0 +1,121 @@
+"""Finding a model's files and reading what they say, without torch."""
+
+import json
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from areal_bus.errors import UserError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+
+
+def find_model(model: str) -> Path:
+    """The model's folder, downloaded if need be."""
+    folder = Path(model).expanduser()
+    if not folder.exists():
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise UserError(f"model {model}: no such folder.")
+        folder = _download(model)
+    if problem := _problem(folder):
+        raise UserError(f"model {model}: {problem}. It must be a Hugging Face folder or hub name.")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+
+
+def text_config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((folder / "config.json").read_text())
+    return config | (config.get("text_config") or {})
+
+
+def context_limit(folder: Path) -> int | None:
+    config = text_config(folder)
+    return config.get("max_position_embeddings") or config.get("n_positions")
+
+
+def parameter_count(folder: Path) -> int:
+    count = 0
+    for path in weight_files(folder):
+        if path.suffix != ".safetensors":
+            count += path.stat().st_size // (2 if "16" in str(text_config(folder).get("torch_dtype")) else 4)
+            continue
+        with safe_open(path, "numpy") as file:
+            count += sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
+    return count
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart in milliseconds, from their settings, tokenizer and samples of their weights."""
+    hasher = xxhash.xxh3_128()
+    for name in ("config.json", "chat_template.jinja", *_TOKENIZER_FILES):
+        if (folder / name).exists():
+            hasher.update((folder / name).read_bytes())
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for part in range(256):
+                hasher.update(os.pread(file.fileno(), 4096, size * part // 256))
+    return hasher.hexdigest()
+
+
+def matching_model(model: str, controllers_fingerprint: str) -> Path:
+    folder = find_model(model)
+    if fingerprint(folder) != controllers_fingerprint:
+        raise UserError(
+            f"model {model}: the files in {folder} differ from the controller's. Copy those here."
+        )
+    return folder
+
+
+def _problem(folder: Path) -> str | None:
+    try:
+        text_config(folder)
+    except (OSError, ValueError, AttributeError):
+        return "it has no readable config.json"
+    if not weight_files(folder):
+        return "it has no weights"
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return "it has no tokenizer"
+    try:
+        parameter_count(folder)
+        if (index := folder / "model.safetensors.index.json").exists():
+            shards = set(json.loads(index.read_text())["weight_map"].values())
+            if missing := sorted(shard for shard in shards if not (folder / shard).exists()):
+                return f"it lacks {missing[0]}"
+    except (SafetensorError, OSError, ValueError, KeyError):
+        return "its weights are damaged or cut short"
+    return None
+
+
+def _download(name: str) -> Path:
+    # A complete cached copy comes first: it works offline, and a resumed run gets the same revision.
+    with suppress(OSError, ValueError):
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str) and not _problem(Path(cached).parent):
+            return Path(cached).parent
+    try:
+        for weights in _WEIGHT_FILES:
+            patterns = [*_SMALL_FILES, weights]
+            folder = Path(
+                huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+            )
+            if weight_files(folder):
+                break
+    except Exception as error:  # the hub's and its HTTP client's errors have no common base
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"model {name}: no such folder, and the Hugging Face hub did not provide it ({cause}). "
+            "Check the name, your login and the network."
+        ) from None
+    return folder

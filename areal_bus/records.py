@@ -1,0 +1,120 @@
+"""The vocabulary. Read this first.
+
+A *task* is one row of a data set. An *answer* is one attempt at it, and a *group* is all the answers to
+one task. A *batch* of groups makes one *step*, and step s turns *version* s-1 of the weights into version
+s. A token's *lag* is s-1 minus the version that sampled it. Work is handed out under a *lease*.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+
+Role = Literal["controller", "generator", "reward", "trainer"]
+State = Literal["running", "stopping", "stopped", "finished", "failed", "crashed"]
+Fate = Literal["trained", "overdue", "expired", "prompt_too_long", "grading_failed"]
+
+NOT_SAMPLED = -1  # the version of a token that the model did not write
+BYTES_PER_TOKEN = 12
+INT32 = np.dtype("<i4")
+FLOAT32 = np.dtype("<f4")
+
+
+class Record(BaseModel):
+    """Immutable, and validated whenever it is read from a socket or a file."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+class Task(Record):
+    row: int  # counted from 0 over the data set's rows
+    messages_json: str
+    columns_json: str  # JSON, because rows hold values that msgpack cannot, such as huge integers
+
+
+class Answer(Record):
+    """Each token's id, its logprob under the distribution it was drawn from, and its version."""
+
+    raw_ids: bytes
+    raw_logprobs: bytes
+    raw_versions: bytes
+    truncated: bool
+    reward: FiniteFloat | None  # None when grading failed, which is not the same as a wrong answer
+    error: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        ids: Sequence[int],
+        logprobs: Sequence[float],
+        versions: Sequence[int],
+        reward: float | None,
+        *,
+        truncated: bool = False,
+        error: str | None = None,
+    ) -> Self:
+        return cls(
+            raw_ids=pack_ids(ids),
+            raw_logprobs=np.asarray(logprobs, FLOAT32).tobytes(),
+            raw_versions=pack_ids(versions),
+            truncated=truncated,
+            reward=reward,
+            error=error,
+        )
+
+    @model_validator(mode="after")
+    def _one_of_each_per_token(self) -> Self:
+        size = len(self.raw_ids)
+        if size % INT32.itemsize or not size == len(self.raw_logprobs) == len(self.raw_versions):
+            raise ValueError("ids, logprobs and versions differ in length")
+        return self
+
+    @property
+    def ids(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.raw_ids, INT32)
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        return np.frombuffer(self.raw_logprobs, FLOAT32)
+
+    @property
+    def versions(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.raw_versions, INT32)
+
+    @property
+    def sampled_versions(self) -> NDArray[np.int32]:
+        versions = self.versions
+        return versions[versions != NOT_SAMPLED]
+
+    @property
+    def trainable(self) -> bool:
+        return self.reward is not None and self.sampled_versions.size > 0
+
+
+class Group(Record):
+    raw_prompt_ids: bytes = b""
+    answers: list[Answer] = Field(default_factory=list)
+
+    @property
+    def prompt_ids(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.raw_prompt_ids, INT32)
+
+    @property
+    def oldest_version(self) -> int:
+        return min(int(answer.sampled_versions.min()) for answer in self.answers if answer.trainable)
+
+
+class Rollout(Record):
+    """A group as it is stored, with where it came from and what became of it."""
+
+    lease: str
+    row: int
+    epoch: int
+    fate: Fate
+    group: Group
+
+
+def pack_ids(ids: Sequence[int]) -> bytes:
+    return np.asarray(ids, INT32).tobytes()

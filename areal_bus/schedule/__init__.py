@@ -1,0 +1,1 @@
+"""What the controller decides: plain logic, given its clock and storage."""

@@ -1,0 +1,240 @@
+"""What the controller does about each event. It has no socket, thread or clock of its own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+import structlog
+
+from areal_bus.bus import events
+from areal_bus.bus.codec import BadEvent
+from areal_bus.bus.events import Event
+from areal_bus.config.schema import Config
+from areal_bus.records import State, Task
+from areal_bus.schedule.buffer import Buffer, Rules, Slot
+from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
+from areal_bus.schedule.drops import DropStreak
+from areal_bus.schedule.evaluation import Evaluations, Question
+from areal_bus.schedule.fleet import Fleet, Worker
+from areal_bus.schedule.journal import Journal
+from areal_bus.schedule.ledger import History, Ledger
+from areal_bus.schedule.order import DataOrder
+from areal_bus.schedule.versions import Versions
+from areal_bus.store.folder import RunFolder
+
+log = structlog.get_logger()
+
+
+class Post(Protocol):
+    def send(self, worker: str, event: Event) -> None: ...
+    def broadcast(self, event: Event) -> None: ...
+    def close_outlet(self, worker: str) -> None: ...
+
+
+class Coordinator:
+    """Memory runs ahead of the ledger, but nothing is sent until the ledger has what it rests on."""
+
+    def __init__(
+        self,
+        config: Config,
+        train_set: Sequence[Task],
+        eval_sets: Mapping[str, Sequence[Task]],
+        history: History,
+        *,
+        ledger: Ledger,
+        journal: Journal,
+        post: Post,
+        clock: Callable[[], float],
+    ) -> None:
+        self.config, self.train_set, self.eval_sets = config, train_set, eval_sets
+        self.ledger, self.journal, self.post, self.clock = ledger, journal, post, clock
+        self.state: State = "running"
+        self.error: str | None = None
+        self.order = DataOrder(len(train_set), config.seed, config.data.shuffle)
+        self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
+        self.fleet: Fleet[Work] = Fleet(clock, config.bus.lease_s, config.bus.stall_s)
+        self.evaluations = Evaluations(
+            {name: len(rows) for name, rows in eval_sets.items()}, config.eval.samples
+        )
+        self.dispatcher = Dispatcher(self.buffer, self.fleet, self.evaluations, config.rollout.group_size)
+        self.versions = Versions(config, self.evaluations, history)
+        self._drops = DropStreak(config.buffer.max_consecutive_drops)
+        self._started_at = clock() - history.elapsed_s
+        self._trainer_asks: tuple[str, events.NextBatch] | None = None
+        self._trainer_done: events.TrainerDone | None = None
+        misfits = self.buffer.restore(history.ready, history.lost)
+        journal.write(
+            partial(ledger.expire, [*history.lost, *misfits]),
+            partial(ledger.open_evaluations, self.versions.resumed_evaluations),
+        )
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("running", "stopping")
+
+    def join(self, name: str, join: events.Join) -> str | None:
+        """The reason to refuse the worker, if there is one."""
+        if join.role == "trainer":
+            for other in [each.name for each in self.fleet.of("trainer") if each.name != name]:
+                if join.rejoining:
+                    return "another trainer has taken this one's place"
+                self._remove(other, "replaced by a new trainer")
+        announced = self.versions.announcement().version
+        self.fleet.join(Worker(name, join.role, join.host, join.pid, join.device, announced))
+        log.info("worker joined", worker=name, device=join.device)
+        return None
+
+    def stop(self, error: str | None = None) -> None:
+        if self.state == "running":
+            log.info("stopping", error=error)
+            self.state, self.error = "stopping", error
+            self._advance()
+
+    def tick(self) -> None:
+        """Called once a heartbeat."""
+        for name in self.fleet.silent():
+            self._remove(name, f"silent for {self.config.bus.lease_s:g} s")
+        self._take_back(self.fleet.expire())
+        self._announce()
+        self._advance()
+
+    def handle(self, sender: str, event: Event) -> None:
+        worker = self.fleet.workers.get(sender)
+        match event:
+            case events.Heartbeat() if not worker:
+                self.post.broadcast(events.Rejoin(worker=sender))
+            case _ if not worker:
+                return
+            case events.Heartbeat():
+                if unwanted := self.fleet.hear(sender, event):
+                    self.post.send(sender, events.Revoke(leases=unwanted))
+            case events.Goodbye():
+                self._remove(sender, event.error or "left")
+            case events.Grade() if worker.role == "generator":
+                self.dispatcher.queue_grading(Grading(sender, event))
+            case events.Score():
+                if isinstance(grading := self.fleet.settle(sender, event.key, Grading), Grading):
+                    self.post.send(grading.generator, event)
+            case events.GroupDone():
+                self._on_group(sender, event)
+            case events.Request() if worker.role == "trainer":
+                self._on_trainer(sender, event)
+            case _:
+                raise BadEvent(f"a {worker.role} may not send {type(event).__name__}")
+        self._advance()
+
+    def _on_group(self, sender: str, done: events.GroupDone) -> None:
+        group = done.group
+        if not done.discarded and not any(answer.trainable for answer in group.answers):
+            raise BadEvent("its group has nothing to train on, and no reason")
+        match self.fleet.settle(sender, done.key, (Slot, Question)):
+            case Slot() as slot:
+                if done.discarded:
+                    self.buffer.discard(slot)
+                else:
+                    slot = self.buffer.finish(slot, group.oldest_version)
+                self.journal.write(partial(self.ledger.deliver, slot, group, done.discarded))
+                if reason := self._drops.note(group, done.discarded):
+                    self.stop(reason)
+            case Question() as question:
+                if result := self.evaluations.record(question, [answer.reward for answer in group.answers]):
+                    log.info("evaluated", **result)
+                    self.journal.write(partial(self.ledger.finish_evaluation, result))
+                    self._announce()
+        self._reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
+
+    def _on_trainer(self, sender: str, request: events.Request) -> None:
+        match request:
+            case events.NextBatch():
+                self._trainer_asks = sender, request
+                return
+            case events.StepDone():
+                elapsed_s, step = self.clock() - self._started_at, request.step
+                self.journal.write(
+                    partial(self.ledger.commit_version, step, request.checksum, elapsed_s, request.metrics),
+                    partial(self.ledger.open_evaluations, self.versions.evaluations_due(step)),
+                    then=partial(self._on_commit, request),
+                )
+            case events.CheckpointSaved():
+                self.versions.checkpoint = max(self.versions.checkpoint, request.step)
+                self.journal.write(partial(self.ledger.record_checkpoint, request.step))
+                self._prune()
+            case events.TrainerDone():
+                self._trainer_done = request
+            case _:
+                raise BadEvent(f"a trainer may not send {type(request).__name__}")
+        self._reply(sender, events.Ack(key=request.key))
+
+    def _on_commit(self, done: events.StepDone) -> None:
+        log.info("version committed", version=done.step)
+        self.versions.commit(done.step, done.checksum)
+        self._announce()
+        self._prune()
+        self._advance()
+
+    def _advance(self) -> None:
+        """Do all that the last event made possible."""
+        if self.ended:
+            return
+        if self._trainer_asks and (order := self._order_for_trainer(self._trainer_asks[1])):
+            self._reply(self._trainer_asks[0], order)
+            self._trainer_asks = None
+        if self.state == "running":
+            for worker, work in self.dispatcher.assignments():
+                self._assign(worker, work)
+        done = self._trainer_done
+        if done and done.final and self.evaluations.version is None and not self.error:
+            self.state = "finished"
+        elif self.state == "stopping" and (done or not any(each.ready for each in self.fleet.of("trainer"))):
+            self.state = "failed" if self.error else "stopped"
+
+    def _order_for_trainer(self, asks: events.NextBatch) -> events.Reply | None:
+        if asks.step > self.config.train.steps or self.state == "stopping":
+            return events.Finish(key=asks.key, final=asks.step > self.config.train.steps)
+        if asks.step > self.buffer.released:
+            if not (release := self.dispatcher.release()):
+                return None
+            self.journal.write(partial(self.ledger.release, release))
+        return events.BatchReady(key=asks.key, step=asks.step, replay=asks.step <= self.versions.committed)
+
+    def _assign(self, worker: str, work: Work) -> None:
+        match work:
+            case Grading():
+                self.post.send(worker, work.request)
+            case Question():
+                task, answers = self.eval_sets[work.set][work.row], self.config.eval.samples
+                self.post.send(
+                    worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=True)
+                )
+            case Slot():
+                epoch, row = self.order.locate(work.position)
+                task, answers = self.train_set[row], self.config.rollout.group_size
+                self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
+                self._reply(
+                    worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=False)
+                )
+
+    def _reply(self, worker: str, event: Event) -> None:
+        """Send once the ledger has all that came before."""
+        self.journal.write(then=partial(self.post.send, worker, event))
+
+    def _announce(self) -> None:
+        self.journal.write(then=partial(self.post.broadcast, self.versions.announcement()))
+
+    def _remove(self, name: str, reason: str) -> None:
+        log.info("worker gone", worker=name, reason=reason)
+        self.post.close_outlet(name)
+        self._take_back(self.fleet.leave(name))
+        if self._trainer_asks and self._trainer_asks[0] == name:
+            self._trainer_asks = None
+
+    def _take_back(self, lost: list[Work]) -> None:
+        if slots := self.dispatcher.take_back(lost):
+            log.info("leases expired", leases=[slot.lease for slot in slots])
+            self.journal.write(partial(self.ledger.expire, slots))
+
+    def _prune(self) -> None:
+        folder = RunFolder(self.config.output)
+        in_use = [worker.oldest_weights for worker in self.fleet.of("generator")]
+        for kind, oldest in self.versions.oldest_to_keep(in_use).items():
+            self.journal.write(partial(self.ledger.after_commit, partial(folder.prune, kind, oldest)))

@@ -1,0 +1,92 @@
+"""Evaluations in progress, and their figures."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+FULL_MARKS = 1.0  # the reward at which an answer counts for pass@k
+
+
+class Question(NamedTuple):
+    version: int
+    set: str
+    row: int
+    attempt: int = 0
+
+    @property
+    def lease(self) -> str:
+        return f"e{self.version}.{self.set}.{self.row}.{self.attempt}"
+
+
+@dataclass
+class _Sheet:
+    unassigned: deque[Question]
+    rewards: list[Sequence[float | None]] = field(default_factory=list)
+
+
+class Evaluations:
+    """The oldest open evaluation goes first. Generators stay on its version until it is complete."""
+
+    def __init__(self, rows: Mapping[str, int], samples: int) -> None:
+        self._rows = rows
+        self.samples = samples
+        self._open: dict[tuple[int, str], _Sheet] = {}
+
+    @property
+    def version(self) -> int | None:
+        return min(self._open)[0] if self._open else None
+
+    def open(self, sets: Iterable[tuple[int, str]]) -> None:
+        for version, name in sets:
+            questions = deque(Question(version, name, row) for row in range(self._rows[name]))
+            self._open[version, name] = _Sheet(questions)
+
+    def unassigned(self) -> deque[Question]:
+        """A queue to take questions from; empty when all of the current version's are handed out."""
+        current = self.version
+        queues = (sheet.unassigned for (version, _), sheet in self._open.items() if version == current)
+        return next(filter(None, queues), deque())
+
+    def retry(self, question: Question) -> None:
+        again = question._replace(attempt=question.attempt + 1)
+        self._open[question.version, question.set].unassigned.append(again)
+
+    def record(self, question: Question, rewards: Sequence[float | None]) -> dict[str, Any] | None:
+        """The set's line for eval.jsonl, if this was its last task."""
+        key = question.version, question.set
+        self._open[key].rewards.append(rewards)
+        if len(self._open[key].rewards) < self._rows[question.set]:
+            return None
+        figures = score(self._open.pop(key).rewards)
+        return {"step": question.version, "set": question.set, **figures, "k": self.samples}
+
+    def tasks_left(self) -> int:
+        current = self.version
+        return sum(
+            self._rows[name] - len(sheet.rewards)
+            for (version, name), sheet in self._open.items()
+            if version == current
+        )
+
+
+def score(rewards_by_task: Sequence[Sequence[float | None]]) -> dict[str, float | int | None]:
+    """avg@k and pass@k. Errors are taken over tasks, because one task's answers are not independent."""
+    graded = [[reward for reward in rewards if reward is not None] for rewards in rewards_by_task]
+    means = [statistics.fmean(rewards) for rewards in graded if rewards]
+    passes = [float(max(rewards) >= FULL_MARKS) for rewards in graded if rewards]
+    return {
+        "accuracy": statistics.fmean(means) if means else None,
+        "stderr": _standard_error(means),
+        "pass_at_k": statistics.fmean(passes) if passes else None,
+        "pass_at_k_stderr": _standard_error(passes),
+        "tasks": len(means),
+        "skipped_tasks": len(graded) - len(means),
+        "grading_errors": sum(reward is None for rewards in rewards_by_task for reward in rewards),
+    }
+
+
+def _standard_error(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None

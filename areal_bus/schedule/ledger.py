@@ -1,0 +1,188 @@
+"""The controller's lasting state, in SQLite. metrics.jsonl and eval.jsonl are copies of its rows."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from areal_bus.records import Fate, Group, Rollout
+from areal_bus.schedule.buffer import Release, Slot
+from areal_bus.schedule.metrics import batch_metrics
+from areal_bus.store.files import write_atomically
+from areal_bus.store.folder import RunFolder, require_format
+from areal_bus.store.rollouts import write_rollouts
+
+FORMAT = 1
+_SCHEMA = f"""
+BEGIN;
+-- One row per admission. state is running, ready or a fate; step names the rollouts file that holds it.
+CREATE TABLE groups (
+    position INTEGER, attempt INTEGER, epoch INTEGER, row INTEGER,
+    worker TEXT, version INTEGER, state TEXT, step INTEGER,
+    PRIMARY KEY (position, attempt));
+-- Groups that no rollouts file holds yet.
+CREATE TABLE pending (position INTEGER, attempt INTEGER, body BLOB, PRIMARY KEY (position, attempt));
+-- One row per released batch. Its version is committed once it has a checksum.
+CREATE TABLE steps (step INTEGER PRIMARY KEY, metrics TEXT, checksum TEXT);
+-- result is null while the evaluation is open.
+CREATE TABLE evaluations (step INTEGER, name TEXT, result TEXT, PRIMARY KEY (step, name));
+CREATE TABLE checkpoints (step INTEGER PRIMARY KEY);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_THIS_GROUP = "position = ? AND attempt = ?"
+
+
+@dataclass(frozen=True)
+class History:
+    released: int
+    checksums: dict[int, str]
+    checkpoint: int
+    elapsed_s: float
+    next_position: int
+    ready: list[Slot]
+    lost: list[Slot]  # running or expired when the run stopped, and not tried again
+    open_evaluations: list[tuple[int, str]]
+    finished_evaluations: set[tuple[int, str]]
+
+
+class Ledger:
+    """Blocking, and bound to the thread that opened it. Changes go inside `transact`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._after_commit: list[Callable[[], None]] = []
+        self._db = sqlite3.connect(folder.ledger)
+        # Exclusive locking lets WAL work without shared memory, which network file systems lack.
+        for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
+            self._db.execute(f"PRAGMA {pragma}")
+        found = self._value("PRAGMA user_version")
+        require_format(found, FORMAT, folder.ledger)
+        if not found:
+            self._db.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def transact(self, changes: Iterable[Callable[[], object]]) -> None:
+        with self._db:
+            for change in changes:
+                change()
+        while self._after_commit:
+            self._after_commit.pop(0)()
+
+    def history(self) -> History:
+        query = self._db.execute
+        last = self._value("SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step DESC")
+        lost = """SELECT position, attempt, version FROM groups AS this WHERE state IN ('running', 'expired')
+            AND NOT EXISTS (SELECT 1 FROM groups WHERE position = this.position AND attempt > this.attempt)"""
+        ready = "SELECT position, attempt, version FROM groups WHERE state = 'ready'"
+        return History(
+            released=self._value("SELECT COUNT(*) FROM steps"),
+            checksums=dict(query("SELECT step, checksum FROM steps WHERE checksum NOT NULL")),
+            checkpoint=self._value("SELECT MAX(step) FROM checkpoints") or 0,
+            elapsed_s=json.loads(last)["elapsed_s"] if last else 0.0,
+            next_position=self._value("SELECT MAX(position) + 1 FROM groups") or 0,
+            ready=[Slot(*row) for row in query(ready)],
+            lost=[Slot(*row) for row in query(lost)],
+            open_evaluations=list(query("SELECT step, name FROM evaluations WHERE result IS NULL")),
+            finished_evaluations=set(query("SELECT step, name FROM evaluations WHERE result NOT NULL")),
+        )
+
+    def rebuild_files(self) -> None:
+        for path, lines in (
+            (self._folder.metrics, "SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step"),
+            (self._folder.evals, "SELECT result FROM evaluations WHERE result NOT NULL ORDER BY step, rowid"),
+        ):
+            write_atomically(path, "".join(f"{line}\n" for (line,) in self._db.execute(lines)))
+
+    def lease(self, slot: Slot, epoch: int, row: int, worker: str) -> None:
+        values = slot.position, slot.attempt, epoch, row, worker, slot.version
+        self._db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, 'running', NULL)", values)
+
+    def expire(self, slots: Iterable[Slot]) -> None:
+        self._mark(slots, "expired")
+
+    def deliver(self, slot: Slot, group: Group, discarded: Fate | None) -> None:
+        self._mark([slot], discarded or "ready")
+        self._hold(slot, group)
+
+    def release(self, release: Release) -> None:
+        """The batch reaches the disk before the transaction that says so."""
+        self._mark(release.batch, "trained")
+        self._mark(release.overdue, "overdue")
+        for slot in release.overdue:
+            self._hold(slot, Group())
+        settled = self._settled()
+        write_rollouts(self._folder.rollouts(release.step), settled.values())
+        self._db.executemany(f"DELETE FROM pending WHERE {_THIS_GROUP}", settled)
+        self._db.executemany(f"UPDATE groups SET step = {release.step} WHERE {_THIS_GROUP}", settled)
+        metrics = {"step": release.step} | batch_metrics(release.step, list(settled.values()))
+        self._db.execute("INSERT INTO steps VALUES (?, ?, NULL)", (release.step, json.dumps(metrics)))
+
+    def show_discards(self, next_step: int) -> None:
+        """Let `rollouts` list what was dropped since the last batch. A later release rewrites the file."""
+        if settled := self._settled():
+            write_rollouts(self._folder.rollouts(next_step), settled.values())
+
+    def commit_version(self, step: int, checksum: str, elapsed_s: float, metrics: dict[str, Any]) -> None:
+        known = self._value("SELECT metrics FROM steps WHERE step = ? AND checksum IS NULL", step)
+        if known:
+            line = json.dumps({"step": step, "elapsed_s": round(elapsed_s, 3)} | json.loads(known) | metrics)
+            self._db.execute(
+                "UPDATE steps SET metrics = ?, checksum = ? WHERE step = ?", (line, checksum, step)
+            )
+            self.after_commit(partial(_append, self._folder.metrics, line))
+
+    def open_evaluations(self, sets: Iterable[tuple[int, str]]) -> None:
+        self._db.executemany("INSERT OR IGNORE INTO evaluations VALUES (?, ?, NULL)", sets)
+
+    def finish_evaluation(self, result: dict[str, Any]) -> None:
+        line = json.dumps(result)
+        self._db.execute("REPLACE INTO evaluations VALUES (?, ?, ?)", (result["step"], result["set"], line))
+        self.after_commit(partial(_append, self._folder.evals, line))
+
+    def record_checkpoint(self, step: int) -> None:
+        self._db.execute("INSERT OR IGNORE INTO checkpoints VALUES (?)", (step,))
+
+    def after_commit(self, action: Callable[[], None]) -> None:
+        self._after_commit.append(action)
+
+    def _mark(self, slots: Iterable[Slot], state: str) -> None:
+        rows = ((state, slot.version, slot.position, slot.attempt) for slot in slots)
+        self._db.executemany(f"UPDATE groups SET state = ?, version = ? WHERE {_THIS_GROUP}", rows)
+
+    def _hold(self, slot: Slot, group: Group) -> None:
+        row = slot.position, slot.attempt, msgpack.packb(group.model_dump())
+        self._db.execute("INSERT OR IGNORE INTO pending VALUES (?, ?, ?)", row)
+
+    def _settled(self) -> dict[tuple[int, int], Rollout]:
+        # CROSS JOIN makes SQLite walk the short table, not every group of the run.
+        rows = self._db.execute(
+            """SELECT position, attempt, epoch, row, state, body
+            FROM pending CROSS JOIN groups USING (position, attempt) WHERE state != 'ready' ORDER BY 1, 2"""
+        )
+        return {
+            (position, attempt): Rollout(
+                lease=Slot(position, attempt, 0).lease,
+                row=row,
+                epoch=epoch,
+                fate=state,
+                group=Group.model_validate(msgpack.unpackb(body)),
+            )
+            for position, attempt, epoch, row, state, body in rows
+        }
+
+    def _value(self, query: str, *arguments: object) -> Any:
+        row = self._db.execute(query, arguments).fetchone()
+        return row[0] if row else None
+
+
+def _append(path: Path, line: str) -> None:
+    with path.open("a") as file:
+        file.write(line + "\n")

@@ -1,0 +1,28 @@
+"""What a batch shows before it is trained on."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from areal_bus.records import Rollout
+
+
+def batch_metrics(step: int, rollouts: Sequence[Rollout]) -> dict[str, Any]:
+    batch = [answer for rollout in rollouts if rollout.fate == "trained" for answer in rollout.group.answers]
+    answers = [answer for answer in batch if answer.trainable]
+    versions = [answer.sampled_versions for answer in answers]
+    tokens = sum(each.size for each in versions)
+    return {
+        "samples": len(answers),
+        "response_tokens": tokens,
+        "reward_mean": statistics.fmean(answer.reward for answer in answers if answer.reward is not None),
+        "staleness_max": step - 1 - min(int(each.min()) for each in versions),
+        "staleness_mean": step - 1 - sum(int(each.sum()) for each in versions) / tokens,
+        "interrupted": sum(bool(each.min() != each.max()) for each in versions),
+        "truncated": sum(answer.truncated for answer in answers),
+        "grading_errors": sum(
+            answer.reward is None for rollout in rollouts for answer in rollout.group.answers
+        ),
+        "dropped": dict(Counter(rollout.fate for rollout in rollouts if rollout.fate != "trained")),
+    }

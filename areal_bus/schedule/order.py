@@ -1,0 +1,27 @@
+"""Which task stands at each position of a run."""
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+
+class DataOrder:
+    """A function of the seed alone, so a resumed run needs only its position."""
+
+    def __init__(self, rows: int, seed: int, shuffle: bool) -> None:
+        self._rows = rows
+        self._seed = seed
+        self._shuffle = shuffle
+        self._orders: dict[int, NDArray[np.int64]] = {}
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The epoch and the row."""
+        epoch, index = divmod(position, self._rows)
+        if not self._shuffle:
+            return epoch, index
+        if epoch not in self._orders:
+            # RandomState, because numpy promises that its stream will never change.
+            shuffler = np.random.RandomState(xxhash.xxh32_intdigest(f"{self._seed}/{epoch}".encode()))
+            self._orders = {near: order for near, order in self._orders.items() if abs(near - epoch) == 1}
+            self._orders[epoch] = shuffler.permutation(self._rows)
+        return epoch, int(self._orders[epoch][index])

@@ -1,0 +1,49 @@
+"""Which version is committed, which is announced, and what may be deleted."""
+
+from collections.abc import Iterable
+
+from areal_bus.bus.events import PolicyVersion
+from areal_bus.config.schema import Config
+from areal_bus.schedule.evaluation import Evaluations
+from areal_bus.schedule.ledger import History
+from areal_bus.store.folder import Kind
+
+
+class Versions:
+    def __init__(self, config: Config, evaluations: Evaluations, history: History) -> None:
+        self.committed = max(history.checksums, default=0)
+        self.checkpoint = history.checkpoint
+        self._checksums = dict(history.checksums)
+        self._config = config
+        self._evaluations = evaluations
+        unfinished = {*history.open_evaluations, *self.evaluations_due(self.committed)}
+        unfinished -= history.finished_evaluations
+        self.resumed_evaluations = sorted(each for each in unfinished if each[1] in config.data.eval_sets)
+        evaluations.open(self.resumed_evaluations)
+
+    def evaluations_due(self, version: int) -> list[tuple[int, str]]:
+        every = self._config.eval.every
+        due = version in (0, self._config.train.steps) or (every and version % every == 0)
+        return [(version, name) for name in self._config.data.eval_sets] if due else []
+
+    def commit(self, version: int, checksum: str) -> None:
+        if version > self.committed:
+            self.committed, self._checksums[version] = version, checksum
+            self._evaluations.open(self.evaluations_due(version))
+
+    def announcement(self) -> PolicyVersion:
+        """Held back while an evaluation is open, so that any generator can take over its lost tasks."""
+        held = self._evaluations.version
+        version = self.committed if held is None else held
+        return PolicyVersion(version=version, checksum=self._checksums.get(version))
+
+    def oldest_to_keep(self, versions_in_use: Iterable[int]) -> dict[Kind, int]:
+        def recent(count: int | str) -> int:
+            return self.committed + 1 - count if isinstance(count, int) else 0
+
+        keep = self._config.keep
+        return {
+            "weights": min(recent(keep.weights), self.announcement().version, *versions_in_use),
+            "rollouts": min(recent(keep.rollouts), self.checkpoint + 1),  # a restart replays the later ones
+            "checkpoints": self.checkpoint,
+        }

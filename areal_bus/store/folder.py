@@ -1,0 +1,128 @@
+"""The run folder: where each thing lies, and who may write there."""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+from areal_bus.errors import UserError
+from areal_bus.store.files import remove, write_atomically
+
+FORMAT = 1
+Kind = Literal["weights", "checkpoints", "rollouts"]
+
+
+class RunInfo(BaseModel):
+    """What identifies a run, and where its controller last listened."""
+
+    format: int = FORMAT
+    id: str
+    model_fingerprint: str
+    data_fingerprint: str
+    pid: int = 0
+    address: str = ""
+    ports: dict[str, int] = {}
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.ledger = self.path / "ledger.sqlite"
+        self.metrics = self.path / "metrics.jsonl"
+        self.evals = self.path / "eval.jsonl"
+        self.status = self.path / "status.json"
+        self.final = self.path / "final"
+        self.logs = self.path / "logs"
+        self._info = self.path / "run.json"
+        self._lock = self.path / "controller.lock"
+
+    @classmethod
+    def existing(cls, path: str | Path) -> Self:
+        folder = cls(Path(path).expanduser())
+        if not folder.holds_a_run():
+            raise UserError(f"{path}: not a run folder. Give the `output` of a run that has started.")
+        folder.info()
+        return folder
+
+    def weights(self, version: int) -> Path:
+        return self.path / "weights" / str(version)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / str(step)
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"{step}.msgpack"
+
+    def numbered(self, kind: Kind) -> dict[int, Path]:
+        found = {int(path.stem): path for path in (self.path / kind).glob("*") if path.stem.isdigit()}
+        return dict(sorted(found.items()))
+
+    def prune(self, kind: Kind, below: int) -> None:
+        for number, path in self.numbered(kind).items():
+            if number < below:
+                remove(path)
+
+    def holds_a_run(self) -> bool:
+        return self._info.is_file()
+
+    def info(self) -> RunInfo:
+        try:
+            stored = json.loads(self._info.read_text())
+            require_format(stored["format"], FORMAT, self._info)
+            return RunInfo.model_validate(stored)
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self._info}: damaged, or not written by areal-bus.") from None
+
+    def write_info(self, info: RunInfo) -> None:
+        write_atomically(self._info, info.model_dump_json(indent=2) + "\n")
+
+    def require_room_for_a_run(self) -> None:
+        """A run prunes and replaces things by name, so it must not start among someone else's."""
+        ours = (self.final, self.metrics, self.evals, self.ledger, self.config, self.status)
+        for path in (*ours, *(self.path / kind for kind in ("weights", "checkpoints", "rollouts"))):
+            if path.exists():
+                raise UserError(f"{self.path} holds {path.name} but no run. Set output to a new folder.")
+
+    def create(self) -> None:
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"output {self.path}: cannot make the folder: {error.strerror}.") from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held by the controller for as long as it lives."""
+        self.create()
+        with self._lock.open("a") as file:
+            while True:
+                self.require_no_controller()
+                with suppress(BlockingIOError):  # a `status` command holds the lock for an instant
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+            yield
+
+    def require_no_controller(self) -> None:
+        if self.has_controller():
+            raise UserError(
+                f"{self.path} has a running controller. Stop it with `areal-bus stop`, or set another output."
+            )
+
+    def has_controller(self) -> bool:
+        try:
+            with self._lock.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return False
+
+
+def require_format(found: int, known: int, path: Path) -> None:
+    if found > known:
+        raise UserError(f"{path} has format {found}, and this areal-bus reads up to {known}. Upgrade it.")

@@ -1,0 +1,1 @@
+"""The shipped recipes. Installed as areal_bus_configs."""

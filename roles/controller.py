@@ -1,0 +1,156 @@
+"""The controller: it owns the data order, the buffer, the leases and the ledger.
+
+Three loops run side by side, and none of them computes or touches the disk:
+- the hub waits for events, and hands each to the `Coordinator`, which makes every decision;
+- the journal waits for the coordinator's changes, commits them, and lets out the events that rest on them;
+- `keep_time` waits for the next heartbeat, to expire leases and repeat the policy version.
+"""
+
+import asyncio
+import os
+import socket
+import time
+from functools import partial
+
+import structlog
+
+from areal_bus.background import Lane, race
+from areal_bus.bus import events
+from areal_bus.bus.codec import BadEvent
+from areal_bus.bus.hub import Hub
+from areal_bus.bus.keys import ensure_key, key_file
+from areal_bus.bus.registry import registered
+from areal_bus.bus.sockets import Address, Sockets
+from areal_bus.errors import RunFailed
+from areal_bus.launch.preflight import Inputs, open_run
+from areal_bus.schedule.coordinator import Coordinator
+from areal_bus.schedule.journal import Journal
+from areal_bus.schedule.ledger import Ledger
+from areal_bus.schedule.waiting import waiting_for
+from areal_bus.store.files import write_atomically
+from areal_bus.store.folder import RunFolder
+
+log = structlog.get_logger()
+# The end of the run is repeated until every worker has said goodbye.
+FAREWELLS, FAREWELL_INTERVAL_S = 20, 0.25
+
+
+class Controller:
+    def __init__(self, inputs: Inputs, hub: Hub, coordinator: Coordinator) -> None:
+        self.inputs = inputs
+        self.config = inputs.config
+        self.hub = hub
+        self.coordinator = coordinator
+        self.journal = coordinator.journal
+        self.folder = RunFolder(self.config.output)
+
+    async def run(self, stop_requested: asyncio.Event) -> None:
+        await race(
+            self.hub.serve(self.answer, self.coordinator.handle),
+            self.journal.run(),
+            self.keep_time(stop_requested),
+        )
+        if self.coordinator.error:
+            raise RunFailed(f"the run failed: {self.coordinator.error}")
+
+    def answer(self, sender: str, question: events.Event) -> events.Event:
+        match question:
+            case events.Join():
+                return self.welcome(sender, question)
+            case events.Stop():
+                self.coordinator.stop(question.error)
+                return self.status()
+            case events.AskStatus():
+                return self.status()
+        raise BadEvent(f"{type(question).__name__} is not a question")
+
+    def welcome(self, name: str, join: events.Join) -> events.Event:
+        if reason := self.coordinator.join(name, join):
+            return events.Refused(reason=reason)
+        return events.Welcome(
+            config_json=self.config.model_dump_json(),
+            ports=self.hub.ports | {"work": self.hub.open_outlet(name)},
+            model_fingerprint=self.inputs.model_fingerprint,
+            reward_fingerprint=self.inputs.reward_fingerprint,
+            checkpoint=self.coordinator.versions.checkpoint,
+        )
+
+    async def keep_time(self, stop_requested: asyncio.Event) -> None:
+        """Returns when the run has ended and its workers know."""
+        coordinator = self.coordinator
+        saved = None
+        while not coordinator.ended:
+            if stop_requested.is_set():
+                coordinator.stop()
+            coordinator.tick()
+            if saved != (saved := (coordinator.state, coordinator.versions.committed)):
+                self.save_status()
+            await asyncio.sleep(self.config.bus.heartbeat_s)
+        log.info("run ended", state=coordinator.state, version=coordinator.versions.committed)
+        self.journal.write(partial(coordinator.ledger.show_discards, coordinator.buffer.released + 1))
+        self.save_status()
+        await self.journal.flush()
+        for _ in range(FAREWELLS):
+            self.hub.broadcast(events.RunEnded(state=coordinator.state, error=coordinator.error))
+            await asyncio.sleep(FAREWELL_INTERVAL_S)
+            if not coordinator.fleet.workers:
+                return
+
+    def save_status(self) -> None:
+        self.journal.write(partial(write_atomically, self.folder.status, self.status().model_dump_json()))
+
+    def status(self) -> events.Status:
+        coordinator = self.coordinator
+        version = coordinator.versions.committed
+        myself = events.WorkerStatus(
+            name="controller", role="controller", host=socket.gethostname(), pid=os.getpid(), version=version
+        )
+        waits = {
+            "running": waiting_for(coordinator.dispatcher, version),
+            "stopping": "the trainer to finish its step and checkpoint",
+        }
+        return events.Status(
+            output=self.config.output,
+            state=coordinator.state,
+            version=version,
+            steps=self.config.train.steps,
+            waiting_for=waits.get(coordinator.state),
+            error=coordinator.error,
+            running_groups=len(coordinator.buffer.running),
+            ready_groups=len(coordinator.buffer.ready),
+            rejected_events=self.hub.rejected,
+            workers=[] if coordinator.ended else [myself, *coordinator.fleet.statuses()],
+            ports=self.hub.ports,
+        )
+
+
+async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> None:
+    config, folder, disk = inputs.config, RunFolder(inputs.config.output), Lane("ledger")
+    with folder.locked(), Sockets(ensure_key()) as sockets:
+        info = open_run(inputs)
+        hub = Hub(sockets, info.id, bind, info.ports)
+        ledger = await disk(Ledger, folder)
+        try:
+            history = await disk(ledger.history)
+            await disk(ledger.rebuild_files)
+            coordinator = Coordinator(
+                config,
+                inputs.train_set,
+                inputs.eval_sets,
+                history,
+                ledger=ledger,
+                journal=Journal(ledger, disk),
+                post=hub,
+                clock=time.monotonic,
+            )
+            info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports
+            folder.write_info(info)
+            log.info(
+                "listening", output=config.output, version=coordinator.versions.committed, key=str(key_file())
+            )
+            log.info(f"join with: areal-bus run --role generator|reward|trainer --controller {hub.address}")
+            with registered(hub.address, config.output):
+                await Controller(inputs, hub, coordinator).run(stop_requested)
+        finally:
+            await disk(ledger.close)
+            disk.close()

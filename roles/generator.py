@@ -1,0 +1,123 @@
+"""The generator: it turns tasks into graded groups, and swaps in new weights in mid-answer."""
+
+import asyncio
+import time
+from pathlib import Path
+
+import structlog
+
+from areal_bus.background import in_thread
+from areal_bus.bus.events import Generate, GroupDone, Heartbeat, PolicyVersion, Revoke
+from areal_bus.bus.link import Link
+from areal_bus.engines.load import context_tokens, load_engine
+from areal_bus.engines.protocol import Engine
+from areal_bus.launch.sharing import let_the_trainer_allocate_first
+from areal_bus.models.source import matching_model
+from areal_bus.records import Group, pack_ids
+from areal_bus.store.folder import RunFolder
+from areal_bus.tasks.chat import Chat
+from areal_bus.tasks.workflows import Episode, sampling_for, single_turn
+from areal_bus.weights.manifest import verify
+
+log = structlog.get_logger()
+
+
+class Generator:
+    engine: Engine
+    chat: Chat
+    context: int
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.ready = False
+        self.groups: dict[str, asyncio.Task[None]] = {}
+
+    def pulse(self) -> Heartbeat:
+        if not self.ready:
+            return Heartbeat()
+        return Heartbeat(
+            ready=True,
+            version=self.engine.version,
+            capacity=self.link.config.generator.max_concurrent,
+            leases=list(self.groups),
+            progress=self.engine.sampled_tokens,
+        )
+
+    async def run(self) -> None:
+        await self.load()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.engine.run())
+            tasks.create_task(self.follow_policy())
+            tasks.create_task(self.take_work())
+
+    async def load(self) -> None:
+        config = self.link.config
+        model = await in_thread(matching_model, config.model, self.link.welcome.model_fingerprint)
+        self.chat = await in_thread(Chat, model)
+        self.context = context_tokens(config, model)
+        await let_the_trainer_allocate_first(self.link)
+        self.engine = await load_engine(config, model, self.link.on_gpu)
+        log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
+
+    async def follow_policy(self) -> None:
+        """Adopt each new version. Waits for: a broadcast. Holds up: decoding, during the swap only."""
+        announced = await self.link.policy()
+        while True:
+            if announced.version > self.engine.version:
+                weights = await self.fetch(announced)
+                started = time.monotonic()
+                await self.engine.swap(weights, announced.version)
+                log.info("swapped", version=announced.version, seconds=round(time.monotonic() - started, 3))
+            self.ready = True  # not before, or a resumed run would get answers from the initial weights
+            self.link.beat()
+            announced = await self.link.policy(newer_than=self.engine.version)
+
+    async def fetch(self, announced: PolicyVersion) -> Path:
+        weights = RunFolder(self.link.config.output).weights(announced.version)
+        await in_thread(verify, weights, announced.checksum)
+        return weights
+
+    async def take_work(self) -> None:
+        """Waits for: leases, which the controller grants as far as staleness and our capacity allow."""
+        async with asyncio.TaskGroup() as tasks:
+            async for event in self.link.work():
+                if isinstance(event, Generate) and event.lease not in self.groups:
+                    self.groups[event.lease] = group = tasks.create_task(
+                        self.deliver(event), name=event.lease
+                    )
+                    group.add_done_callback(lambda done: self.groups.pop(done.get_name()))
+                elif isinstance(event, Revoke):
+                    for lease in self.groups.keys() & event.leases:
+                        self.groups[lease].cancel()
+
+    async def deliver(self, work: Generate) -> None:
+        """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
+        await self.link.request(await self.roll_out(work))
+
+    async def roll_out(self, work: Generate) -> GroupDone:
+        config, prompt = self.link.config, await self.chat.prompt_ids(work.task)
+        if len(prompt) > min(config.rollout.max_prompt_tokens, self.context - 1):
+            return GroupDone(key=work.lease, group=Group(), discarded="prompt_too_long")
+        sampling = sampling_for(config, work.evaluation, self.chat.stop_ids, self.context - len(prompt))
+        episodes = [
+            Episode(
+                f"{work.lease}/{index}",
+                work.task,
+                prompt,
+                sampling,
+                self.engine,
+                self.chat,
+                self.link.request,
+            )
+            for index in range(work.answers)
+        ]
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(episode.run(single_turn)) for episode in episodes]
+        group = Group(raw_prompt_ids=pack_ids(prompt), answers=[each.result() for each in running])
+        graded = any(answer.trainable for answer in group.answers)
+        return GroupDone(key=work.lease, group=group, discarded=None if graded else "grading_failed")
+
+
+async def main(link: Link) -> None:
+    generator = Generator(link)
+    await link.serve(generator.run(), generator.pulse)

@@ -1,0 +1,58 @@
+"""The reward worker: it grades answers in killable processes, while generation goes on."""
+
+import asyncio
+
+import structlog
+
+from areal_bus.bus.events import Grade, Heartbeat, Score
+from areal_bus.bus.link import Link
+from areal_bus.errors import UserError
+from areal_bus.rewards.functions import reward_fingerprint
+from areal_bus.rewards.pool import GraderPool
+
+log = structlog.get_logger()
+QUEUED_PER_GRADER = 4  # enough to hide the round trip to the controller
+
+
+class RewardWorker:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.pool = GraderPool(link.config.reward)
+        self.leases: set[str] = set()
+        self.graded = 0
+
+    def pulse(self) -> Heartbeat:
+        return Heartbeat(
+            ready=self.pool.ready.is_set(),
+            capacity=QUEUED_PER_GRADER * self.pool.size,
+            leases=list(self.leases),
+            progress=self.graded,
+        )
+
+    async def run(self) -> None:
+        """Waits for: answers to grade."""
+        function = self.link.config.reward.function
+        if reward_fingerprint(function) != self.link.welcome.reward_fingerprint:
+            raise UserError(f"{function} differs from the controller's. Copy that file here.")
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.pool.run())
+            await self.pool.ready.wait()
+            self.link.beat()
+            async for request in self.link.work():
+                if isinstance(request, Grade) and request.key not in self.leases:
+                    self.leases.add(request.key)
+                    tasks.create_task(self.grade(request))
+
+    async def grade(self, request: Grade) -> None:
+        """Waits for: a free grader. If the score is lost, the lease expires and it is graded again."""
+        reward, error = await self.pool.grade(request.response, request.columns_json)
+        if error:
+            log.warning("grading failed", answer=request.key, error=error.strip().splitlines()[-1])
+        self.link.send(Score(key=request.key, reward=reward, error=error))
+        self.leases.remove(request.key)
+        self.graded += 1
+
+
+async def main(link: Link) -> None:
+    worker = RewardWorker(link)
+    await link.serve(worker.run(), worker.pulse)
