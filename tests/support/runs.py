@@ -1,0 +1,113 @@
+"""A run of a tiny model, driven through the command line."""
+
+import json
+from pathlib import Path
+
+import uvloop
+import yaml
+
+from areal_bus.bus.events import AskStatus
+from areal_bus.observe.status import Target
+from areal_bus.store.folder import RunFolder
+from tests.support.models import worst_logprob_gap
+from tests.support.processes import until
+
+VOWELS = f"{Path(__file__).with_name('rewards.py')}:vowels"
+WORKERS = ("generator", "reward", "trainer")
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def questions(count, **columns):
+    return [{"question": f"what is {number}?", **columns} for number in range(count)]
+
+
+class Run:
+    def __init__(self, command, home, model):
+        home.mkdir()
+        self.command = command
+        self.home = home
+        self.folder = RunFolder(home / "run")
+        self.data = write_rows(home / "train.jsonl", questions(40))
+        self.config = home / "config.yaml"
+        self.settings = {
+            "model": str(model),
+            "output": str(self.folder.path),
+            "data": {"train": str(self.data)},
+            "reward": {"function": VOWELS, "processes": 1},
+            "rollout": {"group_size": 4, "max_new_tokens": 16},
+            "train": {"steps": 3, "batch_size": 2, "lr": 1e-3},
+            "keep": {"rollouts": "all", "weights": "all"},
+            "bus": {"heartbeat_s": 0.1},
+        }
+        self.config.write_text(yaml.safe_dump(self.settings))
+
+    def eval_set(self, rows, name="held"):
+        return f"data.eval.{name}={write_rows(self.home / f'{name}.jsonl', rows)}"
+
+    def controller(self, *overrides, **options):
+        controller = self.command(
+            "run", "--role", "controller", "--config", self.config, *overrides, **options
+        )
+        controller.wait_for_log("join with")
+        return controller
+
+    def worker(self, role, *arguments, **options):
+        return self.command(
+            "run", "--role", role, "--controller", self.folder.info().address, *arguments, **options
+        )
+
+    def start(self, *overrides):
+        return {"controller": self.controller(*overrides)} | {role: self.worker(role) for role in WORKERS}
+
+    def finish(self, *overrides):
+        roles = self.start(*overrides)
+        succeed(roles.values())
+        return roles
+
+    def status(self):
+        return uvloop.run(Target(self.folder, None).ask(AskStatus()))
+
+    def metrics(self):
+        text = self.folder.metrics.read_text() if self.folder.metrics.exists() else ""
+        return read_rows(text.rpartition("\n")[0])
+
+    def evals(self):
+        return read_rows(self.folder.evals.read_text())
+
+    def rollouts(self):
+        return read_rows(self.command("rollouts", self.folder.path).succeed())
+
+    def wait_for_step(self, step):
+        until(lambda: len(self.metrics()) >= step)
+
+    def worst_logprob_gap(self, temperature=1.0):
+        folders = self.folder.numbered("weights")
+        return max(
+            worst_logprob_gap(
+                folders, row["prompt_ids"], row["response_ids"], row["logprobs"], row["versions"], temperature
+            )
+            for row in self.rollouts()
+            if row["response_ids"]
+        )
+
+
+def succeed(commands):
+    """Fails as soon as any does, rather than waiting for the others in vain."""
+    commands = list(commands)
+    until(
+        lambda: (
+            not any(each.running for each in commands)
+            or any(not each.running and each.wait() for each in commands)
+        ),
+        250,
+    )
+    for command in sorted(commands, key=lambda each: each.running):
+        command.succeed()

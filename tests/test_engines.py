@@ -1,0 +1,167 @@
+"""One conformance suite, for every engine."""
+
+import asyncio
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import pytest
+import pytest_asyncio
+import torch
+
+from areal_bus import Config
+from areal_bus.engines.load import load_engine
+from areal_bus.engines.protocol import Engine, Sampling
+from tests.support.models import END, OTHER_END, TOKENS, make_model, plain_model, worst_logprob_gap
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+TOLERANCE = 1e-3
+ENGINES = {
+    "torch": [],
+    "vllm": [pytest.mark.vllm],
+    "torch-cuda": [pytest.mark.gpu],
+}
+CASES = [
+    pytest.param((engine, kind, tied), id=f"{engine}-{kind}-{'tied' if tied else 'untied'}", marks=marks)
+    for engine, marks in ENGINES.items()
+    for kind in ("llama", "qwen2")
+    for tied in (True, False)
+]
+
+
+@dataclass
+class Bench:
+    engine: Engine
+    models: list
+    folders: dict
+
+    async def swap(self):
+        version = self.engine.version + 1
+        self.folders[version] = self.models[version % len(self.models)]
+        await self.engine.swap(self.folders[version], version)
+
+    async def sample_more(self, tokens):
+        target = self.engine.sampled_tokens + tokens
+        async with asyncio.timeout(60):
+            while self.engine.sampled_tokens < target:
+                await asyncio.sleep(0)
+
+    def gap(self, prompt, completion, temperature=1.0):
+        return worst_logprob_gap(
+            self.folders, prompt, completion.ids, completion.logprobs, completion.versions, temperature
+        )
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=CASES)
+async def bench(request, tmp_path_factory):
+    name, kind, tied = request.param
+    models = [
+        make_model(tmp_path_factory.mktemp(kind), kind, seed, tie_word_embeddings=tied) for seed in range(3)
+    ]
+    config = Config(
+        model=str(models[0]),
+        output="unused",
+        dtype="float32",
+        data={"train": "unused"},
+        rollout={"max_new_tokens": 1000},
+        generator={"engine": name.removesuffix("-cuda"), "gpu_memory": 0.3},
+    )
+    on_gpu = name != "torch" and torch.cuda.is_available()
+    engine = await load_engine(config, models[0], on_gpu)
+    running = asyncio.create_task(engine.run())
+    yield Bench(engine, models, {0: models[0]})
+    assert running.cancel(), running.exception()
+    await asyncio.wait([running])
+
+
+def prompt_of(length, seed=0):
+    return random.Random(seed).choices(range(2, len(TOKENS)), k=length)
+
+
+async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench):
+    # Longer than two of vLLM's cache blocks, so that a stale prefix cache would show.
+    prompts = [prompt_of(300), prompt_of(300), prompt_of(7, seed=1), prompt_of(1, seed=2)]
+    first = bench.engine.version
+    answers = [
+        asyncio.create_task(bench.engine.generate(prompt, Sampling(400, 0.8, seed=seed)))
+        for seed, prompt in enumerate(prompts)
+    ]
+    for _ in range(2):
+        await bench.sample_more(40)
+        await bench.swap()
+    for prompt, completion in zip(prompts, await asyncio.gather(*answers), strict=True):
+        assert len(completion.ids) == 400
+        assert completion.versions == sorted(completion.versions)
+        assert set(completion.versions) == {first, first + 1, first + 2}
+        assert bench.gap(prompt, completion, 0.8) < TOLERANCE
+        mislabelled = replace(completion, versions=[first] * 400)
+        assert bench.gap(prompt, mislabelled, 0.8) > 100 * TOLERANCE
+
+
+async def test_a_prompt_sent_again_after_a_swap_gets_the_new_weights_logprobs(bench):
+    prompt = prompt_of(300, seed=3)
+    await bench.engine.generate(prompt, Sampling(4))
+    await bench.swap()
+    completion = await bench.engine.generate(prompt, Sampling(8))
+    assert completion.versions == [bench.engine.version] * 8
+    assert bench.gap(prompt, completion) < TOLERANCE
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
+async def test_logprobs_follow_the_temperature_and_not_the_models_generation_config(bench, temperature):
+    prompt = prompt_of(9)
+    completion = await bench.engine.generate(prompt, Sampling(24, temperature))
+    assert bench.gap(prompt, completion, temperature) < TOLERANCE
+
+
+async def test_tokens_are_drawn_from_the_distribution_that_the_logprobs_describe(bench):
+    prompt, draws = prompt_of(5), 400
+    answers = await asyncio.gather(
+        *(bench.engine.generate(prompt, Sampling(1, 0.6, seed=seed)) for seed in range(draws))
+    )
+    counts = Counter(answer.ids[0] for answer in answers)
+    logits = plain_model(bench.folders[bench.engine.version])(torch.tensor([prompt])).logits[0, -1]
+    for token, chance in enumerate((logits / 0.6).softmax(-1).tolist()):
+        assert abs(counts[token] - draws * chance) < 5 * math.sqrt(draws * chance) + 1
+
+
+async def test_either_stop_id_ends_an_answer_and_is_part_of_it(bench):
+    stops = frozenset({END, OTHER_END})
+    answers = await asyncio.gather(
+        *(bench.engine.generate(prompt_of(4), Sampling(1000, 1.3, stops, seed)) for seed in range(24))
+    )
+    assert {answer.ids[-1] for answer in answers} == stops
+    assert not any(stops & set(answer.ids[:-1]) for answer in answers)
+
+
+async def test_the_seed_alone_decides_an_answer(bench):
+    prompt = prompt_of(6)
+    group = await asyncio.gather(
+        *(bench.engine.generate(prompt, Sampling(12, seed=seed)) for seed in range(6))
+    )
+    assert len({tuple(answer.ids) for answer in group}) == 6
+    assert (await bench.engine.generate(prompt, Sampling(12, seed=4))).ids == group[4].ids
+
+
+async def test_answers_join_and_leave_while_a_long_one_runs(bench):
+    long = asyncio.create_task(bench.engine.generate(prompt_of(5), Sampling(1000)))
+    await bench.sample_more(3)
+    prompts = [prompt_of(3 + 11 * seed, seed) for seed in range(4)]
+    short = await asyncio.gather(
+        *(bench.engine.generate(prompt, Sampling(len(prompt) // 2)) for prompt in prompts)
+    )
+    assert long.cancel()
+    assert max(map(bench.gap, prompts, short)) < TOLERANCE
+    after = await bench.engine.generate(prompts[0], Sampling(5))
+    assert bench.gap(prompts[0], after) < TOLERANCE
+
+
+async def test_greedy_and_a_narrow_nucleus_take_the_likeliest_token(bench):
+    prompt = prompt_of(6)
+    greedy, narrow = await asyncio.gather(
+        bench.engine.generate(prompt, Sampling(8, 0.0)),
+        bench.engine.generate(prompt, Sampling(8, top_p=0.001)),
+    )
+    logits = plain_model(bench.folders[bench.engine.version])(torch.tensor([prompt + greedy.ids])).logits[0]
+    assert greedy.ids == narrow.ids == logits[len(prompt) - 1 : -1].argmax(-1).tolist()

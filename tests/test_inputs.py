@@ -1,0 +1,177 @@
+"""Configs and data files: what is understood, and what each mistake is told."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from areal_bus import UserError, load_config
+from areal_bus.config.load import recipes
+from areal_bus.config.schema import DataConfig
+from areal_bus.tasks.dataset import read_data_set
+from areal_bus.tasks.word_problems import word_problems
+from tests.support.runs import write_rows
+
+ROWS = [{"question": "Café: 1 + 1?", "answer": "2"}, {"question": "2 + 2?", "answer": "4"}]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(path, **settings):
+    return read_data_set(str(path), DataConfig(train="unused", **settings), needs_answers=True).tasks
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_init_prints_a_config_that_loads_as_the_recipe_does(recipe, command, tmp_path):
+    text = command("init", recipe).succeed()
+    (tmp_path / "mine.yaml").write_text(text)
+    assert load_config(tmp_path / "mine.yaml") == load_config(recipe)
+    assert "# None" not in text and "# Groups in a batch.\n  batch_size:" in text
+
+
+def test_overrides_keep_text_as_typed_and_convert_the_rest(tmp_path):
+    odd = f"{tmp_path}/a: b #1 $x='y'"
+    overrides = [
+        f"output={odd}",
+        "train.lr=3e-5",
+        "staleness.max=null",
+        "keep.weights=all",
+        "eval={samples: 4}",
+    ]
+    overrides += ["generator.vllm.enforce_eager=true", "data.eval.a=/a.jsonl", "train.betas=[0.9, 0.95]"]
+    config = load_config("quickstart", overrides)
+    assert (config.output, config.train.lr, config.train.betas) == (odd, 3e-5, (0.9, 0.95))
+    assert (config.staleness.max, config.keep.weights, config.eval.samples) == (None, "all", 4)
+    assert config.generator.vllm == {"enforce_eager": True} and config.data.eval_sets == {"a": "/a.jsonl"}
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("train.stepz=3", 'unknown setting "train.stepz". Did you mean "train.steps"?'),
+        ("trian.lr=1", 'Did you mean "train.lr"?'),
+        ("group_size=3", 'Did you mean "rollout.group_size"?'),
+        ("train.steps=0", "train.steps is '0', but should be greater than 0"),
+        ("train.lr=nan", "train.lr is 'nan'"),
+        ("staleness.stragglers=skip", "'wait', 'drop' or 'keep'"),
+        ("keep.weights=some", "or should be 'all'"),
+        ("train=3", "train is a section"),
+        ("steps", "Write key=value"),
+        ("rollout.group_size=128", "generator.max_concurrent is 64"),
+        ("buffer.size=3", "must hold a batch"),
+    ],
+)
+def test_a_bad_setting_is_named(override, words):
+    with pytest.raises(UserError, match=re.escape(words)):
+        load_config("quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("model: a\nmodel: b\n", 'line 2: not valid YAML: "model" is given twice'),
+        ("model: a\n\tdata: b\n", "line 2: not valid YAML"),
+        ("model: a\n", "data.train is not set"),
+        ("model: a\ndata: {train: b}\ntrain: {steps: yes}\n", "not true or false"),
+        ("", "not a mapping"),
+    ],
+)
+def test_a_bad_config_file_is_explained(text, words, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=re.escape(words)):
+        load_config(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        ("\n" + CLEAN.replace("\n", "\n  \n")).encode(),
+        CLEAN.rstrip().encode(),
+    ],
+    ids=["byte-order mark", "utf-16", "crlf", "blank lines", "no last newline"],
+)
+def test_files_as_people_save_them_read_the_same(content, tmp_path):
+    (tmp_path / "saved.jsonl").write_bytes(content)
+    assert read(tmp_path / "saved.jsonl") == read(write_rows(tmp_path / "clean.jsonl", ROWS))
+
+
+def test_chat_messages_and_other_column_names_are_understood(tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1 + 1?"}]
+    (task,) = read(
+        write_rows(tmp_path / "a.jsonl", [{"Chat": chat, "gold": 2}]), prompt_key="chat", answer_key="gold"
+    )
+    assert json.loads(task.messages_json) == chat and json.loads(task.columns_json)["answer"] == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (
+            '{"problem": "a", "gold": 1}',
+            'no answer. The columns are "problem", "gold"; set data.answer_key=gold.',
+        ),
+        ('{"text": "a", "answer": 1}', "set data.prompt_key=text."),
+        ('{"question": "a", "answer": null}', '"answer" must hold an answer'),
+        ('{"question": " ", "answer": 1}', '"question" is empty'),
+        ('{"question": 7, "answer": 1}', "must be text"),
+        ('{"question": "\\ud83d", "answer": 1}', "surrogate"),
+        ('{"question": "a", "answer": 1', "not valid JSON"),
+        ("[1]", "not an object"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_row_is_named_by_its_line(line, words, tmp_path):
+    (tmp_path / "train.jsonl").write_text(f"{CLEAN}\n{line}\n")
+    with pytest.raises(UserError, match=f"train.jsonl, line 4: .*{re.escape(words)}"):
+        read(tmp_path / "train.jsonl")
+
+
+def test_no_built_in_calculation_is_in_both_splits():
+    def calculations(split):
+        return {(*sorted(re.findall(r"\d+", row["question"])), row["answer"]) for row in word_problems(split)}
+
+    assert len(calculations("test")) > 40 and not calculations("test") & calculations("train")
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("train.batchsize=2", '"train.batch_size"'),
+        ("data.train=absent.jsonl", "absent.jsonl: no such file"),
+        ("data.eval=absent.jsonl", "absent.jsonl: no such file"),
+        ("data.train=bad.jsonl", "bad.jsonl, line 3"),
+        ("model=./absent", "no such folder"),
+        ("model=nobody/absent", "hub did not provide it"),
+        ("model=.", "no readable config.json"),
+        ("model=torn", "damaged or cut short"),
+        ("reward.function=absent.py:f", "absent.py: no such file"),
+        ("reward.function=maths", "math or FILE.py:NAME"),
+        ("rollout.max_new_tokens=5000", "holds 2048 tokens"),
+        ("output=mine", "holds final but no run"),
+    ],
+)
+def test_train_refuses_a_mistake_before_it_starts_anything(
+    run, command, tmp_path, tiny_model, override, words
+):
+    (tmp_path / "bad.jsonl").write_text(CLEAN + "{oops\n")
+    (tmp_path / "mine" / "final").mkdir(parents=True)
+    shutil.copytree(tiny_model, tmp_path / "torn")
+    (tmp_path / "torn" / "model.safetensors").write_bytes(
+        (tiny_model / "model.safetensors").read_bytes()[:-9]
+    )
+    assert words in command("train", run.config, override).refuse()
+    assert not run.folder.path.exists()
+
+
+def test_check_tries_the_reward_and_estimates_without_starting_a_run(run, command):
+    report = command(
+        "check", run.config, "reward.function=math", "data.train=builtin:word_problems/train"
+    ).succeed()
+    assert all(words in report for words in ("2000 tasks", "score 1.00", "trainer memory", "disk"))
+    assert not run.folder.path.exists()
+    write_rows(run.data, [{"question": "a", "grading": "raise"}])
+    assert "cannot be graded" in command("check", run.config).refuse()

@@ -1,0 +1,186 @@
+import math
+
+import pytest
+import torch
+from pydantic import ValidationError
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from areal_bus.errors import RunFailed
+from areal_bus.learning.advantages import group_normalised, samples_of
+from areal_bus.learning.learner import Learner
+from areal_bus.learning.packing import micro_batches, unit_tokens
+from areal_bus.learning.policy import Tokens
+from areal_bus.models import attention
+from areal_bus.records import NOT_SAMPLED, Answer, Group, pack_ids
+from areal_bus.weights.manifest import verify
+from tests.support.batches import equation_5, learner_config, make_batch, plain_samples, trainable_copy
+from tests.support.models import TOKENS, make_model, plain_logprobs, plain_model
+
+REWARDS = [[1.0, 0.0, 0.0, 1.0], [0.2, 0.9], [1.0, 1.0, 1.0], [0.0, None, 1.0, 0.5], [0.7]]
+CPU = torch.device("cpu")
+
+
+def learner_for(model, temperature=1.0, **train):
+    return Learner(learner_config(model, temperature, **train), model, on_gpu=False)
+
+
+def assert_same_gradient(learner, reference):
+    assert max(each.grad.abs().max() for each in reference.parameters()) > 1e-3
+    for ours, plain in zip(learner.pretrained.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, plain.grad, atol=2e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"micro_batch_tokens": 50, "logits_chunk_tokens": 7},
+        {"micro_batch_tokens": 1},
+        {"activation_checkpointing": True},
+        {"temperature": 0.6},
+    ],
+    ids=str,
+)
+def test_the_loss_and_gradient_equal_equation_5(tiny_model, settings):
+    temperature = settings.get("temperature", 1.0)
+    batch = make_batch(tiny_model, REWARDS, temperature)
+    learner = learner_for(tiny_model, max_grad_norm=1e9, **settings)
+    reference = trainable_copy(tiny_model)
+    expected = equation_5(reference, reference, plain_samples(batch), temperature)
+    expected.backward()
+    assert learner.step(batch)["loss"] == pytest.approx(expected.item(), abs=1e-6)
+    assert_same_gradient(learner, reference)
+
+
+def test_later_minibatches_are_clipped_around_the_weights_before_the_step(tiny_model):
+    batch = make_batch(tiny_model, [[1.0, 0.0, 0.5, 0.0]] * 3)
+    learner = learner_for(tiny_model, minibatches=3, lr=3e-3, eps=1e-4, max_grad_norm=0.5)
+    reference, samples, losses = trainable_copy(tiny_model), plain_samples(batch), []
+    optimizer = torch.optim.AdamW(reference.parameters(), lr=3e-3, eps=1e-4, weight_decay=0)
+    for start in (0, 4, 8):
+        optimizer.zero_grad()
+        losses.append(equation_5(reference, plain_model(tiny_model), samples[start : start + 4]))
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+        optimizer.step()
+    metrics = learner.step(batch)
+    assert metrics["clip_share"] > 0.05
+    assert metrics["loss"] == pytest.approx(sum(losses).item() / 3, abs=1e-5)
+    assert_same_gradient(learner, reference)
+
+
+def test_tokens_that_the_model_did_not_sample_are_read_but_not_trained_on(tiny_model):
+    answers = [
+        Answer.of([4, 5, 6, 7, 8], [-3.0, 0.0, 0.0, -4.0, -3.5], [0, NOT_SAMPLED, NOT_SAMPLED, 1, 1], 1.0),
+        Answer.of([9, 10], [-3.0, -4.0], [0, 0], 0.0),
+    ]
+    batch = [Group(raw_prompt_ids=pack_ids([3, 4]), answers=answers)]
+    learner, reference = learner_for(tiny_model, max_grad_norm=1e9), trainable_copy(tiny_model)
+    equation_5(reference, reference, plain_samples(batch)).backward()
+    assert learner.step(batch)["trained_tokens"] == 5
+    assert_same_gradient(learner, reference)
+
+
+@pytest.mark.parametrize("largest_mask", [0, 1 << 20])
+@torch.no_grad()
+def test_packed_answers_equal_one_at_a_time_and_cannot_see_each_other(tiny_model, largest_mask, monkeypatch):
+    monkeypatch.setattr(attention, "_LARGEST_MASK", largest_mask)
+    learner = learner_for(tiny_model)
+    samples = samples_of(make_batch(tiny_model, [[0.0, 1.0, 0.0], [1.0, 0.0]]))
+    packed = learner.logprobs(Tokens([samples[:3], samples[3:]], CPU))
+    alone = [plain_logprobs(plain_model(tiny_model), each.prompt_ids, each.answer.ids) for each in samples]
+    torch.testing.assert_close(packed, torch.cat(alone), atol=1e-5, rtol=0)
+    size = len(alone[0])
+    edited = samples[0]._replace(answer=Answer.of([7] * size, [0.0] * size, [0] * size, 0.0))
+    after = learner.logprobs(Tokens([[edited, *samples[1:3]], samples[3:]], CPU))
+    assert torch.equal(after[size:], packed[size:]) and not torch.equal(after[:size], packed[:size])
+
+
+def test_logits_for_all_tokens_never_exist_at_once(tmp_path):
+    vocabulary, chunk = 1009, 8
+    model = make_model(tmp_path, vocab_size=vocabulary)
+    learner = learner_for(model, logits_chunk_tokens=chunk)
+    (tokens,) = learner.plan(samples_of(make_batch(model, [[0.0, 1.0] * 6])))
+    rows_made, rows_saved = [], []
+
+    def rows_of(tensor):
+        is_logits = (
+            isinstance(tensor, torch.Tensor) and tensor.shape[-1:] == (vocabulary,) and tensor.is_contiguous()
+        )
+        return tensor.numel() // vocabulary if is_logits else 0
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            rows_made.append(rows_of(result))
+            return result
+
+    def save(tensor):
+        rows_saved.append(rows_of(tensor))
+        return tensor
+
+    with Watch(), torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        learner.logprobs(tokens)
+    assert len(tokens.ids_N) > 10 * chunk
+    assert max(rows_made) == chunk and sum(rows_saved) <= 2 * chunk
+
+
+@pytest.mark.parametrize("rewards", [[0.35] * 7, [0.1 + 0.2, 0.3, 0.3], [1.0], [1e6 + 0.35] * 3])
+def test_equal_rewards_and_a_group_of_one_have_no_advantage(rewards):
+    assert group_normalised(rewards) == [0.0] * len(rewards)
+
+
+def test_a_nan_reward_cannot_enter_a_batch():
+    with pytest.raises(ValidationError):
+        Answer.of([1], [-1.0], [0], math.nan)
+
+
+def test_each_group_is_normalised_by_its_own_graded_answers(tiny_model):
+    samples = samples_of(make_batch(tiny_model, [[0.0, None, 1.0], [5.0, 6.0, 7.0]]))
+    assert [sample.advantage for sample in samples] == pytest.approx(
+        [-(0.5**0.5), 0.5**0.5, -1, 0, 1], abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_micro_batches_hold_each_answer_once_within_the_budget(tiny_model, seed):
+    samples = samples_of(make_batch(tiny_model, [[0.0, 1.0] * 3] * 4, seed=seed))
+    packed = micro_batches(samples, budget=64, at_least=3)
+    assert sorted(id(each) for micro in packed for unit in micro for each in unit) == sorted(map(id, samples))
+    for micro in packed:
+        assert len(Tokens(micro, CPU).pack.ids_T) == sum(map(unit_tokens, micro)) <= 64
+    assert len(micro_batches(samples, budget=10_000, at_least=3)) == 3
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model):
+    answers = [Answer.of([4], [-1e30], [0], 1.0), Answer.of([5], [-1.0], [0], 0.0)]
+    learner = learner_for(tiny_model, lr=0.1)
+    assert learner.step([Group(raw_prompt_ids=pack_ids([3]), answers=answers)])["skipped_updates"] == 1
+    assert all(map(torch.equal, learner.pretrained.parameters(), plain_model(tiny_model).parameters()))
+    assert learner.step(make_batch(tiny_model, REWARDS))["skipped_updates"] == 0
+
+
+def test_a_restored_learner_goes_on_exactly_as_the_saved_one(tiny_model, tmp_path):
+    first, second = (make_batch(tiny_model, REWARDS, seed=seed) for seed in range(2))
+    saved, restored = learner_for(tiny_model, lr=1e-2), learner_for(tiny_model, lr=1e-2)
+    saved.step(first)
+    saved.save(tmp_path / "1", 1)
+    restored.restore(tmp_path / "1")
+    assert saved.step(second) == restored.step(second)
+    assert all(map(torch.equal, saved.pretrained.parameters(), restored.pretrained.parameters()))
+
+
+def test_a_published_version_is_a_plain_model_and_damage_to_it_is_noticed(tiny_model, tmp_path):
+    learner, folder = learner_for(tiny_model, lr=1e-2), tmp_path / "weights" / "1"
+    learner.step(make_batch(tiny_model, REWARDS))
+    checksum = learner.publish(folder, 1)
+    verify(folder, checksum)
+    assert all(map(torch.equal, learner.pretrained.parameters(), trainable_copy(folder).parameters()))
+    assert list(folder.parent.iterdir()) == [folder]
+    with pytest.raises(RunFailed, match="not the version"):
+        verify(folder, "0" * 32)
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(-len(TOKENS), 2)
+        file.write(b"damage")
+    with pytest.raises(RunFailed, match="damaged"):
+        verify(folder, checksum)

@@ -1,0 +1,298 @@
+"""Whole runs: real processes on real sockets."""
+
+import itertools
+import json
+import signal
+import statistics
+from collections import Counter
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.models import END, OTHER_END, plain_model
+from tests.support.processes import sabotage, until
+from tests.support.runs import WORKERS, Run, questions, read_rows, succeed, write_rows
+
+LONG_ANSWERS = ("rollout.max_new_tokens=150", "generator.max_concurrent=12")
+
+
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_every_logprob_of_an_interrupted_run_matches_the_version_it_names(run, engine):
+    run.finish(
+        f"generator.engine={engine}",
+        "dtype=float32",
+        "train.steps=10",
+        "rollout.temperature=1.3",
+        *LONG_ANSWERS,
+    )
+    metrics, rollouts = run.metrics(), run.rollouts()
+    assert [row["step"] for row in metrics] == list(range(1, 11))
+    assert sum(row["interrupted"] for row in metrics) > 0
+    assert 0 < max(row["staleness_max"] for row in metrics) <= 2
+    assert run.worst_logprob_gap(1.3) < 1e-3
+    for row in metrics:
+        batch = [answer for answer in rollouts if answer["step"] == row["step"]]
+        assert row["samples"] == len(batch) == 8
+        assert row["response_tokens"] == sum(len(answer["response_ids"]) for answer in batch)
+        assert row["reward_mean"] == pytest.approx(statistics.mean(answer["reward"] for answer in batch))
+        assert row["staleness_max"] == row["step"] - 1 - min(min(answer["versions"]) for answer in batch)
+        assert row["interrupted"] == sum(len(set(answer["versions"])) > 1 for answer in batch)
+    assert {answer["response_ids"][-1] for answer in rollouts if not answer["truncated"]} == {END, OTHER_END}
+    assert set(Counter(answer["row"] for answer in rollouts).values()) == {4}
+
+
+def test_reward_rises_and_old_versions_are_pruned(run):
+    settings = ["train.steps=25", "train.lr=3e-3", "rollout.group_size=8", "keep={rollouts: 3, weights: 2}"]
+    run.finish(*settings, run.eval_set(questions(16)), "eval.samples=2")
+    evals = run.evals()
+    assert [row["step"] for row in evals] == [0, 10, 20, 25]
+    assert evals[-1]["accuracy"] > evals[0]["accuracy"] + 0.3
+    kept = {kind: list(run.folder.numbered(kind)) for kind in ("weights", "rollouts", "checkpoints")}
+    assert kept["rollouts"] == [23, 24, 25] and kept["checkpoints"] == [25]
+    assert kept["weights"][-2:] == [24, 25] and kept["weights"][0] >= 20
+    final, last = plain_model(run.folder.final), plain_model(run.folder.weights(25))
+    assert all(ours.equal(theirs) for ours, theirs in zip(final.parameters(), last.parameters(), strict=True))
+    assert AutoTokenizer.from_pretrained(run.folder.final).chat_template
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
+def test_at_lag_0_the_trainer_agrees_with_the_generator_on_the_very_ids_it_sampled(
+    run, tiny_model, temperature
+):
+    run.finish(
+        "staleness.max=0",
+        f"rollout.temperature={temperature}",
+        "rollout.max_new_tokens=80",
+        "rollout.group_size=16",
+    )
+    assert all(row["staleness_max"] == 0 and row["logprob_gap"] < 1e-5 for row in run.metrics())
+    tokenizer, answers = (
+        AutoTokenizer.from_pretrained(tiny_model),
+        [row["response_ids"] for row in run.rollouts()],
+    )
+    assert any(tokenizer.encode(tokenizer.decode(ids)) != ids for ids in answers), (
+        "no split was non-canonical"
+    )
+
+
+def test_seeds_come_from_the_run_the_task_and_the_answer(command, tmp_path, tiny_model):
+    def answers(name, seed):
+        run = Run(command, tmp_path / name, tiny_model)
+        write_rows(run.data, questions(1))
+        run.finish(f"seed={seed}", "train.steps=1")
+        return [tuple(row["response_ids"]) for row in run.rollouts()]
+
+    first, again, other = answers("first", 0), answers("again", 0), answers("other", 1)
+    assert first == again and len({*first, *other}) == 16
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_every_role_exits_0_after_the_final_evaluation(run, steps):
+    sets = run.eval_set(questions(3), "a"), run.eval_set([*questions(2), {"question": "x" * 2000}], "b")
+    run.finish(f"train.steps={steps}", *sets, "eval={every: 2, samples: 3, temperature: 0}")
+    rows = {(row["step"], row["set"]): row for row in run.evals()}
+    assert len(rows) == len(run.evals())
+    assert set(rows) == {(step, name) for step in {0, min(2, steps), steps} for name in "ab"}
+    assert [(rows[steps, name]["tasks"], rows[steps, name]["skipped_tasks"]) for name in "ab"] == [
+        (3, 0),
+        (2, 1),
+    ]
+    assert run.status().state == "finished"
+
+
+def test_an_evaluation_uses_one_version_while_training_goes_on(run, tmp_path):
+    gate = tmp_path / "gate"
+    roles = run.start(
+        run.eval_set(questions(1, gate=str(gate))), "reward={processes: 2, timeout_s: 200}", "train.steps=5"
+    )
+    run.wait_for_step(3)
+    status = until(lambda: (status := run.status()).version == 3 and status)
+    assert [worker.version for worker in status.workers if worker.role == "generator"] == [0]
+    assert "evaluation at step 0" in status.waiting_for
+    gate.touch()
+    succeed(roles.values())
+    assert [row["step"] for row in run.evals()] == [0, 5]
+
+
+@pytest.mark.parametrize("order", itertools.permutations(("controller", *WORKERS)), ids="-".join)
+def test_roles_start_in_any_order_with_no_address(run, command, order):
+    roles = []
+    for role in order:
+        arguments = (
+            ["--config", run.config, "train.steps=2", "staleness.max=0"] if role == "controller" else []
+        )
+        roles.append(command("run", "--role", role, *arguments))
+        until(lambda: roles[-1].err)
+    succeed(roles)
+    assert len(run.metrics()) == 2
+
+
+def test_a_generator_that_joins_late_starts_from_the_current_version(run):
+    roles = run.start("train.steps=500", "staleness.max=null", "buffer.size=4")
+    run.wait_for_step(3)
+    roles["generator"].signal(signal.SIGTERM)
+    assert roles.pop("generator").wait() == 128 + signal.SIGTERM
+    status = until(
+        lambda: (
+            (status := run.status()).ready_groups < 2 and "generator to join" in status.waiting_for and status
+        )
+    )
+    roles["late"] = run.worker("generator")
+    run.wait_for_step(status.version + 6)
+    run.command("stop", run.folder.path).succeed()
+    succeed(roles.values())
+    late = [row for row in run.rollouts() if row["step"] > status.version + 2]
+    assert late and min(min(row["versions"]) for row in late) >= status.version
+    assert run.worst_logprob_gap() < 1e-3
+
+
+def test_two_runs_started_at_once_stay_apart(command, tmp_path, tiny_model):
+    runs = [Run(command, tmp_path / name, tiny_model) for name in ("one", "two")]
+    controllers = [
+        command("run", "--role", "controller", "--config", run.config, f"rollout.group_size={size}")
+        for run, size in zip(runs, (2, 3), strict=True)
+    ]
+    for controller in controllers:
+        controller.wait_for_log("join with")
+    choices = command("run", "--role", "reward").refuse()
+    assert all(run.folder.info().address in choices and str(run.folder.path) in choices for run in runs)
+    assert (
+        "has a running controller"
+        in command("run", "--role", "controller", "--config", runs[0].config).refuse()
+    )
+    succeed([*controllers, *(run.worker(role) for run in runs for role in WORKERS)])
+    assert [[row["samples"] for row in run.metrics()] for run in runs] == [[4] * 3, [6] * 3]
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+@pytest.mark.parametrize("dropped", [0, 2, 4], ids=["none", "half", "all"])
+def test_dropped_groups_give_their_slots_back(run, max_lag, dropped):
+    write_rows(run.data, questions(dropped, grading="raise") + questions(4 - dropped))
+    roles = run.start(f"staleness.max={max_lag}", "train.steps=4", "buffer.max_consecutive_drops=12")
+    if dropped == 4:
+        for role in roles.values():
+            assert role.wait() == 1
+            assert "12 groups in a row" in role.err and "ValueError: this row cannot be graded" in role.err
+        assert run.status().state == "failed"
+    else:
+        succeed(roles.values())
+        assert [row["samples"] for row in run.metrics()] == [8] * 4
+    fates = {(row["row"] < dropped, row["fate"]) for row in run.rollouts()}
+    assert fates == {(row < dropped, "grading_failed" if row < dropped else "trained") for row in range(4)}
+
+
+def test_failed_gradings_and_long_prompts_are_counted_and_left_out(run):
+    write_rows(run.data, [{"question": "x" * 2000}, *questions(9, grading="raise_if_odd")])
+    run.finish("data.shuffle=false", "rollout.group_size=8")
+    rollouts, metrics = run.rollouts(), run.metrics()
+    fates = Counter(row["fate"] for row in rollouts)
+    assert fates["prompt_too_long"] == sum(row["dropped"].get("prompt_too_long", 0) for row in metrics) == 1
+    assert fates["grading_failed"] == sum(row["grading_errors"] for row in metrics) > 0
+    assert fates["trained"] == sum(row["samples"] for row in metrics)
+    assert all((row["reward"] is None) == (row["fate"] != "trained") for row in rollouts)
+
+
+@pytest.mark.parametrize("stragglers", ["wait", "drop", "keep"])
+def test_each_straggler_policy_deals_with_a_slow_group(run, tmp_path, stragglers):
+    gate = tmp_path / "gate"
+    write_rows(run.data, [*questions(1, gate=str(gate)), *questions(2000)])
+    settings = [
+        "data.shuffle=false",
+        "rollout.group_size=2",
+        "reward={processes: 3, timeout_s: 200}",
+        "staleness.max=1",
+    ]
+    roles = run.start(*settings, f"staleness.stragglers={stragglers}", "train.steps=6")
+    if stragglers == "wait":
+        until(lambda: "slow group" in run.status().waiting_for)
+        assert len(run.metrics()) == 1
+    else:
+        run.wait_for_step(4)
+    gate.touch()
+    succeed(roles.values())
+    slow = next(row for row in run.rollouts() if row["row"] == 0)
+    assert slow["fate"] == ("overdue" if stragglers == "drop" else "trained")
+    assert (max(row["staleness_max"] for row in run.metrics()) > 1) == (stragglers == "keep")
+
+
+@pytest.mark.parametrize(
+    ("role", "owner", "method"),
+    [
+        ("controller", "areal_bus.bus.sockets:Sockets", "authenticate"),
+        ("controller", "areal_bus_roles.controller:Controller", "answer"),
+        ("controller", "areal_bus.schedule.coordinator:Coordinator", "handle"),
+        ("controller", "areal_bus.schedule.coordinator:Coordinator", "tick"),
+        ("controller", "areal_bus.schedule.ledger:Ledger", "release"),
+        ("reward", "areal_bus.bus.link:Link", "_listen"),
+        ("reward", "areal_bus.bus.link:Link", "_keep_beating"),
+        ("reward", "areal_bus.rewards.pool:GraderPool", "_work_until_broken"),
+        ("reward", "areal_bus.rewards.pool:GraderPool", "grade"),
+        ("generator", "areal_bus.engines.torch_engine:TorchEngine", "_step"),
+        ("generator", "areal_bus.engines.torch_engine:TorchEngine", "_load"),
+        ("generator", "areal_bus.tasks.workflows:Episode", "grade"),
+        ("trainer", "areal_bus.learning.learner:Learner", "step"),
+    ],
+    ids=lambda value: value.rpartition(":")[2],
+)
+def test_an_exception_in_any_loop_ends_its_process(run, role, owner, method):
+    broken = {role: {"prepare": (sabotage, owner, method)}}
+    roles = {"controller": run.controller("staleness.max=0", **broken.get("controller", {}))}
+    roles |= {worker: run.worker(worker, **broken.get(worker, {})) for worker in WORKERS}
+    assert roles[role].wait() == 1
+    assert "RuntimeError: sabotaged" in roles[role].err
+
+
+def test_a_stopped_run_resumes_and_trains_each_task_once(run, command):
+    write_rows(run.data, questions(2000))
+    roles = run.start("train.steps=500")
+    run.wait_for_step(3)
+    live = json.loads(command("status", run.folder.info().address, "--json").succeed())
+    assert {worker["role"]: worker["pid"] for worker in live["workers"]} == {
+        name: each.pid for name, each in roles.items()
+    }
+    assert "stopped" in command("stop", run.folder.path).succeed()
+    succeed(roles.values())
+    reached = run.status().version
+    assert list(run.folder.numbered("checkpoints")) == [reached] and not run.folder.final.exists()
+    assert "different seed" in command("train", run.config, "seed=5", "train.steps=500").refuse()
+    run.finish(f"train.steps={reached + 5}")
+    assert [row["step"] for row in run.metrics()] == list(range(1, reached + 6))
+    assert max(row["staleness_max"] for row in run.metrics()) <= 2
+    assert Counter(row["row"] for row in run.rollouts() if row["step"]).most_common(1)[0][1] == 4
+    assert run.worst_logprob_gap() < 1e-3
+
+
+def test_the_tap_shows_every_kind_of_traffic_and_ends_with_the_run(run, command):
+    controller = run.controller()
+    as_json, as_text = command("tap", run.folder.path, "--json"), command("tap", run.folder.info().address)
+    until(lambda: as_json.out and as_text.out)
+    succeed([controller, as_json, as_text, *(run.worker(role) for role in WORKERS)])
+    kinds = {
+        "Join",
+        "Heartbeat",
+        "Generate",
+        "Grade",
+        "Score",
+        "GroupDone",
+        "BatchReady",
+        "StepDone",
+        "PolicyVersion",
+    }
+    assert {event["event"] for event in read_rows(as_json.out)} >= kinds
+    assert all(kind in as_text.out for kind in kinds)
+    assert "no live events" in command("tap", run.folder.path).refuse()
+
+
+def test_a_worker_with_other_code_or_weights_than_the_controller_says_so(run, tmp_path, tiny_model):
+    reward = tmp_path / "mine.py"
+    reward.write_text("def reward(response, **row): return 0\n")
+    model = tmp_path / "model"
+    plain_model(tiny_model).save_pretrained(model)
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(model)
+    run.controller(f"reward.function={reward}:reward", f"model={model}")
+    reward.write_text("def reward(response, **row): return 1\n")
+    with (model / "model.safetensors").open("r+b") as file:
+        file.seek(-8192, 2)
+        file.write(bytes(8192))
+    for role in WORKERS:
+        assert "from the controller's" in run.worker(role).refuse()

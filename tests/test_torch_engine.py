@@ -1,0 +1,160 @@
+"""What is particular to the torch engine, and the range of architectures that it and the trainer take."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+import torch
+
+from areal_bus import Config, UserError
+from areal_bus.engines import decoders
+from areal_bus.engines.load import load_engine
+from areal_bus.engines.protocol import Sampling
+from areal_bus.learning.learner import Learner
+from areal_bus.records import Answer, Group, pack_ids
+from areal_bus.weights import tensors
+from tests.support.models import make_model, worst_logprob_gap
+
+OLD_STYLE = {"num_key_value_heads": None, "head_dim": None}
+ARCHITECTURES = {
+    # name: (its own settings, whether answers are batched)
+    "qwen3": ({}, True),
+    "mistral": ({"sliding_window": 8}, True),
+    "gemma3_text": ({"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}, True),
+    "granite": ({"logits_scaling": 4.0}, True),
+    "mixtral": ({"num_local_experts": 4}, True),
+    "gpt2": (OLD_STYLE, True),
+    "gemma2": ({"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, False),
+    "bloom": (OLD_STYLE, False),
+    "mamba": (OLD_STYLE, False),
+}
+
+
+def config_for(model):
+    return Config(model=str(model), output="unused", data={"train": "unused"}, train={"lr": 0.01})
+
+
+@asynccontextmanager
+async def engine_for(model):
+    engine = await load_engine(config_for(model), model, on_gpu=False)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(engine.run())
+        yield engine
+        running.cancel()
+
+
+def record_forward_passes(engine):
+    sizes = []
+    embeddings = engine._model.pretrained.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    return sizes
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+async def test_an_architecture_generates_trains_and_swaps(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensors, "SHARD_BYTES", 50_000)
+    settings, batched = ARCHITECTURES[kind]
+    folders = {0: make_model(tmp_path / "0", kind, **settings), 1: tmp_path / "1"}
+    learner = Learner(config_for(folders[0]), folders[0], on_gpu=False)
+    assert learner.policy.model.packs == batched
+    prompt = list(range(3, 15))
+    async with engine_for(folders[0]) as engine:
+        group = await asyncio.gather(
+            *(engine.generate(prompt, Sampling(5 + 4 * seed, seed=seed)) for seed in range(3))
+        )
+        answers = [Answer.of(each.ids, each.logprobs, each.versions, float(len(each.ids))) for each in group]
+        metrics = learner.step([Group(raw_prompt_ids=pack_ids(prompt), answers=answers)])
+        assert metrics["logprob_gap"] < 1e-4 and metrics["grad_norm"] > 0
+        learner.publish(folders[1], 1)
+        assert (folders[1] / "model.safetensors.index.json").exists()
+        spanning, before = asyncio.create_task(engine.generate(prompt, Sampling(40))), engine.sampled_tokens
+        while engine.sampled_tokens < before + 3:
+            await asyncio.sleep(0)
+        await engine.swap(folders[1], 1)
+        group.append(await spanning)
+    assert set(group[-1].versions) == {0, 1}
+    for each in group:
+        assert worst_logprob_gap(folders, prompt, each.ids, each.logprobs, each.versions) < 1e-3
+
+
+async def test_a_groups_prompt_is_prefilled_once_and_each_token_is_fed_once(tiny_model):
+    async with engine_for(tiny_model) as engine:
+        sizes = record_forward_passes(engine)
+        await asyncio.gather(*(engine.generate([5] * 30, Sampling(length)) for length in (2, 4, 4)))
+    assert sizes == [29, 3, 3, 2, 2]
+
+
+async def test_a_small_cache_makes_answers_queue_and_stays_within_its_budget(tiny_model):
+    async with engine_for(tiny_model) as engine:
+        budget = 2 * 2 * 32 * 4 * 100  # layers x (keys and values) x head x fp32, for 100 tokens
+        with pytest.raises(UserError, match="cache of 100 tokens"):
+            engine.limit_cache(budget, context=101)
+        engine.limit_cache(budget, context=100)
+        sizes = record_forward_passes(engine)
+        group = await asyncio.gather(
+            *(engine.generate([5], Sampling(24 + seed, seed=seed)) for seed in range(7))
+        )
+        assert sum(each.nbytes for layer in engine._decoder.cache._layers for each in layer) <= budget
+    assert max(sizes) == 3
+    assert (
+        max(worst_logprob_gap({0: tiny_model}, [5], each.ids, each.logprobs, each.versions) for each in group)
+        < 1e-3
+    )
+
+
+async def test_caches_are_recomputed_in_bounded_packs(tiny_model, monkeypatch):
+    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 20)
+    prompts = [[5] * 9] * 4 + [[6] * 25] * 2
+    async with engine_for(tiny_model) as engine:
+        sizes = record_forward_passes(engine)
+        group = asyncio.gather(
+            *(engine.generate(prompt, Sampling(30, seed=seed)) for seed, prompt in enumerate(prompts))
+        )
+        while engine.sampled_tokens < 60:
+            await asyncio.sleep(0)
+        await engine.swap(tiny_model, 1)
+        for prompt, each in zip(prompts, await group, strict=True):
+            assert (
+                worst_logprob_gap(
+                    {0: tiny_model, 1: tiny_model}, prompt, each.ids, each.logprobs, each.versions
+                )
+                < 1e-3
+            )
+    assert max(sizes) < 20 + 25 + 30
+
+
+async def test_a_cancelled_answer_stops_costing_tokens(tiny_model):
+    async with engine_for(tiny_model) as engine:
+        abandoned = asyncio.create_task(engine.generate([5], Sampling(1000)))
+        await engine.generate([5], Sampling(3))
+        abandoned.cancel()
+        await engine.generate([5], Sampling(3))
+        sizes = record_forward_passes(engine)
+        await engine.generate([5], Sampling(3))
+    assert sizes == [1, 1, 1]
+
+
+@pytest.mark.vllm
+def test_vllm_options_pass_through_and_it_takes_a_share_of_the_free_memory(tiny_model, monkeypatch):
+    from areal_bus.engines.vllm_engine import engine_arguments
+
+    def arguments(free_share=None, **options):
+        settings = config_for(tiny_model).model_dump() | {"dtype": "float32", "generator": {"vllm": options}}
+        return engine_arguments(Config(**settings), tiny_model, 100, free_share)
+
+    assert arguments(max_num_seqs=7)["max_num_seqs"] == 7
+    assert arguments(free_share=0.5)["gpu_memory_utilization"] == pytest.approx(0.45)
+    with pytest.raises(UserError, match='Did you mean "enforce_eager"'):
+        arguments(enforce_eagre=True)
+    with pytest.raises(UserError, match="logprobs_mode cannot be set"):
+        arguments(logprobs_mode="raw_logprobs")
+
+
+@pytest.mark.gpu
+def test_a_trainer_that_reserved_its_memory_takes_no_more_in_a_step(tiny_model):
+    learner = Learner(config_for(tiny_model), tiny_model, on_gpu=True)
+    learner.reserve_memory(context=512)
+    reserved = torch.cuda.memory_reserved()
+    answers = [Answer.of([5] * 200, [-3.0] * 200, [0] * 200, float(reward)) for reward in range(8)]
+    learner.step([Group(raw_prompt_ids=pack_ids([4] * 100), answers=answers)] * 4)
+    assert torch.cuda.memory_reserved() <= 1.1 * reserved

@@ -1,0 +1,99 @@
+"""`areal-bus train`, which starts its own processes."""
+
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.processes import alive, until
+from tests.support.runs import questions
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_train_says_what_it_chose_shows_progress_and_never_overwrites_its_result(run, command):
+    arguments = "train", run.config, run.eval_set(questions(4))
+    train = command(*arguments)
+    result = train.succeed()
+    assert re.search(r"held: accuracy 0\.\d+ .*before, 0\.\d+ .*after 3 steps", result)
+    assert str(run.folder.final) in result
+    assert "generator: torch engine on CPU" in train.err and "\x1b" not in train.err
+    assert re.findall(r"step (\d)/3  reward \S+  \d+ tokens/s  lag \d  \S+ left", train.err) == [
+        "1",
+        "2",
+        "3",
+    ]
+    written = run.folder.final.stat().st_mtime_ns
+    again = command(*arguments)
+    assert again.succeed() == result and "is finished" in again.err
+    assert run.folder.final.stat().st_mtime_ns == written
+
+
+def test_ctrl_c_on_a_terminal_checkpoints_and_leaves_no_process(run):
+    screen, terminal = pty.openpty()
+    arguments = [sys.executable, "-m", "areal_bus", "train", run.config, "train.steps=9999"]
+    with subprocess.Popen(
+        arguments, stderr=terminal, env=os.environ | {"TERM": "xterm"}, process_group=0
+    ) as train:
+        os.close(terminal)
+        try:
+            shown = b""
+            while b"tokens/s" not in shown:
+                shown += os.read(screen, 4096)
+            family = psutil.Process(train.pid).children(recursive=True)
+            os.killpg(train.pid, signal.SIGINT)
+            while b"Stopped at step" not in shown:
+                shown += os.read(screen, 4096)
+            assert train.wait(60) == 130
+        finally:
+            train.kill()
+            os.close(screen)
+    assert b"waiting for" in shown and b"Traceback" not in shown
+    assert len(family) == 5 and not alive(family)
+    status = run.status()
+    assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [status.version]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_during_start_up_leaves_no_process(run, command, number):
+    train = command("train", run.config, "train.steps=9999")
+    family = until(lambda: len(found := train.descendants()) == 5 and found)
+    train.signal(number)
+    assert train.wait() == (130 if number == signal.SIGINT else -number)
+    until(lambda: not alive(family), timeout_s=10)
+    assert run.status().state == ("stopped" if number == signal.SIGINT else "crashed")
+
+
+def test_a_workers_own_error_is_what_train_reports(run, command, tmp_path):
+    (tmp_path / "mine.py").write_text("def reward(response, **row): return 0\n")
+    assert 'no function "rewad"' in command("train", run.config, "reward.function=mine.py:rewad").refuse()
+
+
+def test_gsm8k_trains_as_it_is(run, shared_data):
+    run.finish(f"data.train={shared_data}/gsm8k/train.jsonl", "reward.function=math")
+    assert [(row["samples"], row["grading_errors"]) for row in run.metrics()] == [(8, 0)] * 3
+
+
+def test_the_wheel_holds_every_module_and_recipe_and_trains(run, tmp_path):
+    sources = {"areal_bus": "areal_bus", "roles": "areal_bus_roles", "configs": "areal_bus_configs"}
+    copy, installed = tmp_path / "source", tmp_path / "installed"
+    for name in sources:
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", installed, copy], check=True)
+    for name, package in sources.items():
+        for file in (copy / name).rglob("*.*"):
+            assert (installed / package / file.relative_to(copy / name)).exists()
+    tiny = [f"model={run.settings['model']}", "train.steps=1", "data.eval=null"]
+    arguments = [sys.executable, installed / "bin" / "areal-bus", "train", "quickstart", *tiny]
+    subprocess.run(arguments, check=True, cwd=run.home, env=os.environ | {"PYTHONPATH": str(installed)})
+    assert (run.home / "runs" / "quickstart" / "final" / "model.safetensors").exists()
