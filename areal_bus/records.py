@@ -85,8 +85,7 @@ class Answer(Record):
 
     @property
     def sampled_versions(self) -> NDArray[np.int32]:
-        versions = self.versions
-        return versions[versions != NOT_SAMPLED]
+        return self.versions.compress(self.versions != NOT_SAMPLED)
 
     @property
     def trainable(self) -> bool:

@@ -9,10 +9,10 @@ import structlog
 from areal_bus.background import in_thread
 from areal_bus.bus.events import Generate, GroupDone, Heartbeat, PolicyVersion, Revoke
 from areal_bus.bus.link import Link
-from areal_bus.engines.load import context_tokens, load_engine
+from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine
 from areal_bus.launch.sharing import let_the_trainer_allocate_first
-from areal_bus.models.source import matching_model
+from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.records import Group, pack_ids
 from areal_bus.store.folder import RunFolder
 from areal_bus.tasks.chat import Chat

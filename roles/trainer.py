@@ -21,9 +21,8 @@ from areal_bus.bus.events import (
     TrainerDone,
 )
 from areal_bus.bus.link import Link
-from areal_bus.engines.load import context_tokens
 from areal_bus.errors import UserError
-from areal_bus.models.source import matching_model
+from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_batch
 

@@ -114,7 +114,7 @@ def test_an_evaluation_uses_one_version_while_training_goes_on(run, tmp_path):
     assert [row["step"] for row in run.evals()] == [0, 5]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(("controller", *WORKERS)), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(("controller", *WORKERS))), ids="-".join)
 def test_roles_start_in_any_order_with_no_address(run, command, order):
     roles = []
     for role in order:

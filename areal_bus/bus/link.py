@@ -203,4 +203,4 @@ class Link:
 
 async def _then_idle(work: Coroutine[Any, Any, None]) -> RunEnded:
     await work
-    return await asyncio.get_running_loop().create_future()
+    return await asyncio.Future[RunEnded]()

@@ -1,7 +1,6 @@
 """The commands that set up and run training."""
 
 import sys
-from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -18,6 +17,7 @@ from areal_bus.launch.local import LocalRun
 from areal_bus.launch.preflight import changed_settings, gather_inputs, is_finished
 from areal_bus.launch.role import run_controller, run_worker
 from areal_bus.observe.progress import Progress, result_lines
+from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
 
 ConfigArgument = Annotated[
@@ -27,13 +27,6 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.steps=40."),
 ]
-
-
-class RoleName(StrEnum):
-    controller = "controller"
-    generator = "generator"
-    reward = "reward"
-    trainer = "trainer"
 
 
 def train(source: ConfigArgument, overrides: Overrides = None) -> None:
@@ -58,7 +51,7 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
 
 
 def run(
-    role: Annotated[RoleName, typer.Option(help="Which role this process takes.")],
+    role: Annotated[Role, typer.Option(help="Which role this process takes.")],
     overrides: Overrides = None,
     config: Annotated[str | None, typer.Option(help="For the controller: a YAML file or a recipe.")] = None,
     bind: Annotated[
@@ -76,9 +69,9 @@ def run(
     ] = None,
 ) -> None:
     """Run one role. Roles start in any order."""
-    if gpus and role in (RoleName.controller, RoleName.reward):
+    if gpus and role in ("controller", "reward"):
         raise UserError(f"--gpus is for generators and the trainer, not for the {role} role.")
-    if role is RoleName.controller:
+    if role == "controller":
         if not config:
             raise UserError("the controller needs --config, with a YAML file or the name of a recipe.")
         address = Address.parse(bind or "tcp://127.0.0.1:*")
@@ -90,10 +83,8 @@ def run(
         raise UserError(
             f"--config, --bind and settings go to the controller, which passes them to each {role}."
         )
-    devices = [] if role is RoleName.reward else select_gpus(gpus, visible_gpus())
-    raise typer.Exit(
-        uvloop.run(run_worker(role.value, devices, Address.parse(controller) if controller else None))
-    )
+    devices = [] if role == "reward" else select_gpus(gpus, visible_gpus())
+    raise typer.Exit(uvloop.run(run_worker(role, devices, Address.parse(controller) if controller else None)))
 
 
 def init(recipe: Annotated[str, typer.Argument(metavar="RECIPE")], overrides: Overrides = None) -> None:

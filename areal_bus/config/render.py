@@ -30,7 +30,7 @@ def _inline(value: object) -> str:
 
 def changes(old: Section, new: Section) -> dict[str, tuple[Any, Any]]:
     """Each setting that differs, with its old and new value."""
-    found = {}
+    found: dict[str, tuple[Any, Any]] = {}
     for name in type(new).model_fields:
         before, after = getattr(old, name), getattr(new, name)
         if isinstance(after, Section):

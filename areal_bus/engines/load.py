@@ -6,12 +6,7 @@ from areal_bus.background import Lane
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Engine
 from areal_bus.launch.devices import choose_engine
-from areal_bus.models.source import context_limit
-
-
-def context_tokens(config: Config, model: Path) -> int:
-    wanted = config.rollout.max_prompt_tokens + config.longest_answer
-    return min(wanted, context_limit(model) or wanted)
+from areal_bus.models.source import context_tokens
 
 
 async def load_engine(config: Config, model: Path, on_gpu: bool) -> Engine:

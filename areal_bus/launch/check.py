@@ -4,10 +4,9 @@ import json
 from collections.abc import Iterator
 
 from areal_bus.background import race
-from areal_bus.engines.load import context_tokens
 from areal_bus.errors import UserError
 from areal_bus.launch.preflight import Inputs
-from areal_bus.models.source import parameter_count, text_config
+from areal_bus.models.source import context_tokens, parameter_count, text_config
 from areal_bus.records import BYTES_PER_TOKEN
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rewards.reference import final_answer

@@ -11,6 +11,7 @@ import huggingface_hub
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -42,6 +43,11 @@ def text_config(folder: Path) -> dict[str, Any]:
 def context_limit(folder: Path) -> int | None:
     config = text_config(folder)
     return config.get("max_position_embeddings") or config.get("n_positions")
+
+
+def context_tokens(config: Config, model: Path) -> int:
+    wanted = config.rollout.max_prompt_tokens + config.longest_answer
+    return min(wanted, context_limit(model) or wanted)
 
 
 def parameter_count(folder: Path) -> int:

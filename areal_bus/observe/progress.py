@@ -93,6 +93,7 @@ class Progress:
         rate = sum(each["response_tokens"] for each in counted) / seconds
         minutes, rest = divmod(round((self._steps - row["step"]) * seconds / len(counted)), 60)
         left = f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+        left = left if since else "?"  # the first step's time is mostly start-up
         troubles = {"grading errors": row["grading_errors"]} | {
             f"groups {fate}": count for fate, count in row["dropped"].items()
         }
