@@ -60,6 +60,9 @@ class Controller:
             case events.Stop():
                 self.coordinator.stop(question.error)
                 return self.status()
+            case events.Died():
+                self.coordinator.bury(question.host, question.pid)
+                return self.status()
             case events.AskStatus():
                 return self.status()
         raise BadEvent(f"{type(question).__name__} is not a question")
@@ -134,9 +137,7 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             history = await disk(ledger.history)
             await disk(ledger.rebuild_files)
             coordinator = Coordinator(
-                config,
-                inputs.train_set,
-                inputs.eval_sets,
+                inputs,
                 history,
                 ledger=ledger,
                 journal=Journal(ledger, disk),

@@ -96,6 +96,8 @@ class Generator:
 
     async def roll_out(self, work: Generate) -> GroupDone:
         config, prompt = self.link.config, await self.chat.prompt_ids(work.task)
+        if not prompt:
+            return GroupDone(key=work.lease, group=Group(), discarded="prompt_refused")
         if len(prompt) > min(config.rollout.max_prompt_tokens, self.context - 1):
             return GroupDone(key=work.lease, group=Group(), discarded="prompt_too_long")
         sampling = sampling_for(config, work.evaluation, self.chat.stop_ids, self.context - len(prompt))

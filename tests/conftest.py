@@ -9,6 +9,7 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET
 
 import pytest
 import torch
+import uvloop
 
 from tests.support.models import make_model
 from tests.support.processes import Command
@@ -63,3 +64,7 @@ def command(tmp_path):
 @pytest.fixture
 def run(command, tmp_path, tiny_model):
     return Run(command, tmp_path / "a run", tiny_model)
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import multiprocessing
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import torch
 from areal_bus import Config
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine, Sampling
+from areal_bus.errors import RunFailed
 from tests.support.models import END, OTHER_END, TOKENS, make_model, plain_model, worst_logprob_gap
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -71,7 +73,13 @@ async def bench(request, tmp_path_factory):
     engine = await load_engine(config, models[0], on_gpu)
     running = asyncio.create_task(engine.run())
     yield Bench(engine, models, {0: models[0]})
-    assert running.cancel(), running.exception()
+    assert not running.done(), running.exception()
+    if name == "vllm":  # nothing else would notice that its process has died while it is idle
+        for process in multiprocessing.active_children():
+            process.kill()
+        with pytest.raises(RunFailed, match="engine died"):
+            await asyncio.wait_for(running, 60)
+    running.cancel()
     await asyncio.wait([running])
 
 
@@ -97,6 +105,14 @@ async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench
         assert bench.gap(prompt, completion, 0.8) < TOLERANCE
         mislabelled = replace(completion, versions=[first] * 400)
         assert bench.gap(prompt, mislabelled, 0.8) > 100 * TOLERANCE
+
+
+async def test_more_prompts_than_one_pass_can_prefill_survive_a_swap(bench):
+    prompts = [prompt_of(450, seed) for seed in range(24)]
+    answers = asyncio.gather(*(bench.engine.generate(prompt, Sampling(20)) for prompt in prompts))
+    await bench.sample_more(48)
+    await bench.swap()
+    assert max(map(bench.gap, prompts[::6], (await answers)[::6])) < TOLERANCE
 
 
 async def test_a_prompt_sent_again_after_a_swap_gets_the_new_weights_logprobs(bench):

@@ -116,6 +116,7 @@ def test_chat_messages_and_other_column_names_are_understood(tmp_path):
         ('{"text": "a", "answer": 1}', "set data.prompt_key=text."),
         ('{"question": "a", "answer": null}', '"answer" must hold an answer'),
         ('{"question": " ", "answer": 1}', '"question" is empty'),
+        ('{"messages": [{"role": "assistant", "content": "2"}], "answer": 2}', "give the answer away"),
         ('{"question": 7, "answer": 1}', "must be text"),
         ('{"question": "\\ud83d", "answer": 1}', "surrogate"),
         ('{"question": "a", "answer": 1', "not valid JSON"),

@@ -38,6 +38,14 @@ async def pool_of(**settings):
         ("\\boxed{\\{2, 1\\}}", "\\{1,2\\}", 1),
         ("It is $2\\sqrt{2}$", "\\sqrt{8}", 1),
         ("\\boxed{7}" + "\\boxed{}" * 500, "7", 1),
+        ("#### 2. Compute\n6*7=42. The answer is 42", "42", 1),
+        ("#### 18 eggs, in 2 boxes\n", "18", 1),
+        ("It is \N{MINUS SIGN}5", "-5", 1),
+        ("It is \N{MINUS SIGN}5", "5", 0),
+        ("It is 1{,}000", "1000", 1),
+        ("It is 10\\,080", "10,\\!080", 1),
+        ("\\boxed{silent}", "listen", 0),
+        ("\\boxed{\\text{Even}}", "\\text{even}", 1),
         ("I do not know.", "0", 0),
         ("", "0", 0),
     ],
@@ -51,6 +59,12 @@ def test_the_math_reward_grades_the_final_answer(response, answer, reward):
 def test_the_math_reward_agrees_with_published_labels(shared_data, name, least):
     rows = read_rows((shared_data / "graded" / f"{name}.jsonl").read_text())
     assert sum(math_reward(**row) == row["correct"] for row in rows) / len(rows) >= least
+
+
+def test_an_error_inside_math_verify_is_not_taken_for_a_wrong_answer(monkeypatch):
+    monkeypatch.setattr("math_verify.grader.sympy_expr_eq", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        math_reward("\\boxed{3}", answer="4")
 
 
 async def test_a_right_answer_scores_through_the_real_pool_and_an_error_is_not_wrong():

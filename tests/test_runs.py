@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import signal
 import statistics
 from collections import Counter
@@ -296,3 +297,53 @@ def test_a_worker_with_other_code_or_weights_than_the_controller_says_so(run, tm
         file.write(bytes(8192))
     for role in WORKERS:
         assert "from the controller's" in run.worker(role).refuse()
+
+
+def test_workers_do_not_outlive_a_change_to_their_settings(run):
+    roles = run.start("train.steps=500")
+    run.wait_for_step(1)
+    roles.pop("controller").kill()
+    run.controller("train.steps=600", "rollout.temperature=0.3")
+    for worker in roles.values():
+        assert worker.wait() == 1 and "a change to rollout.temperature." in worker.err
+
+
+def test_an_evaluation_left_out_of_one_resume_does_not_return_for_pruned_weights(run, tmp_path):
+    gate, pruning = tmp_path / "gate", "keep.weights=1"
+    held = run.eval_set(questions(1, gate=str(gate)))
+    roles = run.start(held, pruning, "reward={processes: 2, timeout_s: 200}", "train.steps=9")
+    run.wait_for_step(2)
+    roles["controller"].signal(signal.SIGTERM)
+    succeed(roles.values())
+    leftover = run.folder.path / "weights" / ".1.killed.partial"
+    leftover.mkdir()
+    run.finish(pruning, "train.steps=8")
+    assert not leftover.exists()
+    gate.touch()
+    run.finish(held, pruning, "train.steps=9")
+    assert [row["step"] for row in run.evals()] == [9]
+
+
+def test_accuracy_is_compared_only_on_the_same_tasks(run, command):
+    run.finish(run.eval_set(questions(2)), "train.steps=1")
+    other = run.eval_set(questions(3))
+    run.finish(other, "train.steps=2")
+    result = command("train", run.config, other, "train.steps=2").succeed()
+    assert "after 2 steps, on 3 held-out tasks" in result and "before" not in result
+
+
+def test_rows_that_the_chat_template_refuses_are_named_or_dropped(run, command, tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% if m.role == 'system' or '7' in m.content %}"
+        "{{ raise_exception('not for me') }}{% endif %}{{ m.content }}{% endfor %}"
+    )
+    chat = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    write_rows(run.data, [*questions(2), {"messages": chat}])
+    assert (
+        "task 3: the model's chat template refuses it: not for me"
+        in command("train", run.config, f"model={model}").refuse()
+    )
+    write_rows(run.data, questions(8))
+    run.finish(f"model={model}", "train.steps=4")
+    assert {row["row"] for row in run.rollouts() if row["fate"] == "prompt_refused"} == {7}

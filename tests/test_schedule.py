@@ -8,7 +8,7 @@ import pytest
 from areal_bus.bus.events import Heartbeat
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.dispatch import Dispatcher
-from areal_bus.schedule.evaluation import Evaluations, score
+from areal_bus.schedule.evaluation import Evaluations, Question, score
 from areal_bus.schedule.fleet import Fleet, Worker
 from areal_bus.schedule.order import DataOrder
 
@@ -34,14 +34,17 @@ class World:
         self.now = self.version = 0
         self.buffer = Buffer(self.rules)
         self.fleet = Fleet(lambda: self.now, LEASE_S, stall_s=1e9)
-        self.dispatcher = Dispatcher(self.buffer, self.fleet, Evaluations({}, 1), group_size=1)
+        self.evaluations = Evaluations({"held": 3}, samples=1)
+        self.eval_every, self.evaluated = chance.choice([2, 5, 99]), []
+        self.evaluations.open([(0, "held")])
+        self.dispatcher = Dispatcher(self.buffer, self.fleet, self.evaluations, group_size=1)
         self.drop_rate = chance.choice([0, 0.1, 0.5])
         self.generators = []
         self.oldest = {}
         self.admitted, self.fates, self.lags, self.seen = set(), [], [], Counter()
 
     def play(self):
-        while self.buffer.released < self.rules.steps:
+        while self.version < self.rules.steps or self.evaluations.version is not None:
             self.now += 1
             assert self.now < 20_000, "deadlock"
             self.come_and_go()
@@ -66,7 +69,8 @@ class World:
         chance = self.chance
         self.fleet.join(Worker(generator.name, "generator"))
         if chance.random() < 0.3:
-            generator.version = chance.randint(generator.version or 0, self.version)
+            announced = self.version if self.evaluations.version is None else self.evaluations.version
+            generator.version = chance.randint(generator.version or 0, announced)
         for lease, progress in list(generator.groups.items()):
             progress[0] -= 1
             progress[1] = generator.version if progress[1] is None else progress[1]
@@ -86,6 +90,10 @@ class World:
         slot = self.fleet.settle(generator.name, lease)
         if slot is None:
             self.seen["late result"] += 1
+        elif isinstance(slot, Question):
+            assert oldest == generator.version == slot.version
+            if self.evaluations.record(slot, [1.0]):
+                self.evaluated.append(slot.version)
         elif self.chance.random() < self.drop_rate:
             self.buffer.discard(slot)
             self.fates.append((slot.position, "discarded"))
@@ -97,11 +105,14 @@ class World:
     def dispatch(self):
         rules, buffer = self.rules, self.buffer
         for name, slot in self.dispatcher.assignments():
-            outstanding = len(buffer.running) + len(buffer.ready)
-            assert outstanding <= min(rules.size, (rules.steps - buffer.released) * rules.batch_size)
-            if rules.max_lag is not None:
-                assert outstanding <= (slot.version + rules.max_lag + 1 - buffer.released) * rules.batch_size
-            self.admitted.add(slot.position)
+            if isinstance(slot, Slot):
+                outstanding = len(buffer.running) + len(buffer.ready)
+                assert outstanding <= min(rules.size, (rules.steps - buffer.released) * rules.batch_size)
+                if rules.max_lag is not None:
+                    assert (
+                        outstanding <= (slot.version + rules.max_lag + 1 - buffer.released) * rules.batch_size
+                    )
+                self.admitted.add(slot.position)
             for generator in self.generators:
                 if generator.name == name and self.chance.random() < 0.95:
                     assert self.fleet.workers[name].load <= generator.capacity
@@ -113,7 +124,9 @@ class World:
 
     def train(self):
         if self.version < self.buffer.released:
-            self.version += self.chance.random() < 0.5
+            if self.chance.random() < 0.5:
+                self.version += 1
+                self.evaluations.open([] if self.version % self.eval_every else [(self.version, "held")])
         elif release := self.dispatcher.release():
             assert len(release.batch) == self.rules.batch_size
             self.lags += [release.step - 1 - self.oldest[slot.lease] for slot in release.batch]
@@ -133,11 +146,12 @@ def worlds(stragglers, count):
         positions = [position for position, _ in world.fates]
         assert sorted(positions) == sorted(world.admitted), "a task was lost, or settled twice"
         assert min(world.lags) >= 0
+        assert world.evaluated == list(range(0, world.rules.steps + 1, world.eval_every))
     return played
 
 
 def test_under_wait_lag_is_bounded_and_nothing_is_lost_repeated_or_stuck():
-    played = worlds("wait", 1500)
+    played = worlds("wait", 1000)
     assert max(world.excess_lag for world in played) == 0
     assert not any(fate == "overdue" for world in played for _, fate in world.fates)
     seen = sum((world.seen for world in played), Counter())

@@ -25,6 +25,7 @@ ARCHITECTURES = {
     "mixtral": ({"num_local_experts": 4}, True),
     "gpt2": (OLD_STYLE, True),
     "gemma2": ({"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, False),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, False),
     "bloom": (OLD_STYLE, False),
     "mamba": (OLD_STYLE, False),
 }

@@ -52,6 +52,13 @@ class Stop(Event):
     error: str | None = None  # ends it as failed, for this reason
 
 
+class Died(Event):
+    """A supervisor saw a worker end, so nobody need wait for its leases to expire. Answered with `Status`."""
+
+    host: str
+    pid: int
+
+
 class AskStatus(Event):
     pass
 

@@ -18,7 +18,8 @@ from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
 from areal_bus.bus.door import ask
 from areal_bus.bus.events import Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
 from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, Sockets, messages
-from areal_bus.config.schema import BusConfig, Config
+from areal_bus.config.render import changes
+from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
 from areal_bus.errors import RunFailed, describe
 from areal_bus.records import Role
 
@@ -130,6 +131,8 @@ class Link:
                 raise RunFailed(f"no controller has answered at {self.address} for {timeout_s:g} s.")
             log.info("waiting for the controller", address=str(self.address))
         assert isinstance(answer.event, Welcome)
+        if join.rejoining:
+            _require_the_same_settings(self.welcome, answer.event)
         self.run, self.welcome, self._heard_at = answer.run, answer.event, time.monotonic()
         self.config = Config.model_validate_json(self.welcome.config_json)
 
@@ -199,6 +202,18 @@ class Link:
         self.send(events.Goodbye(error=error))
         if signals := self._outlets.get("signals"):
             signals.socket.close(linger=500)
+
+
+def _require_the_same_settings(old: Welcome, new: Welcome) -> None:
+    """A loaded engine or optimizer keeps its settings, so it must not go on beside others with new ones."""
+    before, after = (Config.model_validate_json(each.config_json) for each in (old, new))
+    changed = [name for name in changes(before, after) if not name.startswith(CONTROLLER_ONLY)]
+    if old.reward_fingerprint != new.reward_fingerprint:
+        changed.append("the reward's code")
+    if changed:
+        raise RunFailed(
+            f"the controller came back with a change to {', '.join(changed)}. Start this worker again."
+        )
 
 
 async def _then_idle(work: Coroutine[Any, Any, None]) -> RunEnded:

@@ -11,8 +11,8 @@ from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.launch.check import estimates, try_reward
-from areal_bus.launch.devices import cores, describe_placements, place_roles, select_gpus, visible_gpus
+from areal_bus.launch.check import estimates, local_plan, try_reward
+from areal_bus.launch.devices import select_gpus, visible_gpus
 from areal_bus.launch.local import LocalRun
 from areal_bus.launch.preflight import changed_settings, gather_inputs, is_finished
 from areal_bus.launch.role import run_controller, run_worker
@@ -34,8 +34,7 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
     config = load_config(source, overrides or [])
     folder = RunFolder(config.output)
     folder.require_no_controller()
-    placements = place_roles(config, visible_gpus(), cores())
-    choices = describe_placements(config, placements)
+    placements, choices = local_plan(config, visible_gpus())
     gather_inputs(config)
     if not _already_finished(config):
         with Progress(folder, config.train.steps) as progress:
@@ -96,10 +95,10 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     """Validate the config, data, model and reward, and estimate memory and disk, without training."""
     config = load_config(source, overrides or [])
     gpus = visible_gpus()
-    choices = describe_placements(config, place_roles(config, gpus, cores()))
+    _, choices = local_plan(config, gpus)
     inputs = gather_inputs(config)
     reward = uvloop.run(try_reward(inputs))
-    sizes = {"train": inputs.train_set} | inputs.eval_sets
+    sizes = {"train": inputs.train_set} | {name: each.tasks for name, each in inputs.eval_sets.items()}
     print("data: " + ", ".join(f"{len(tasks)} tasks in {name}" for name, tasks in sizes.items()))
     print(f"reward: {reward}", *choices, *estimates(inputs, bool(gpus)), *_resuming(config), sep="\n")
 

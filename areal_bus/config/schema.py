@@ -16,6 +16,8 @@ from pydantic import (
 from areal_bus.records import BYTES_PER_TOKEN
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
+# Settings that a controller may come back with while its workers run on.
+CONTROLLER_ONLY = ("data.", "staleness.", "buffer.", "keep.", "eval.every", "train.steps", "train.batch_size")
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -203,8 +205,16 @@ class Config(Section):
         return self.buffer.size or batches * self.train.batch_size
 
     @property
+    def eval_temperature(self) -> float:
+        return self.rollout.temperature if self.eval.temperature is None else self.eval.temperature
+
+    @property
+    def eval_max_new_tokens(self) -> int:
+        return self.eval.max_new_tokens or self.rollout.max_new_tokens
+
+    @property
     def longest_answer(self) -> int:
-        return max(self.rollout.max_new_tokens, self.eval.max_new_tokens or 0)
+        return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -1,7 +1,6 @@
 """vLLM's AsyncLLM, with weights swapped under running requests."""
 
 import asyncio
-import difflib
 import itertools
 import os
 from dataclasses import fields
@@ -12,7 +11,9 @@ import torch
 
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Completion, Sampling
+from areal_bus.engines.vllm_options import REQUIRED, check_options
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.launch.devices import ask_torch
 from areal_bus.models.causal import compute_dtype
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -23,6 +24,7 @@ from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
+_START_UP_BYTES = 1 << 30  # what NCCL and others take before vLLM checks that its share is free
 _INITIAL_LABEL = "default"  # what vLLM calls the weights that it started with
 # Unpinned, because the trainer shares the cores; uncompiled and with one process fewer, to start sooner.
 _CPU_ENVIRONMENT = {
@@ -97,12 +99,6 @@ def engine_arguments(config: Config, model: Path, context: int, free_share: floa
     """`free_share` is the part of the GPU's memory that is free, or None on a CPU."""
     generator = config.generator
     dtype = compute_dtype(config.dtype, torch.device("cpu" if free_share is None else "cuda"))
-    required = {
-        "model": str(model),
-        "generation_config": "vllm",  # the trainer knows nothing of the model's own top-k or penalties
-        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
-        "worker_extension_cls": "areal_bus.engines.vllm_worker.WorkerExtension",
-    }
     defaults: dict[str, Any] = {
         "dtype": str(dtype).removeprefix("torch."),
         "max_model_len": context,
@@ -111,19 +107,16 @@ def engine_arguments(config: Config, model: Path, context: int, free_share: floa
         "disable_log_stats": True,
     }
     if free_share is None:
+        # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.
+        defaults |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(context, 4096)}
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 2 << 30}
     else:
         defaults["gpu_memory_utilization"] = free_share * generator.gpu_memory  # vLLM counts from the total
-    known = [field.name for field in fields(AsyncEngineArgs)]
-    for name in generator.vllm:
-        if name in required or name == "override_generation_config":
-            raise UserError(f"generator.vllm.{name} cannot be set: training depends on our value.")
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, 1, 0)[0]
-            raise UserError(f'generator.vllm.{name}: vLLM has no such argument. Did you mean "{nearest}"?')
-    return defaults | generator.vllm | required
+    check_options(generator.vllm, [field.name for field in fields(AsyncEngineArgs)])
+    return defaults | generator.vllm | REQUIRED | {"model": str(model)}
 
 
 def _free_share_of_gpu() -> float:
-    free_bytes, total_bytes = torch.cuda.mem_get_info()
-    return free_bytes / total_bytes
+    # Asked of a child, whose CUDA context stands in for vLLM's own and does not stay on the GPU.
+    free_bytes, total_bytes = map(int, ask_torch("*torch.cuda.mem_get_info()").split())
+    return (free_bytes - _START_UP_BYTES) / total_bytes

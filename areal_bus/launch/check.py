@@ -1,10 +1,13 @@
 """`areal-bus check`: try the reward, and estimate what a run needs."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from areal_bus.background import race
+from areal_bus.config.schema import Config
+from areal_bus.engines.vllm_options import check_options, installed_options
 from areal_bus.errors import UserError
+from areal_bus.launch.devices import Placement, choose_engine, cores, describe_placements, place_roles
 from areal_bus.launch.preflight import Inputs
 from areal_bus.models.source import context_tokens, parameter_count, text_config
 from areal_bus.records import BYTES_PER_TOKEN
@@ -13,6 +16,19 @@ from areal_bus.rewards.reference import final_answer
 
 _TRIED_TASKS = 16
 _PROCESS_BYTES = 0.5e9  # Python, torch and transformers
+
+
+def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], list[str]]:
+    """What `train` would start here, and the lines that say so."""
+    placements = place_roles(config, gpus, cores())
+    notes = describe_placements(config, placements)
+    if config.generator.vllm and choose_engine(config.generator.engine, bool(gpus)) == "vllm":
+        check_options(config.generator.vllm, installed_options())
+    elif config.generator.vllm:
+        notes.append("warning: generator.vllm has no effect on the torch engine")
+    if config.rollout.group_size == 1:
+        notes.append("warning: with rollout.group_size=1 every advantage is 0, so nothing is learned")
+    return placements, notes
 
 
 async def try_reward(inputs: Inputs) -> str:
@@ -61,9 +77,13 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     def kept(setting: int | str) -> int:
         return min(setting, train.steps) if isinstance(setting, int) else train.steps
 
-    weights = (kept(config.keep.weights) + 2) * parameters * width  # with final/ and the one being written
+    held_by_evaluation = config.buffer_size // train.batch_size if config.data.eval else 0
+    versions = (
+        max(kept(config.keep.weights), held_by_evaluation + 1) + 2
+    )  # with final/ and the one being written
+    weights = versions * parameters * width
     rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
-    yield f"disk: up to {_gigabytes(weights + 2 * 12 * parameters + rollouts * BYTES_PER_TOKEN)}"
+    yield f"disk: about {_gigabytes(weights + 2 * 12 * parameters + rollouts * BYTES_PER_TOKEN)}"
 
 
 def _gigabytes(size: float) -> str:

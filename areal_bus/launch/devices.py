@@ -30,13 +30,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def ask_torch(expression: str) -> str:
+    """Asked of a child, so that this process need not import torch, and can still choose its devices."""
+    probe = [sys.executable, "-P", "-c", f"import torch; print({expression})"]
+    return subprocess.run(probe, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+
+
 def visible_gpus() -> list[str]:
     granted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if granted == "" or not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         return []
-    # Asked of a child, so that this process can still choose its devices and need not import torch.
-    probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    count = int(subprocess.run(probe, capture_output=True, text=True, check=True).stdout.split()[-1])
+    count = int(ask_torch("torch.cuda.device_count()"))
     return granted.split(",")[:count] if granted else [str(index) for index in range(count)]
 
 

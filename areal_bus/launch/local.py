@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import NoReturn
 
 from areal_bus.background import race
 from areal_bus.bus.door import ask_status
-from areal_bus.bus.events import Status, Stop
+from areal_bus.bus.events import Died, Status, Stop
 from areal_bus.bus.keys import ensure_key
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.errors import RunFailed, UserError
@@ -82,6 +83,9 @@ class LocalRun:
                 if dead and status.state == "running":
                     self._casualty = dead[0]
                     await ask_status(sockets, address, Stop(error=dead[0].last_words()))
+                    await ask_status(
+                        sockets, address, Died(host=socket.gethostname(), pid=dead[0].process.pid)
+                    )
                 self._progress.update(status)
             await asyncio.sleep(POLL_S)
 

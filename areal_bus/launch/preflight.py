@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
+import xxhash
 
 from areal_bus.config.load import read_config
 from areal_bus.config.render import changes, commented
@@ -16,7 +17,8 @@ from areal_bus.records import Task
 from areal_bus.rewards.functions import reward_fingerprint
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder, RunInfo
-from areal_bus.tasks.dataset import read_data_set
+from areal_bus.tasks.dataset import DataSet, read_data_set
+from areal_bus.tasks.templates import require_accepted
 
 log = structlog.get_logger()
 _FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key")
@@ -27,10 +29,18 @@ class Inputs:
     config: Config
     model: Path
     train_set: list[Task]
-    eval_sets: dict[str, list[Task]]
+    eval_sets: dict[str, DataSet]
     model_fingerprint: str
     data_fingerprint: str
     reward_fingerprint: str
+
+    def eval_setup(self, name: str) -> str:
+        """Equal for two evaluations exactly when their accuracies can be compared."""
+        sampling = self.config.eval_temperature, self.config.eval.top_p, self.config.eval_max_new_tokens
+        reward = self.config.reward.function.rpartition(":")[2], self.reward_fingerprint
+        return xxhash.xxh32_hexdigest(
+            json.dumps([self.eval_sets[name].fingerprint, reward, sampling]).encode()
+        )
 
 
 def gather_inputs(config: Config) -> Inputs:
@@ -39,10 +49,13 @@ def gather_inputs(config: Config) -> Inputs:
     needs_answers = config.reward.function == "math"
     train_set, data = read_data_set(config.data.train, config.data, needs_answers=needs_answers)
     eval_sets = {
-        name: read_data_set(path, config.data, needs_answers=needs_answers).tasks
+        name: read_data_set(path, config.data, needs_answers=needs_answers)
         for name, path in config.data.eval_sets.items()
     }
     model = source.find_model(config.model)
+    require_accepted(train_set, config.data.train, model)
+    for name, path in config.data.eval_sets.items():
+        require_accepted(eval_sets[name].tasks, path, model)
     limit = source.context_limit(model)
     if limit and config.longest_answer >= limit:
         raise UserError(

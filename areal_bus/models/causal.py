@@ -93,11 +93,7 @@ class CausalModel(nn.Module):
             raise UserError(f"{config.model_type} models change their logits in a way that is not supported.")
         layer_types = set(getattr(config, "layer_types", None) or ())
         pretrained, native = self.pretrained, self.pretrained.config._attn_implementation
-        if (
-            pretrained.is_backend_compatible()
-            and not pretrained._is_stateful
-            and layer_types <= _PLAIN_LAYERS
-        ):
+        if pretrained.is_backend_compatible() and layer_types <= _PLAIN_LAYERS:
             pretrained.set_attn_implementation(IMPLEMENTATION)
             self.packs = True
             try:

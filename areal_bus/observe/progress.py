@@ -108,12 +108,12 @@ def result_lines(folder: RunFolder) -> Iterator[str]:
     for row in map(json.loads, folder.evals.read_text().splitlines()):
         by_set.setdefault(row["set"], []).append(row)
     for name, rows in by_set.items():
-        first, last = rows[0], rows[-1]
-        before = "before" if first["step"] == 0 else f"at step {first['step']}"
-        yield (
-            f"{name}: accuracy {_accuracy(first)} {before}, {_accuracy(last)} after {last['step']} steps, "
-            f"on {last['tasks']} held-out tasks"
-        )
+        last = rows[-1]
+        first = next(row for row in rows if row["setup"] == last["setup"])
+        when = "before" if first["step"] == 0 else f"at step {first['step']}"
+        before = "" if first is last else f"{_accuracy(first)} {when}, "
+        after = f"{_accuracy(last)} after {last['step']} steps"
+        yield f"{name}: accuracy {before}{after}, on {last['tasks']} held-out tasks"
     yield f"The model is in {folder.final}"
 
 

@@ -15,16 +15,26 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
-_MARKED_LINE = re.compile(r"####[ \t]*(\$?-?[\d.].*)")
+# GSM8K's marker, and not a Markdown heading such as "#### 2. Add them up" with more text below.
+_MARKED_LINE = re.compile(rf"####[ \t]*({_NUMBER.pattern})(?:\.?[ \t]*$|.*\s*\Z)", re.MULTILINE)
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+_WORD = re.compile(r"\s*(?:\\text\w*\{)?\s*([^\W\d_]{4,})\s*\}?\s*")
 
 
 def math_reward(response: str, answer: Any, **_: Any) -> float:
-    reference = final_answer(answer)
+    response, reference = _tidy(response), _tidy(final_answer(answer))
     reference = _last_box(reference) or reference
+    if word := _WORD.fullmatch(reference):  # as a product of symbols, "listen" would equal "silent"
+        words = re.findall(r"(?<![\\\w])[^\W\d_]+", _last_box(response) or response)
+        return float(bool(words) and words[-1].casefold() == word[1].casefold())
     expected = _parse_latex(reference)
     if not expected:
         raise ValueError(f"the reference answer {reference!r} is not mathematics that math-verify can read")
-    return float(verify(expected, _given(response, reference), timeout_seconds=None))
+    return float(verify(expected, _given(response, reference), timeout_seconds=None, raise_on_error=True))
+
+
+def _tidy(text: str) -> str:
+    return _THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-"))
 
 
 def _given(response: str, reference: str) -> list[Any]:
@@ -33,11 +43,9 @@ def _given(response: str, reference: str) -> list[Any]:
         return _parse_latex(boxed)
     if boxed or not _NUMBER.fullmatch(reference):
         return list(parse(response, parsing_timeout=None))
-    if marked := _MARKED_LINE.findall(response):
-        numbers = _NUMBER.findall(marked[-1])[:1]
-    else:
-        numbers = _NUMBER.findall(re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", response))[-1:]
-    return _parse_latex(numbers[0]) if numbers else []
+    plain = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", response)
+    numbers = _MARKED_LINE.findall(plain) or _NUMBER.findall(plain)
+    return _parse_latex(numbers[-1]) if numbers else []
 
 
 def _has_several_parts(reference: str) -> bool:

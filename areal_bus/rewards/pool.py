@@ -49,7 +49,7 @@ class GraderPool:
                 await self._work_until_broken(grader)
             finally:
                 signal_group(grader, signal.SIGKILL)
-                await grader.communicate()  # reaps it and closes its pipes
+                await grader.wait()
 
     async def _work_until_broken(self, grader: Process) -> None:
         assert grader.stdin

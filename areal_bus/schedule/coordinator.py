@@ -1,6 +1,6 @@
 """What the controller does about each event. It has no socket, thread or clock of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -9,8 +9,8 @@ import structlog
 from areal_bus.bus import events
 from areal_bus.bus.codec import BadEvent
 from areal_bus.bus.events import Event
-from areal_bus.config.schema import Config
-from areal_bus.records import State, Task
+from areal_bus.launch.preflight import Inputs
+from areal_bus.records import State
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
 from areal_bus.schedule.drops import DropStreak
@@ -36,9 +36,7 @@ class Coordinator:
 
     def __init__(
         self,
-        config: Config,
-        train_set: Sequence[Task],
-        eval_sets: Mapping[str, Sequence[Task]],
+        inputs: Inputs,
         history: History,
         *,
         ledger: Ledger,
@@ -46,15 +44,16 @@ class Coordinator:
         post: Post,
         clock: Callable[[], float],
     ) -> None:
-        self.config, self.train_set, self.eval_sets = config, train_set, eval_sets
+        self.inputs = inputs
+        self.config = config = inputs.config
         self.ledger, self.journal, self.post, self.clock = ledger, journal, post, clock
         self.state: State = "running"
         self.error: str | None = None
-        self.order = DataOrder(len(train_set), config.seed, config.data.shuffle)
+        self.order = DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
         self.fleet: Fleet[Work] = Fleet(clock, config.bus.lease_s, config.bus.stall_s)
         self.evaluations = Evaluations(
-            {name: len(rows) for name, rows in eval_sets.items()}, config.eval.samples
+            {name: len(each.tasks) for name, each in inputs.eval_sets.items()}, config.eval.samples
         )
         self.dispatcher = Dispatcher(self.buffer, self.fleet, self.evaluations, config.rollout.group_size)
         self.versions = Versions(config, self.evaluations, history)
@@ -65,6 +64,7 @@ class Coordinator:
         misfits = self.buffer.restore(history.ready, history.lost)
         journal.write(
             partial(ledger.expire, [*history.lost, *misfits]),
+            ledger.forget_open_evaluations,
             partial(ledger.open_evaluations, self.versions.resumed_evaluations),
         )
 
@@ -83,6 +83,13 @@ class Coordinator:
         self.fleet.join(Worker(name, join.role, join.host, join.pid, join.device, announced))
         log.info("worker joined", worker=name, device=join.device)
         return None
+
+    def bury(self, host: str, pid: int) -> None:
+        for name in [
+            each.name for each in self.fleet.workers.values() if (each.host, each.pid) == (host, pid)
+        ]:
+            self._remove(name, "its process ended")
+        self._advance()
 
     def stop(self, error: str | None = None) -> None:
         if self.state == "running":
@@ -138,6 +145,7 @@ class Coordinator:
                     self.stop(reason)
             case Question() as question:
                 if result := self.evaluations.record(question, [answer.reward for answer in group.answers]):
+                    result["setup"] = self.inputs.eval_setup(question.set)
                     log.info("evaluated", **result)
                     self.journal.write(partial(self.ledger.finish_evaluation, result))
                     self._announce()
@@ -202,13 +210,13 @@ class Coordinator:
             case Grading():
                 self.post.send(worker, work.request)
             case Question():
-                task, answers = self.eval_sets[work.set][work.row], self.config.eval.samples
+                task, answers = self.inputs.eval_sets[work.set].tasks[work.row], self.config.eval.samples
                 self.post.send(
                     worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=True)
                 )
             case Slot():
                 epoch, row = self.order.locate(work.position)
-                task, answers = self.train_set[row], self.config.rollout.group_size
+                task, answers = self.inputs.train_set[row], self.config.rollout.group_size
                 self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
                 self._reply(
                     worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=False)

@@ -4,7 +4,10 @@ from collections import Counter
 
 from areal_bus.records import Fate, Group
 
-_ADVICE: dict[Fate, str] = {"prompt_too_long": "Raise rollout.max_prompt_tokens."}
+_ADVICE: dict[Fate, str] = {
+    "prompt_too_long": "Raise rollout.max_prompt_tokens.",
+    "prompt_refused": "A generator's log has the chat template's reason.",
+}
 
 
 class DropStreak:

@@ -142,6 +142,10 @@ class Ledger:
     def open_evaluations(self, sets: Iterable[tuple[int, str]]) -> None:
         self._db.executemany("INSERT OR IGNORE INTO evaluations VALUES (?, ?, NULL)", sets)
 
+    def forget_open_evaluations(self) -> None:
+        """One that a resumed run does not take up must not return later, when its weights are pruned."""
+        self._db.execute("DELETE FROM evaluations WHERE result IS NULL")
+
     def finish_evaluation(self, result: dict[str, Any]) -> None:
         line = json.dumps(result)
         self._db.execute("REPLACE INTO evaluations VALUES (?, ?, ?)", (result["step"], result["set"], line))

@@ -71,15 +71,23 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.name.startswith("."):
         # Renamed first, so that no reader takes a half-deleted folder for a whole one.
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")), ignore_errors=True)
+        path = path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}.removed"))
+    _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
 
 
 def _partial(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in path.parent.glob(f".{path.name}.*"):  # from a writer that was killed
+        _delete(leftover)
     return path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
 
 

@@ -63,8 +63,9 @@ class RunFolder:
         return dict(sorted(found.items()))
 
     def prune(self, kind: Kind, below: int) -> None:
-        for number, path in self.numbered(kind).items():
-            if number < below:
+        for path in list((self.path / kind).glob("*")):
+            number = path.name.lstrip(".").partition(".")[0]  # also of what a killed writer left half done
+            if number.isdigit() and int(number) < below:
                 remove(path)
 
     def holds_a_run(self) -> bool:

@@ -3,10 +3,15 @@
 import json
 from pathlib import Path
 
+import structlog
+from jinja2 import TemplateError
+
 from areal_bus.background import Lane
 from areal_bus.errors import UserError
 from areal_bus.models.source import text_config
 from areal_bus.records import Task
+
+log = structlog.get_logger()
 
 
 class Chat:
@@ -21,7 +26,12 @@ class Chat:
         self.stop_ids = self._stop_ids(model)
 
     async def prompt_ids(self, task: Task) -> list[int]:
-        return await self._lane(self._encode, json.loads(task.messages_json))
+        """Empty if the chat template refuses the task."""
+        try:
+            return await self._lane(self._encode, json.loads(task.messages_json))
+        except TemplateError as error:
+            log.warning("the chat template refuses a task", row=task.row, error=str(error))
+            return []
 
     async def text(self, ids: list[int]) -> str:
         """For graders and people only: encoding it again would not give the same ids."""

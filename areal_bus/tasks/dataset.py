@@ -70,6 +70,10 @@ def _messages(prompt: Any, place: str) -> list[dict[str, Any]]:
     text = "".join(message["content"] for message in messages)
     if not text.strip():
         raise UserError(f"{place} is empty.")
+    if messages[-1]["role"] == "assistant":
+        raise UserError(
+            f"{place} ends with the assistant's message, which would give the answer away. Remove it."
+        )
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -76,9 +76,8 @@ async def single_turn(episode: Episode) -> float:
 
 def sampling_for(config: Config, evaluation: bool, stop_ids: frozenset[int], room: int) -> Sampling:
     """`room` is what the prompt leaves of the model's context. Each episode derives its own seed."""
-    rollout, own = config.rollout, config.eval
-    if not evaluation:
-        return Sampling(min(rollout.max_new_tokens, room), rollout.temperature, stop_ids, config.seed)
-    temperature = rollout.temperature if own.temperature is None else own.temperature
-    longest = min(own.max_new_tokens or rollout.max_new_tokens, room)
-    return Sampling(longest, temperature, stop_ids, config.seed, own.top_p)
+    if evaluation:
+        longest, temperature, top_p = config.eval_max_new_tokens, config.eval_temperature, config.eval.top_p
+    else:
+        longest, temperature, top_p = config.rollout.max_new_tokens, config.rollout.temperature, 1.0
+    return Sampling(min(longest, room), temperature, stop_ids, config.seed, top_p)
