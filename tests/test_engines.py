@@ -25,7 +25,11 @@ ENGINES = {
     "torch-cuda": [pytest.mark.gpu],
 }
 CASES = [
-    pytest.param((engine, kind, tied), id=f"{engine}-{kind}-{'tied' if tied else 'untied'}", marks=marks)
+    pytest.param(
+        (engine, kind, tied),
+        id=(name := f"{engine}-{kind}-{'tied' if tied else 'untied'}"),
+        marks=[*marks, pytest.mark.xdist_group(name)],  # so that each engine starts once
+    )
     for engine, marks in ENGINES.items()
     for kind in ("llama", "qwen2")
     for tied in (True, False)
