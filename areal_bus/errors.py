@@ -13,6 +13,10 @@ class RunFailed(Exception):
     exit_status = 1
 
 
+class StartOver(Exception):
+    """This trainer rank's team has broken up. It can join the next one only as a new process."""
+
+
 def first_cause(error: BaseException) -> BaseException:
     """The error that brought down a nest of task groups."""
     while isinstance(error, BaseExceptionGroup):
@@ -22,4 +26,8 @@ def first_cause(error: BaseException) -> BaseException:
 
 def describe(error: BaseException) -> str:
     cause = first_cause(error)
-    return str(cause) if isinstance(cause, UserError | RunFailed) else f"{type(cause).__name__}: {cause}"
+    return (
+        str(cause)
+        if isinstance(cause, UserError | RunFailed | StartOver)
+        else f"{type(cause).__name__}: {cause}"
+    )

@@ -63,19 +63,21 @@ class Controller:
             case events.Died():
                 self.coordinator.bury(question.host, question.pid)
                 return self.status()
+            case events.AskConfig():
+                return events.Settings(config_json=self.config.model_dump_json())
             case events.AskStatus():
                 return self.status()
         raise BadEvent(f"{type(question).__name__} is not a question")
 
     def welcome(self, name: str, join: events.Join) -> events.Event:
-        if reason := self.coordinator.join(name, join):
-            return events.Refused(reason=reason)
+        if refusal := self.coordinator.join(name, join):
+            return refusal
         return events.Welcome(
             config_json=self.config.model_dump_json(),
             ports=self.hub.ports | {"work": self.hub.open_outlet(name)},
             model_fingerprint=self.inputs.model_fingerprint,
             reward_fingerprint=self.inputs.reward_fingerprint,
-            checkpoint=self.coordinator.versions.checkpoint,
+            bind_host=self.hub.bind_host,
         )
 
     async def keep_time(self, stop_requested: asyncio.Event) -> None:
@@ -109,7 +111,7 @@ class Controller:
             name="controller", role="controller", host=socket.gethostname(), pid=os.getpid(), version=version
         )
         waits = {
-            "running": waiting_for(coordinator.dispatcher, version),
+            "running": waiting_for(coordinator.dispatcher, coordinator.training.team, version),
             "stopping": "the trainer to finish its step and checkpoint",
         }
         return events.Status(
@@ -122,6 +124,8 @@ class Controller:
             running_groups=len(coordinator.buffer.running),
             ready_groups=len(coordinator.buffer.ready),
             rejected_events=self.hub.rejected,
+            ranks=self.config.train.ranks,
+            ranks_joined=0 if coordinator.ended else coordinator.training.team.joined,
             workers=[] if coordinator.ended else [myself, *coordinator.fleet.statuses()],
             ports=self.hub.ports,
         )
@@ -146,6 +150,7 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             )
             info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports
             folder.write_info(info)
+            write_atomically(folder.address, f"{hub.address}\n")
             log.info(
                 "listening", output=config.output, version=coordinator.versions.committed, key=str(key_file())
             )

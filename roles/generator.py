@@ -2,22 +2,20 @@
 
 import asyncio
 import time
-from pathlib import Path
 
 import structlog
 
 from areal_bus.background import in_thread
-from areal_bus.bus.events import Generate, GroupDone, Heartbeat, PolicyVersion, Revoke
+from areal_bus.bus.events import Generate, GroupDone, Heartbeat, Revoke, VersionLoaded
 from areal_bus.bus.link import Link
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine
 from areal_bus.launch.sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.records import Group, pack_ids
-from areal_bus.store.folder import RunFolder
 from areal_bus.tasks.chat import Chat
 from areal_bus.tasks.workflows import Episode, sampling_for, single_turn
-from areal_bus.weights.manifest import verify
+from areal_bus.weights.supply import Supply, weight_supply
 
 log = structlog.get_logger()
 
@@ -27,8 +25,9 @@ class Generator:
     chat: Chat
     context: int
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, supply: Supply) -> None:
         self.link = link
+        self.supply = supply
         self.ready = False
         self.groups: dict[str, asyncio.Task[None]] = {}
 
@@ -41,12 +40,15 @@ class Generator:
             capacity=self.link.config.generator.max_concurrent,
             leases=list(self.groups),
             progress=self.engine.sampled_tokens,
+            serves_at=self.supply.serves_at,
+            holds=self.supply.holds,
         )
 
     async def run(self) -> None:
         await self.load()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.engine.run())
+            tasks.create_task(self.supply.run())
             tasks.create_task(self.follow_policy())
             tasks.create_task(self.take_work())
 
@@ -64,18 +66,24 @@ class Generator:
         announced = await self.link.policy()
         while True:
             if announced.version > self.engine.version:
-                weights = await self.fetch(announced)
-                started = time.monotonic()
-                await self.engine.swap(weights, announced.version)
-                log.info("swapped", version=announced.version, seconds=round(time.monotonic() - started, 3))
+                await self.adopt_the_latest()
             self.ready = True  # not before, or a resumed run would get answers from the initial weights
             self.link.beat()
             announced = await self.link.policy(newer_than=self.engine.version)
 
-    async def fetch(self, announced: PolicyVersion) -> Path:
-        weights = RunFolder(self.link.config.output).weights(announced.version)
-        await in_thread(verify, weights, announced.checksum)
-        return weights
+    async def adopt_the_latest(self) -> None:
+        started = time.monotonic()
+        policy, folder = await self.supply.fetch()
+        fetched = time.monotonic()
+        await self.engine.swap(folder, policy.version)
+        loaded = VersionLoaded(
+            version=policy.version,
+            fetch_s=round(fetched - started, 3),
+            swap_s=round(time.monotonic() - fetched, 3),
+            pulled_bytes=self.supply.pulled_bytes,
+        )
+        self.link.send(loaded)
+        log.info("swapped", **loaded.model_dump())
 
     async def take_work(self) -> None:
         """Waits for: leases, which the controller grants as far as staleness and our capacity allow."""
@@ -121,5 +129,6 @@ class Generator:
 
 
 async def main(link: Link) -> None:
-    generator = Generator(link)
-    await link.serve(generator.run(), generator.pulse)
+    with weight_supply(link) as supply:
+        generator = Generator(link, supply)
+        await link.serve(generator.run(), generator.pulse)

@@ -1,110 +1,156 @@
 """The trainer: it turns each batch into the next version.
 
-It asks for one batch at a time and reads it from the run folder, so replaying batches after a restart is
-the same path as training on new ones.
+Every rank runs this loop. Rank 0 asks for one batch at a time, and all read it from the run folder, so
+replaying batches after a restart is the same path as training on new ones.
 """
 
+import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import structlog
 
-from areal_bus.background import Lane
-from areal_bus.bus.events import (
-    BatchReady,
-    CheckpointSaved,
-    Finish,
-    Heartbeat,
-    NextBatch,
-    StepDone,
-    TrainerDone,
-)
+from areal_bus.background import Lane, race
+from areal_bus.bus import events
+from areal_bus.bus.interfaces import address_towards
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_batch
+from areal_bus.weights.server import WeightServer
 
 if TYPE_CHECKING:
     from areal_bus.learning.learner import Learner
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 
 class Trainer:
     learner: "Learner"
+    place: events.Formation
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self.folder = RunFolder(link.config.output)
-        self.compute = Lane("trainer")
-        self.version = self.checkpointed = link.welcome.checkpoint
+        self.server = WeightServer(link, self.folder.weights)
+        self.lane = Lane("trainer")
+        self.version = self.checkpointed = 0
         self.ready = False
 
-    def pulse(self) -> Heartbeat:
-        return Heartbeat(ready=self.ready, version=self.version if self.ready else None)
+    def pulse(self) -> events.Heartbeat:
+        return events.Heartbeat(
+            ready=self.ready, version=self.version if self.ready else None, serves_at=self.server.address
+        )
 
     async def run(self) -> None:
-        """Waits for: the next batch, and for the ledger to have each version. Never for a generator."""
-        if not self.folder.holds_a_run() or self.folder.info().id != self.link.run:
+        if not self.link.sees_the_run_folder:
             raise UserError(f"the trainer must share the run folder {self.folder.path} with the controller.")
-        config = self.link.config
-        await self.compute(
-            self.load, await self.compute(matching_model, config.model, self.link.welcome.model_fingerprint)
-        )
-        self.ready = True
-        self.link.beat()
+        await race(self.server.run(), self.learn())
+
+    async def learn(self) -> NoReturn:
+        """Waits for: the next batch, and for the ledger to have each version. Never for a generator."""
+        await self.start()
         while True:
             asked_at = time.monotonic()
-            order = await self.link.request(NextBatch(key=f"batch/{self.version + 1}", step=self.version + 1))
-            if not isinstance(order, BatchReady):
-                break
-            await self.train(order, waited_s=time.monotonic() - asked_at)
-            if self.version % config.train.checkpoint_every == 0:
+            is_batch, detail = await self.next_order()
+            if is_batch:
+                await self.train(replay=detail, waited_s=time.monotonic() - asked_at)
+            if not is_batch or self.version % self.link.config.train.checkpoint_every == 0:
                 await self.checkpoint()
-        assert isinstance(order, Finish)
-        await self.checkpoint()
-        if order.final:
-            await self.compute(self.learner.write_final, self.folder.final)
-        await self.link.request(TrainerDone(key="done", final=order.final))
+            if not is_batch:
+                await self.finish(final=detail)
 
-    def load(self, model: Path) -> None:
-        from areal_bus.learning.learner import Learner  # takes seconds, during which heartbeats must go on
+    async def start(self) -> None:
+        """Waits for: all of train.ranks to join."""
+        link = self.link
+        model = await self.lane(matching_model, link.config.model, link.welcome.model_fingerprint)
+        with socket.create_server((address_towards(link.address.host), 0)) as listener:
+            host, port = listener.getsockname()
+            place = await link.request(events.Muster(key="muster", host=host, port=port))
+            if isinstance(place, events.NoPlace):
+                raise UserError(f"this rank is not needed: {place.reason}.")
+            assert isinstance(place, events.Formation)
+            self.place, link.incarnation = place, place.incarnation
+            self.version = self.checkpointed = place.checkpoint
+            await self.compute(self.load, model, listener)
+        self.ready = True
+        link.beat()
 
-        self.learner = Learner(self.link.config, model, self.link.on_gpu)
-        if self.link.on_gpu:
-            self.learner.reserve_memory(context_tokens(self.link.config, model))
+    def load(self, model: Path, listener: socket.socket) -> None:
+        # Imported here because it takes seconds, during which heartbeats must go on.
+        from areal_bus.learning.learner import Learner
+        from areal_bus.learning.ranks import Ranks
+
+        config, on_gpu = self.link.config, self.link.on_gpu
+        ranks = Ranks.meet(self.place, listener, on_gpu)
+        self.learner = Learner(config, model, on_gpu, ranks)
+        if on_gpu:
+            self.learner.reserve_memory(context_tokens(config, model))
         if self.checkpointed:
             self.learner.restore(self.folder.checkpoint(self.checkpointed))
-        elif not self.folder.weights(0).exists():
-            self.learner.publish(self.folder.weights(0), 0)
-        log.info("model loaded", version=self.version, device=self.link.device)
+        elif ranks.follow([not self.folder.weights(0).exists()])[0]:
+            self.learner.publish(self.staged(self.folder.weights(0)), 0)
+            if ranks.leads:
+                self.folder.promote(self.place.incarnation, self.folder.weights(0))  # the same from any team
+        log.info("model loaded", version=self.version, rank=ranks.rank, device=self.link.device)
 
-    async def train(self, order: BatchReady, waited_s: float) -> None:
-        step, started = order.step, time.monotonic()
+    async def next_order(self) -> tuple[bool, bool]:
+        """Whether there is a batch; and whether it is a replay, or else whether the run is complete."""
+        order = await self.report(events.NextBatch(key=f"batch/{self.version + 1}", step=self.version + 1))
+        is_batch = isinstance(order, events.BatchReady)
+        detail = order.replay if isinstance(order, events.BatchReady) else getattr(order, "final", False)
+        agreed = await self.compute(self.learner.ranks.follow, [is_batch, detail])
+        return bool(agreed[0]), bool(agreed[1])
+
+    async def train(self, replay: bool, waited_s: float) -> None:
+        step, started = self.version + 1, time.monotonic()
         batch = await self.compute(read_batch, self.folder.rollouts(step))
         metrics = await self.compute(self.learner.step, batch)
-        if not order.replay:
-            trained = time.monotonic()
-            checksum = await self.compute(self.learner.publish, self.folder.weights(step), step)
+        trained = time.monotonic()
+        target = self.staged(self.folder.weights(step))
+        if not replay and (checksum := await self.compute(self.learner.publish, target, step)):
             times = {
                 "wait_s": waited_s,
                 "train_s": trained - started,
                 "publish_s": time.monotonic() - trained,
             }
             metrics |= {name: round(seconds, 3) for name, seconds in times.items()}
-            await self.link.request(
-                StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
+            await self.report(
+                events.StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
             )
         self.version = step
-        log.info("replayed" if order.replay else "trained", step=step, **metrics)
+        log.info("replayed" if replay else "trained", step=step, **metrics)
 
     async def checkpoint(self) -> None:
-        if self.version > self.checkpointed:
-            await self.compute(self.learner.save, self.folder.checkpoint(self.version), self.version)
-            await self.link.request(CheckpointSaved(key=f"checkpoint/{self.version}", step=self.version))
-            self.checkpointed = self.version
+        if (step := self.version) > self.checkpointed:
+            await self.compute(self.learner.save, self.staged(self.folder.checkpoint(step)), step)
+            await self.report(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
+            self.checkpointed = step
+
+    async def finish(self, final: bool) -> None:
+        if final:
+            await self.compute(self.learner.write_final, self.staged(self.folder.final))
+        await self.report(events.TrainerDone(key=f"done/{self.version}", final=final))
+
+    async def report(self, request: events.Request) -> events.Reply | None:
+        return await self.link.request(request) if self.place.rank == 0 else None
+
+    def staged(self, target: Path) -> Path:
+        return self.folder.staged(self.place.incarnation, target)
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await self.lane(_together, function, *arguments)
+
+
+def _together(function: Callable[..., T], *arguments: Any) -> T:
+    from areal_bus.learning.ranks import starting_over_if_a_rank_is_lost
+
+    with starting_over_if_a_rank_is_lost():
+        return function(*arguments)
 
 
 async def main(link: Link) -> None:

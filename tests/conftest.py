@@ -1,19 +1,20 @@
 import importlib.util
-import itertools
 import os
+import shutil
 from pathlib import Path
 
 # Before torch loads: several processes share few cores.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
-os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would each compile the package
 
 import pytest
 import torch
 import uvloop
 
 from tests.support.models import make_model
-from tests.support.processes import Command
-from tests.support.runs import Run
+from tests.support.network import Network
+from tests.support.runs import Run, commands_in
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -21,9 +22,14 @@ SHARED = Path(__file__).parents[2] / "shared"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    lacking = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
-        lacking = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         lacking("needs vLLM: `make vllm-cpu` builds it for a machine with no GPU")
+    if item.get_closest_marker("root") and os.geteuid():
+        lacking("needs root, to make namespaces and mounts")
+    for marker in (*item.iter_markers("root"), *item.iter_markers("programs")):
+        if absent := [name for name in marker.args if not shutil.which(name)]:
+            lacking(f"needs {', '.join(absent)}")
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +38,8 @@ def own_home(tmp_path, monkeypatch, request):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     for name in ("AREAL_BUS_KEY_FILE", "AREAL_BUS_CONTROLLER"):
         monkeypatch.delenv(name, raising=False)
+    if request.node.get_closest_marker("vllm"):
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     if not any(request.node.get_closest_marker(name) for name in ("gpu", "vllm")):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
@@ -50,20 +58,19 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def command(tmp_path):
-    started, numbers = [], itertools.count()
-
-    def start(*arguments, **options):
-        started.append(Command(arguments, tmp_path / f"command-{next(numbers)}", **options))
-        return started[-1]
-
-    yield start
-    for each in started:
-        each.kill()
+    with commands_in(tmp_path) as start:
+        yield start
 
 
 @pytest.fixture
 def run(command, tmp_path, tiny_model):
     return Run(command, tmp_path / "a run", tiny_model)
+
+
+@pytest.fixture
+def network():
+    with Network() as made:
+        yield made
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -74,7 +74,9 @@ async def bench(request, tmp_path_factory):
         generator={"engine": name.removesuffix("-cuda"), "gpu_memory": 0.3},
     )
     on_gpu = name != "torch" and torch.cuda.is_available()
-    engine = await load_engine(config, models[0], on_gpu)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        engine = await load_engine(config, models[0], on_gpu)
     running = asyncio.create_task(engine.run())
     yield Bench(engine, models, {0: models[0]})
     assert not running.done(), running.exception()

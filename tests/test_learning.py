@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from areal_bus.errors import RunFailed
 from areal_bus.learning.advantages import group_normalised, samples_of
 from areal_bus.learning.learner import Learner
-from areal_bus.learning.packing import micro_batches, unit_tokens
+from areal_bus.learning.packing import share_out, unit_tokens
 from areal_bus.learning.policy import Tokens
 from areal_bus.models import attention
 from areal_bus.records import NOT_SAMPLED, Answer, Group, pack_ids
@@ -145,11 +145,11 @@ def test_each_group_is_normalised_by_its_own_graded_answers(tiny_model):
 @pytest.mark.parametrize("seed", range(5))
 def test_micro_batches_hold_each_answer_once_within_the_budget(tiny_model, seed):
     samples = samples_of(make_batch(tiny_model, [[0.0, 1.0] * 3] * 4, seed=seed))
-    packed = micro_batches(samples, budget=64, at_least=3)
+    (packed,) = share_out(samples, budget=64, ranks=1)
     assert sorted(id(each) for micro in packed for unit in micro for each in unit) == sorted(map(id, samples))
     for micro in packed:
         assert len(Tokens(micro, CPU).pack.ids_T) == sum(map(unit_tokens, micro)) <= 64
-    assert len(micro_batches(samples, budget=10_000, at_least=3)) == 3
+    assert len(share_out(samples, budget=10_000, ranks=1)[0]) == 1
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model):

@@ -159,3 +159,31 @@ def test_a_trainer_that_reserved_its_memory_takes_no_more_in_a_step(tiny_model):
     answers = [Answer.of([5] * 200, [-3.0] * 200, [0] * 200, float(reward)) for reward in range(8)]
     learner.step([Group(raw_prompt_ids=pack_ids([4] * 100), answers=answers)] * 4)
     assert torch.cuda.memory_reserved() <= 1.1 * reserved
+
+
+async def test_a_tiny_model_generates_swaps_in_and_trains_on_a_32k_token_answer(tmp_path):
+    shape = {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 1,
+        "head_dim": 8,
+    }
+    model = make_model(tmp_path / "0", max_position_embeddings=1 << 16, **shape)
+    config, prompt = config_for(model), [5, 6, 7]
+    learner, engine = Learner(config, model, False), await load_engine(config, model, False)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(engine.run())
+        short = await engine.generate(prompt, Sampling(4))
+        long = asyncio.create_task(engine.generate(prompt, Sampling(32768)))
+        while engine.sampled_tokens < 30000:
+            await asyncio.sleep(0.01)
+        learner.publish(tmp_path / "1", 1)
+        await engine.swap(tmp_path / "1", 1)
+        answers = [
+            Answer.of(each.ids, each.logprobs, each.versions, len(each.ids)) for each in (short, await long)
+        ]
+        running.cancel()
+    assert set(answers[1].versions) == {0, 1}
+    metrics = learner.step([Group(raw_prompt_ids=pack_ids(prompt), answers=answers)])
+    assert metrics["trained_tokens"] == 32772 and metrics["logprob_gap"] < 1e-4 and metrics["grad_norm"] > 0

@@ -43,6 +43,8 @@ def encode(run: str, sender: str, event: Event) -> bytes:
 
 def decode(frame: bytes, run: str = ANY_RUN) -> Envelope:
     """Raises BadEvent for anything but a valid event of this protocol and of `run`."""
+    if len(frame) > MAX_EVENT_BYTES:
+        raise BadEvent(f"it has more than {MAX_EVENT_BYTES} bytes")
     try:
         protocol, *rest = msgpack.unpackb(frame)
         if protocol != PROTOCOL:

@@ -1,8 +1,11 @@
 """Asking a controller one question at its address."""
 
 import asyncio
+import math
+from contextlib import suppress
 from typing import NoReturn
 
+import structlog
 import zmq
 from zmq.asyncio import Socket
 
@@ -11,8 +14,9 @@ from areal_bus.bus.codec import ANY_RUN, BadEvent, Envelope, decode, encode
 from areal_bus.bus.events import AskStatus, Event, Refused, Status
 from areal_bus.bus.keys import key_file
 from areal_bus.bus.sockets import Address, Sockets
-from areal_bus.errors import UserError
+from areal_bus.errors import RunFailed, StartOver, UserError
 
+log = structlog.get_logger()
 _REJECTIONS = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -45,7 +49,8 @@ async def ask(
     except BadEvent as error:
         raise UserError(f"cannot understand the controller at {address}: {error}.") from None
     if isinstance(answer.event, Refused):
-        raise UserError(f"the controller at {address} refused: {answer.event.reason}.")
+        kind = StartOver if answer.event.start_over else UserError
+        raise kind(f"the controller at {address} refused: {answer.event.reason}.")
     return answer
 
 
@@ -55,6 +60,23 @@ async def ask_status(
     answer = (await ask(sockets, address, question or AskStatus(), run=run)).event
     assert isinstance(answer, Status)
     return answer
+
+
+async def ask_until_answered(
+    sockets: Sockets,
+    address: Address,
+    question: Event,
+    patience_s: float,
+    *,
+    run: str = ANY_RUN,
+    sender: str = "client",
+) -> Envelope:
+    timeout_s = min(5, patience_s)
+    for _ in range(math.ceil(patience_s / timeout_s)):
+        with suppress(TimeoutError):
+            return await ask(sockets, address, question, run=run, sender=sender, timeout_s=timeout_s)
+        log.info("waiting for the controller", address=str(address))
+    raise RunFailed(f"no controller has answered at {address} for {patience_s:g} s.")
 
 
 async def _receive(socket: Socket) -> bytes:

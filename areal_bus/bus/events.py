@@ -4,7 +4,7 @@ ZeroMQ loses messages, so nothing rests on one arriving. Work is leased and reis
 `Request` until its `Reply` comes, and the controller repeats the policy version with each heartbeat.
 """
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field, FiniteFloat, NonNegativeInt
 
 from areal_bus.records import Fate, Group, Record, Role, State, Task
 
@@ -31,7 +31,7 @@ class Join(Event):
     host: str
     pid: int
     device: str
-    rejoining: bool
+    incarnation: int | None = None  # for a trainer rank that joins again, its team's
 
 
 class Welcome(Event):
@@ -39,11 +39,20 @@ class Welcome(Event):
     ports: dict[str, int]
     model_fingerprint: str
     reward_fingerprint: str
-    checkpoint: int  # the step that a trainer starts from
+    bind_host: str  # where the controller listens
 
 
 class Refused(Event):
     reason: str
+    start_over: bool = False  # a new process would be welcome
+
+
+class AskConfig(Event):
+    pass
+
+
+class Settings(Event):
+    config_json: str
 
 
 class Stop(Event):
@@ -85,6 +94,8 @@ class Status(Event):
     running_groups: int
     ready_groups: int
     rejected_events: int
+    ranks: int
+    ranks_joined: int
     workers: list[WorkerStatus]
     ports: dict[str, int]
 
@@ -129,6 +140,8 @@ class Heartbeat(Event):
     capacity: int = 0  # answers that it can generate or grade at once
     leases: list[str] = Field(default_factory=list)
     progress: int = 0  # any count that rises while work advances
+    serves_at: str | None = None  # where others can pull weights from it
+    holds: int | None = None  # the newest version that a generator can pass on
 
 
 class Goodbye(Event):
@@ -174,7 +187,63 @@ class Score(Reply):
     error: str | None = None
 
 
-# Training.
+# Weights.
+
+
+class FindWeights(Request):
+    """Answered with `WeightsAt`, once a source has an upload to spare."""
+
+    avoid: list[str]  # sources that have failed this generator
+
+
+class WeightsAt(Reply):
+    policy: PolicyVersion
+    source: str
+    address: str
+
+
+class ReadChunk(Request):
+    """From a generator straight to a source. Answered with `Chunk`."""
+
+    version: NonNegativeInt
+    file: str = Field(pattern=r"^\w[\w.-]{0,200}$")
+    offset: int = Field(ge=0, lt=1 << 62)
+    base: PolicyVersion | None  # a version that the generator has
+
+
+class Chunk(Reply):
+    data: bytes | None  # None if the source lacks the file
+    base_checksum: str | None = None  # set if the data is a delta from that version
+
+
+class VersionLoaded(Event):
+    version: int
+    fetch_s: float  # while decoding went on
+    swap_s: float
+    pulled_bytes: int
+
+
+# Training. Only rank 0 speaks for a team that has formed.
+
+
+class Muster(Request):
+    """A rank is ready to meet the others, who can reach it here. Answered with `Formation` or `NoPlace`."""
+
+    host: str
+    port: int
+
+
+class Formation(Reply):
+    incarnation: int
+    rank: int
+    ranks: int
+    leader_host: str
+    leader_port: int
+    checkpoint: int  # the step to start from
+
+
+class NoPlace(Reply):
+    reason: str
 
 
 class NextBatch(Request):

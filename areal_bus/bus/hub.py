@@ -42,6 +42,7 @@ class Hub:
         self._broadcasts = self._listen("broadcasts", zmq.PUB)
         self._signals = self._listen("signals", zmq.PULL)
         self._results = self._listen("results", zmq.PULL, queue=BULK_QUEUE)
+        self.bind_host = self._bind.host
         host = socket.gethostname() if bind.host in _EVERYWHERE else bind.host
         self.address = Address(host, self.ports["door"])
 

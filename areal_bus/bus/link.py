@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Self
 
 import structlog
@@ -15,13 +15,14 @@ from zmq.asyncio import Socket
 from areal_bus.background import race
 from areal_bus.bus import events
 from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
-from areal_bus.bus.door import ask
+from areal_bus.bus.door import ask_until_answered
 from areal_bus.bus.events import Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
 from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, Sockets, messages
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
-from areal_bus.errors import RunFailed, describe
+from areal_bus.errors import RunFailed, StartOver, describe, first_cause
 from areal_bus.records import Role
+from areal_bus.store.folder import RunFolder
 
 log = structlog.get_logger()
 _MISSED_HEARTBEATS = 5  # before a worker knocks at the door again
@@ -38,6 +39,7 @@ class Link:
         self.address = address
         self.name = f"{role}-{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
         self.run = ANY_RUN
+        self.incarnation: int | None = None
         self._role = role
         self.device = device
         self._pulse: Callable[[], Heartbeat] = Heartbeat
@@ -59,6 +61,11 @@ class Link:
     def on_gpu(self) -> bool:
         return self.device != "cpu"
 
+    @property
+    def sees_the_run_folder(self) -> bool:
+        folder = RunFolder(self.config.output)
+        return folder.holds_a_run() and folder.info().id == self.run
+
     async def serve(self, work: Coroutine[Any, Any, None], pulse: Callable[[], Heartbeat]) -> None:
         """Do `work` until the run ends. Raises if either fails."""
         self._pulse = pulse
@@ -66,7 +73,7 @@ class Link:
         try:
             ending = await race(self._stay_connected(), _then_idle(work))
         except Exception as failure:
-            error = describe(failure)
+            error = None if isinstance(first_cause(failure), StartOver) else describe(failure)
             raise
         finally:
             self._say_goodbye(error)
@@ -114,24 +121,13 @@ class Link:
             host=socket.gethostname(),
             pid=os.getpid(),
             device=self.device,
-            rejoining=self.run != ANY_RUN,
+            incarnation=self.incarnation,
         )
-        while True:
-            with suppress(TimeoutError):
-                answer = await ask(
-                    self.sockets,
-                    self.address,
-                    join,
-                    run=self.run,
-                    sender=self.name,
-                    timeout_s=min(5, timeout_s),
-                )
-                break
-            if time.monotonic() - self._heard_at > timeout_s:
-                raise RunFailed(f"no controller has answered at {self.address} for {timeout_s:g} s.")
-            log.info("waiting for the controller", address=str(self.address))
+        answer = await ask_until_answered(
+            self.sockets, self.address, join, timeout_s, run=self.run, sender=self.name
+        )
         assert isinstance(answer.event, Welcome)
-        if join.rejoining:
+        if self.run != ANY_RUN:
             _require_the_same_settings(self.welcome, answer.event)
         self.run, self.welcome, self._heard_at = answer.run, answer.event, time.monotonic()
         self.config = Config.model_validate_json(self.welcome.config_json)

@@ -12,6 +12,7 @@ from zmq.asyncio import Socket
 from zmq.utils import z85
 
 from areal_bus.bus.codec import MAX_EVENT_BYTES
+from areal_bus.bus.interfaces import is_loopback
 from areal_bus.bus.keys import Key
 from areal_bus.errors import UserError
 
@@ -32,6 +33,10 @@ class Address(NamedTuple):
         if not match or port > 65535:
             raise UserError(f'"{text}" is not an address. Write tcp://HOST:PORT.')
         return cls(match[1], port)
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
 
     def at(self, port: int) -> "Address":
         return Address(self.host, port)
@@ -97,7 +102,8 @@ class Sockets:
     def _socket(self, kind: int, queue: int) -> Socket:
         socket = self._context.socket(kind)
         socket.curve_secretkey = self._key.secret
-        socket.maxmsgsize = MAX_EVENT_BYTES + 1024  # room for CURVE's own framing
+        # ZeroMQ hangs up on a longer frame without a word. Up to here, the codec rejects and counts it.
+        socket.maxmsgsize = 4 * MAX_EVENT_BYTES
         socket.sndhwm = socket.rcvhwm = queue
         socket.immediate = kind == zmq.PUSH  # or it would go on queueing for a dead peer
         return socket

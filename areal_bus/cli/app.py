@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (running.train, running.run, running.init, running.check):
+for command in (running.train, running.run, running.launch, running.init, running.check):
     app.command()(command)
 for watcher in (watching.status, watching.tap, watching.stop, watching.rollouts):
     app.command()(watcher)

@@ -1,21 +1,25 @@
 """The commands that set up and run training."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 import uvloop
 
+from areal_bus.bus.keys import ensure_key
 from areal_bus.bus.sockets import Address
 from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.launch.check import estimates, local_plan, try_reward
-from areal_bus.launch.devices import select_gpus, visible_gpus
+from areal_bus.launch.devices import set_aside_cpus, visible_gpus
+from areal_bus.launch.layout import lay_out
 from areal_bus.launch.local import LocalRun
 from areal_bus.launch.preflight import changed_settings, gather_inputs, is_finished
 from areal_bus.launch.role import run_controller, run_worker
+from areal_bus.launch.slurm import SlurmJob
+from areal_bus.launch.tmux import TmuxSession
 from areal_bus.observe.progress import Progress, result_lines
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
@@ -66,11 +70,18 @@ def run(
     gpus: Annotated[
         str | None, typer.Option(help="Such as 0-3, 0,2 or none. Default: the first visible GPU, if any.")
     ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="How many to start on CPUs.")] = 1,
+    reward_cpus: Annotated[
+        int, typer.Option(min=0, help="This many of the machine's CPUs are for reward workers alone.")
+    ] = 0,
 ) -> None:
     """Run one role. Roles start in any order."""
     if gpus and role in ("controller", "reward"):
         raise UserError(f"--gpus is for generators and the trainer, not for the {role} role.")
+    set_aside_cpus(role, reward_cpus)
     if role == "controller":
+        if workers > 1:
+            raise UserError("a run has one controller, so it takes no --workers.")
         if not config:
             raise UserError("the controller needs --config, with a YAML file or the name of a recipe.")
         address = Address.parse(bind or "tcp://127.0.0.1:*")
@@ -82,8 +93,35 @@ def run(
         raise UserError(
             f"--config, --bind and settings go to the controller, which passes them to each {role}."
         )
-    devices = [] if role == "reward" else select_gpus(gpus, visible_gpus())
-    raise typer.Exit(uvloop.run(run_worker(role, devices, Address.parse(controller) if controller else None)))
+    raise typer.Exit(
+        uvloop.run(run_worker(role, gpus, workers, Address.parse(controller) if controller else None))
+    )
+
+
+def launch(
+    launcher: Annotated[Literal["tmux", "slurm"], typer.Argument(metavar="tmux|slurm")],
+    source: ConfigArgument,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print what would run, and start nothing.")
+    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when the run ends, with its status.")] = False,
+) -> None:
+    """Start every role over the machines in the config's cluster section. The same command resumes."""
+    layout = lay_out(load_config(source, overrides or []))
+    job = SlurmJob(layout) if launcher == "slurm" else TmuxSession(layout)
+    print(*layout.describe(), sep="\n", file=sys.stderr)
+    if dry_run:
+        print(job.preview())
+        return
+    job.require_tools()
+    RunFolder(layout.config.output).require_no_controller()
+    gather_inputs(layout.config)
+    if not _already_finished(layout.config):
+        for line in _resuming(layout.config):
+            print(line, file=sys.stderr)
+        ensure_key()
+        raise typer.Exit(job.start(wait))
 
 
 def init(recipe: Annotated[str, typer.Argument(metavar="RECIPE")], overrides: Overrides = None) -> None:
@@ -94,13 +132,17 @@ def init(recipe: Annotated[str, typer.Argument(metavar="RECIPE")], overrides: Ov
 def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     """Validate the config, data, model and reward, and estimate memory and disk, without training."""
     config = load_config(source, overrides or [])
-    gpus = visible_gpus()
-    _, choices = local_plan(config, gpus)
+    if config.cluster.node_count > 1 or config.cluster.gpus_per_node:
+        layout = lay_out(config)
+        config, choices, on_gpu = layout.config, layout.describe(), config.cluster.gpus_per_node > 0
+    else:
+        gpus = visible_gpus()
+        choices, on_gpu = local_plan(config, gpus)[1], bool(gpus)
     inputs = gather_inputs(config)
     reward = uvloop.run(try_reward(inputs))
     sizes = {"train": inputs.train_set} | {name: each.tasks for name, each in inputs.eval_sets.items()}
     print("data: " + ", ".join(f"{len(tasks)} tasks in {name}" for name, tasks in sizes.items()))
-    print(f"reward: {reward}", *choices, *estimates(inputs, bool(gpus)), *_resuming(config), sep="\n")
+    print(f"reward: {reward}", *choices, *estimates(inputs, on_gpu), *_resuming(config), sep="\n")
 
 
 def _already_finished(config: Config) -> bool:

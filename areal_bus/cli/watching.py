@@ -32,9 +32,11 @@ def tap(run: Run, as_json: AsJson = False) -> None:
     uvloop.run(show())
 
 
-def stop(run: Run) -> None:
+def stop(
+    run: Run, error: Annotated[str | None, typer.Option(help="End it as failed, for this reason.")] = None
+) -> None:
     """Checkpoint after the current step, and end every role."""
-    print(*status_lines(uvloop.run(stop_run(Target.parse(run)))), sep="\n")
+    print(*status_lines(uvloop.run(stop_run(Target.parse(run), error))), sep="\n")
 
 
 def rollouts(run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:

@@ -38,6 +38,14 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _whole_number(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
+    """YAML 1.1 would read a time limit of 24:00:00 in base 60, and an account 0123 in base 8."""
+    return node.value if re.search(r":|^0\d", node.value) else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
+
+
 def recipes() -> dict[str, Path]:
     folder = Path(str(resources.files("areal_bus_configs")))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
@@ -101,6 +109,7 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         settings = settings[section]
     # Other text stays as typed, so that a path may hold "#" or ": ". The schema converts numbers.
     is_yaml = text in ("null", "~") or text.startswith(("{", "[")) or key.startswith(_FREE_FORM)
+    is_yaml |= key.startswith("cluster.sbatch.") and text in ("true", "false")
     value = _parse(text, override) if is_yaml else text
     if _is_section(key) and isinstance(value, dict) and isinstance(settings.get(name), dict):
         value = settings[name] | value

@@ -8,6 +8,17 @@ import yaml
 from areal_bus.config.schema import Section
 
 
+class _Dumper(yaml.SafeDumper):
+    """Keeps text on one line, and quotes text that we would read back as a number."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = None if text.isprintable() and not text[:1].isdigit() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
 def commented(section: Section) -> str:
     return "\n".join(_lines(section, "")).lstrip() + "\n"
 
@@ -24,7 +35,7 @@ def _lines(section: Section, indent: str) -> Iterator[str]:
 
 
 def _inline(value: object) -> str:
-    in_a_list = yaml.safe_dump([value], default_flow_style=True, width=1 << 20, allow_unicode=True)
+    in_a_list = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, width=1 << 20, allow_unicode=True)
     return in_a_list.strip()[1:-1]
 
 

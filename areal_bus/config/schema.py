@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    StrictBool,
     model_validator,
 )
 
@@ -17,7 +18,10 @@ from areal_bus.records import BYTES_PER_TOKEN
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
 # Settings that a controller may come back with while its workers run on.
-CONTROLLER_ONLY = ("data.", "staleness.", "buffer.", "keep.", "eval.every", "train.steps", "train.batch_size")
+CONTROLLER_ONLY = (
+    *("data.", "staleness.", "buffer.", "keep.", "cluster."),
+    *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
+)
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -79,7 +83,7 @@ class RewardConfig(Section):
     function: Text = "math"
     """math, or FILE.py:NAME for your own reward(response, **row) -> float."""
     workers: Count = 1
-    """Reward workers that `train` starts."""
+    """Reward workers to start. A launcher starts at least one on each node that generates."""
     processes: Count | None = None
     """Graders in each reward worker. null takes one for every four cores, from 1 to 16."""
     timeout_s: PositiveFloat = 10.0
@@ -115,7 +119,9 @@ class GeneratorConfig(Section):
     engine: Literal["auto", "torch", "vllm"] = "auto"
     """auto takes vllm on a GPU where it is installed, and torch otherwise."""
     workers: Count | None = None
-    """Generators that `train` starts. null takes one on each GPU that does not train, and at least one."""
+    """Generators to start. null fills the GPUs that do not train, and starts at least one."""
+    tensor_parallel: Count = 1
+    """GPUs that each generator spreads its model over. More than one needs vLLM."""
     max_concurrent: Count = 256
     """The most answers that one generator works on at once."""
     gpu_memory: Share = 0.9
@@ -125,8 +131,8 @@ class GeneratorConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    preset: Literal["grpo"] = "grpo"
-    """grpo: advantages normalised within each group, and decoupled PPO averaged over tokens."""
+    preset: Literal["grpo", "areal"] = "grpo"
+    """grpo normalises advantages within each group. areal, the paper's recipe, does so over the batch."""
     clip: PositiveFloat = 0.2
     """PPO's epsilon."""
 
@@ -156,8 +162,17 @@ class TrainConfig(Section):
     """Whether to recompute each layer in the backward pass. null does so on GPUs."""
     checkpoint_every: Count = 50
     """Steps between checkpoints. There is also one when the run stops or finishes."""
-    ranks: Literal[1] = 1
-    """Trainer processes."""
+    ranks: Count = 1
+    """Trainer processes, over all nodes. At 1, a launcher works it out from cluster.generator_share."""
+
+
+class WeightsConfig(Section):
+    transport: Literal["auto", "disk", "network"] = "auto"
+    """How generators get each version. auto reads the run folder where it is visible, or else pulls."""
+    cache: Text | None = None
+    """A folder on each generator's own machine for pulled versions. null takes the temporary folder."""
+    deltas: bool = True
+    """Whether to pull the lossless difference from the previous version, where that is smaller."""
 
 
 class KeepConfig(Section):
@@ -178,6 +193,39 @@ class BusConfig(Section):
     """A worker exits when its controller has been away for this long."""
 
 
+class ClusterConfig(Section):
+    nodes: Count | None = None
+    """Machines that `launch` uses. null takes all of hosts, or else one."""
+    gpus_per_node: Whole = 0
+    """GPUs to use on each. 0 runs on CPUs."""
+    generator_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """The share of the GPUs that generate. The rest train."""
+    reward_cpus: Count = 2
+    """CPUs that each reward worker has to itself."""
+    hosts: list[Text] = Field(default_factory=list)
+    """For tmux: machines to reach by ssh. Empty means this machine."""
+    ssh: Text = "ssh"
+    """The command that reaches a host, with any options."""
+    setup: str | list[str] = Field(default_factory=list)
+    """Shell lines to run first, such as module load."""
+    wrap: str | list[str] = ""
+    """A prefix for each role's command, such as a container's: shell text, or a list of arguments."""
+    python: Text | None = None
+    """The interpreter on the nodes, inside wrap. null takes the one that launches."""
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], StrictBool | str] = Field(
+        default_factory=dict
+    )
+    """Environment variables for every role, taken literally."""
+    sbatch: dict[Annotated[str, Field(pattern=r"^-*[A-Za-z][\w-]*$")], StrictBool | str | None] = Field(
+        default_factory=dict
+    )
+    """Options for sbatch, such as {partition: gpu, time: "24:00:00"}. true is a flag, null drops ours."""
+
+    @property
+    def node_count(self) -> int:
+        return self.nodes or len(self.hosts) or 1
+
+
 class Config(Section):
     model: Text
     """A Hugging Face hub name or a folder."""
@@ -196,8 +244,10 @@ class Config(Section):
     generator: GeneratorConfig = GeneratorConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
+    weights: WeightsConfig = WeightsConfig()
     keep: KeepConfig = KeepConfig()
     bus: BusConfig = BusConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
     @property
     def buffer_size(self) -> int:
@@ -234,6 +284,8 @@ class Config(Section):
             raise ValueError(f"buffer.size must hold a batch: at least {self.train.batch_size}")
         if self.train.minibatches > self.train.batch_size * self.rollout.group_size:
             raise ValueError("train.minibatches exceeds the answers in a batch; lower it")
+        if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
+            raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
         if self.bus.lease_s < 3 * self.bus.heartbeat_s:
             raise ValueError("bus.lease_s must be at least three times bus.heartbeat_s")
         return self

@@ -112,11 +112,13 @@ def engine_arguments(config: Config, model: Path, context: int, free_share: floa
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 2 << 30}
     else:
         defaults["gpu_memory_utilization"] = free_share * generator.gpu_memory  # vLLM counts from the total
+        defaults["tensor_parallel_size"] = generator.tensor_parallel
     check_options(generator.vllm, [field.name for field in fields(AsyncEngineArgs)])
     return defaults | generator.vllm | REQUIRED | {"model": str(model)}
 
 
 def _free_share_of_gpu() -> float:
     # Asked of a child, whose CUDA context stands in for vLLM's own and does not stay on the GPU.
-    free_bytes, total_bytes = map(int, ask_torch("*torch.cuda.mem_get_info()").split())
+    fullest = "*min(map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))"
+    free_bytes, total_bytes = map(int, ask_torch(fullest).split())
     return (free_bytes - _START_UP_BYTES) / total_bytes

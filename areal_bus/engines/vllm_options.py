@@ -18,6 +18,10 @@ _OURS = {*REQUIRED, "model", "override_generation_config"}
 
 def check_options(options: Mapping[str, Any], known: Collection[str]) -> None:
     for name in options:
+        if name == "tensor_parallel_size":
+            raise UserError(
+                f"generator.vllm.{name}: set generator.tensor_parallel, which also hands out GPUs."
+            )
         if name in _OURS:
             raise UserError(f"generator.vllm.{name} cannot be set: training depends on our value.")
         if name not in known:

@@ -65,10 +65,12 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     token_bytes = layers * hidden * 4 + layer_bytes if checkpointed else layers * layer_bytes
     logits_bytes = 3 * 4 * train.logits_chunk_tokens * shape.get("vocab_size", 0)
     # Weights, gradients and Adam's two moments, all in fp32.
-    trainer = 16 * parameters + max(train.micro_batch_tokens, context) * token_bytes + logits_bytes
+    trainer = (
+        16 * parameters / train.ranks + max(train.micro_batch_tokens, context) * token_bytes + logits_bytes
+    )
     cache = config.generator.max_concurrent * context * 2 * layers * key_size * width
     yield f"model: {parameters / 1e6:.1f}M parameters, {context} tokens of context"
-    yield f"trainer memory: about {_gigabytes(trainer + _PROCESS_BYTES)}"
+    yield f"trainer memory: about {_gigabytes(trainer + _PROCESS_BYTES)} on each of {train.ranks} ranks"
     yield (
         f"generator memory: about {_gigabytes(parameters * width + _PROCESS_BYTES)}, and up to "
         f"{_gigabytes(cache)} of cache with the longest prompts and answers"

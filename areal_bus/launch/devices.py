@@ -20,6 +20,10 @@ class Placement(NamedTuple):
     gpus: Sequence[str]  # as CUDA_VISIBLE_DEVICES names them; none for the CPU
     threads: int
 
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(self.threads)}
+
     def describe(self) -> str:
         if self.gpus:
             return f"GPU {','.join(self.gpus)}"
@@ -44,10 +48,8 @@ def visible_gpus() -> list[str]:
     return granted.split(",")[:count] if granted else [str(index) for index in range(count)]
 
 
-def select_gpus(wanted: str | None, visible: Sequence[str]) -> list[str]:
+def select_gpus(wanted: str, visible: Sequence[str]) -> list[str]:
     """`wanted` counts within the visible GPUs, so it never reaches past what a scheduler granted."""
-    if wanted is None:
-        return list(visible[:1])
     if wanted == "none":
         return []
     spans = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part.strip()) for part in wanted.split(",")]
@@ -64,6 +66,31 @@ def select_gpus(wanted: str | None, visible: Sequence[str]) -> list[str]:
     return [visible[index] for index in indices]
 
 
+def gpus_per_process(role: Role, config: Config, gpus: Sequence[str]) -> list[Sequence[str]]:
+    """One entry for each engine or rank that these GPUs make."""
+    size = config.generator.tensor_parallel if role == "generator" else 1
+    if len(gpus) % size:
+        raise UserError(
+            f"generator.tensor_parallel is {size}, which does not divide the {len(gpus)} GPUs given."
+        )
+    if role == "trainer" and len(gpus) > config.train.ranks:
+        raise UserError(
+            f"--gpus makes {len(gpus)} ranks, but train.ranks is {config.train.ranks}. "
+            "Give the controller the total over all nodes."
+        )
+    if size > 1 and gpus and choose_engine(config.generator.engine, True) != "vllm":
+        raise UserError("generator.tensor_parallel needs vLLM. Install the [vllm] extra.")
+    return [gpus[start : start + size] for start in range(0, len(gpus), size)]
+
+
+def set_aside_cpus(role: Role, count: int) -> None:
+    """Keep the last few of this machine's CPUs for reward workers, but at most half."""
+    if hasattr(os, "sched_setaffinity"):
+        allowed = sorted(os.sched_getaffinity(0))
+        if count := min(count, len(allowed) // 2):
+            os.sched_setaffinity(0, allowed[-count:] if role == "reward" else allowed[:-count])
+
+
 def choose_engine(setting: str, on_gpu: bool) -> Literal["torch", "vllm"]:
     installed = importlib.util.find_spec("vllm") is not None
     if setting == "vllm" and not installed:
@@ -74,27 +101,33 @@ def choose_engine(setting: str, on_gpu: bool) -> Literal["torch", "vllm"]:
 
 
 def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Placement]:
-    """The workers that `train` starts. The trainer takes the last GPU, and shares it if there is no other."""
-    spare = list(gpus[:-1] or gpus)
-    generators = config.generator.workers or max(len(spare), 1)
-    if gpus and generators > len(spare):
-        raise UserError(f"generator.workers is {generators}, but the GPUs here have room for {len(spare)}.")
-    threads = max(core_count // (generators + 1), 1)
+    """The workers that `train` starts. The trainer takes the last GPUs, and shares if there is no other."""
+    ranks, size = config.train.ranks, config.generator.tensor_parallel
+    if gpus and ranks > len(gpus):
+        raise UserError(
+            f"train.ranks is {ranks}, but there are {len(gpus)} GPUs here. Try `areal-bus launch`."
+        )
+    spare = gpus[:-ranks] if len(gpus) - ranks >= size else gpus
+    room = gpus_per_process("generator", config, spare[: len(spare) // size * size] or spare)
+    generators = config.generator.workers or max(len(room), 1)
+    if gpus and generators > len(room):
+        raise UserError(f"generator.workers is {generators}, but the GPUs here have room for {len(room)}.")
+    threads = max(core_count // (generators + ranks), 1)
+    rank_threads = max((core_count - generators * threads) // ranks, 1)
     return [
-        Placement("trainer", gpus[-1:], max(core_count - generators * threads, 1)),
-        *(Placement("generator", spare[index : index + 1], threads) for index in range(generators)),
+        *(Placement("trainer", gpus[-ranks:][rank : rank + 1], rank_threads) for rank in range(ranks)),
+        *(Placement("generator", room[index] if room else [], threads) for index in range(generators)),
         *(Placement("reward", [], 1) for _ in range(config.reward.workers)),
     ]
 
 
 def describe_placements(config: Config, placements: Sequence[Placement]) -> list[str]:
-    trainer = next(each for each in placements if each.role == "trainer")
+    ranks = [each for each in placements if each.role == "trainer"]
+    training = {gpu for each in ranks for gpu in each.gpus}
     lines = []
     for each in placements:
         if each.role == "generator":
-            shared = (
-                ", with the memory that the trainer leaves" if each.gpus and each.gpus == trainer.gpus else ""
-            )
+            shared = ", with the memory that the trainer leaves" if training & set(each.gpus) else ""
             engine = choose_engine(config.generator.engine, bool(each.gpus))
             lines.append(f"generator: {engine} engine on {each.describe()}{shared}")
-    return [*lines, f"trainer: on {trainer.describe()}"]
+    return [*lines, *(f"trainer: on {each.describe()}" for each in ranks)]

@@ -10,7 +10,7 @@ import time
 from asyncio.subprocess import Process
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 _PARENT = "AREAL_BUS_PARENT"
 _PR_SET_PDEATHSIG = 1
@@ -30,6 +30,12 @@ async def spawn(command: Sequence[str], environment: Mapping[str, str], **stream
 def signal_group(process: Process, number: signal.Signals) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)
+
+
+def start_over(command: Sequence[str]) -> NoReturn:
+    """Become a new process with the same id, and the same parent to die with."""
+    sys.stderr.flush()
+    os.execv(command[0], list(command))
 
 
 def die_with_parent() -> None:

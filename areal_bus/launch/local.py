@@ -91,8 +91,8 @@ class LocalRun:
 
     async def _start_workers(self, address: Address) -> None:
         started: Counter[str] = Counter()
-        for role, gpus, threads in self._placements:
-            environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(threads)}
+        for placement in self._placements:
+            role, environment = placement.role, placement.environment
             arguments = ["--role", role, "--controller", str(address)]
             await self._children.start(f"{role}-{started[role]}", arguments, environment)
             started[role] += 1

@@ -11,13 +11,17 @@ from typing import Any
 import structlog
 
 from areal_bus.background import race
+from areal_bus.bus.door import ask_until_answered
+from areal_bus.bus.events import AskConfig, Settings
 from areal_bus.bus.keys import key_file, read_key
 from areal_bus.bus.link import Link
 from areal_bus.bus.registry import local_controller
 from areal_bus.bus.sockets import Address, Sockets
-from areal_bus.config.schema import BusConfig
-from areal_bus.errors import RunFailed, UserError
+from areal_bus.config.schema import BusConfig, Config
+from areal_bus.errors import RunFailed, StartOver, UserError, describe
 from areal_bus.launch.children import Children
+from areal_bus.launch.devices import Placement, cores, gpus_per_process, select_gpus, visible_gpus
+from areal_bus.launch.lifetime import python_module, start_over
 from areal_bus.launch.preflight import Inputs
 from areal_bus.records import Role
 
@@ -44,29 +48,52 @@ async def run_controller(inputs: Inputs, bind: Address) -> int:
     return await race(obey_signals(), serve())
 
 
-async def run_worker(role: Role, gpus: Sequence[str], address: Address | None) -> int:
-    if role == "trainer" and len(gpus) > 1:
-        raise UserError("the trainer runs on one GPU. Name one in --gpus.")
-    return await race(_next_signal(), _work(role, gpus, address))
+async def run_worker(role: Role, gpus: str | None, workers: int, address: Address | None) -> int:
+    """`gpus` is as the user gave it. On CPUs, `workers` processes start."""
+    visible = [] if role == "reward" or gpus == "none" else visible_gpus()
+    chosen = None if gpus is None else select_gpus(gpus, visible)
+    if workers > 1 and (chosen or (chosen is None and visible)):
+        raise UserError("--workers is for CPUs. Add --gpus none, or let --gpus say how many start.")
+
+    async def place_and_work() -> int:
+        found = await _find_controller(address)
+        with Sockets(read_key()) as sockets:
+            config = await _ask_config(sockets, found)
+        default = visible[: config.generator.tensor_parallel if role == "generator" else 1]
+        shares = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
+        if len(shares) == 1:
+            return await _work(role, shares[0], found)
+        given = os.environ.get("OMP_NUM_THREADS", "")
+        threads = int(given) if given.isdigit() else max(cores() // len(shares), 1)
+        return await _start_several([Placement(role, share, threads) for share in shares], found)
+
+    return await race(_next_signal(), place_and_work())
 
 
-async def _work(role: Role, gpus: Sequence[str], address: Address | None) -> int:
-    address = await _find_controller(address)
-    if len(gpus) > 1:
-        return await _one_process_per_gpu(role, gpus, address)
+async def _ask_config(sockets: Sockets, address: Address) -> Config:
+    answer = await ask_until_answered(sockets, address, AskConfig(), BusConfig().controller_timeout_s)
+    assert isinstance(answer.event, Settings)
+    return Config.model_validate_json(answer.event.config_json)
+
+
+async def _work(role: Role, gpus: Sequence[str], address: Address) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other roles
-    with Sockets(read_key()) as sockets:
-        link = await Link.join(sockets, address, role, f"cuda:{gpus[0]}" if gpus else "cpu")
-        await role_main(role)(link)
+    try:
+        with Sockets(read_key()) as sockets:
+            link = await Link.join(sockets, address, role, f"cuda:{','.join(gpus)}" if gpus else "cpu")
+            await role_main(role)(link)
+    except* StartOver as reasons:
+        log.warning("starting over", reason=describe(reasons))
+        start_over(python_module("areal_bus", "run", "--role", role, "--controller", str(address)))
     return 0
 
 
-async def _one_process_per_gpu(role: Role, gpus: Sequence[str], address: Address) -> int:
+async def _start_several(placements: Sequence[Placement], address: Address) -> int:
     async with Children() as children:
-        for gpu in gpus:
-            arguments = ["--role", role, "--controller", str(address)]
-            await children.start(f"{role} on GPU {gpu}", arguments, {"CUDA_VISIBLE_DEVICES": gpu})
+        for each in placements:
+            arguments = ["--role", each.role, "--controller", str(address)]
+            await children.start(f"{each.role} on {each.describe()}", arguments, each.environment)
         await children.wait_for_all()
     return max(abs(child.process.returncode or 0) for child in children.all)
 

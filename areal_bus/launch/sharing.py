@@ -14,10 +14,11 @@ log = structlog.get_logger()
 
 
 def may_allocate(status: Status, host: str, device: str) -> bool:
-    """Until a trainer has joined, nobody knows whether it will want this device."""
-    trainers = [worker for worker in status.workers if worker.role == "trainer"]
-    return bool(trainers) and all(
-        each.ready or (each.host, each.device) != (host, device) for each in trainers
+    """Until every rank has joined, nobody knows whether one will want our GPUs."""
+    ranks = [worker for worker in status.workers if worker.role == "trainer"]
+    ours = device.removeprefix("cuda:").split(",")
+    return len(ranks) >= status.ranks and not any(
+        not each.ready and each.host == host and each.device.removeprefix("cuda:") in ours for each in ranks
     )
 
 

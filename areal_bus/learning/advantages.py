@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +31,18 @@ def group_normalised(rewards: Sequence[float]) -> list[float]:
     return [(reward - mean) / (deviation + _EPSILON) for reward in rewards]
 
 
-def samples_of(batch: Sequence[Group]) -> list[Sample]:
-    """An answer whose grading failed leaves both its group's baseline and the loss."""
-    samples = []
-    for index, group in enumerate(batch):
-        answers = [answer for answer in group.answers if answer.trainable]
-        advantages = group_normalised([answer.reward for answer in answers if answer.reward is not None])
-        samples += [Sample(index, group.prompt_ids, *pair) for pair in zip(answers, advantages, strict=True)]
-    return samples
+def samples_of(batch: Sequence[Group], over_the_batch: bool = False) -> list[Sample]:
+    """An answer whose grading failed leaves both the baseline and the loss."""
+    groups = [
+        [
+            Sample(index, group.prompt_ids, answer, answer.reward or 0.0)
+            for answer in group.answers
+            if answer.trainable
+        ]
+        for index, group in enumerate(batch)
+    ]
+    return [
+        sample._replace(advantage=advantage)
+        for peers in ([list(chain(*groups))] if over_the_batch else groups)
+        for sample, advantage in zip(peers, group_normalised([each.advantage for each in peers]), strict=True)
+    ]

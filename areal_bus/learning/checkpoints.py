@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.state_dict_loader import load as load_state
 from torch.distributed.checkpoint.state_dict_saver import save as save_state
 
 from areal_bus.errors import RunFailed
-from areal_bus.store.files import atomic_folder
+from areal_bus.learning.ranks import Ranks
+from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import require_format
 
 FORMAT = 1
@@ -21,13 +22,14 @@ _HEADER = "checkpoint.json"
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # true of any one-rank run
 
 
-def save(model: nn.Module, optimizer: torch.optim.Optimizer, target: Path, step: int) -> None:
-    with atomic_folder(target) as folder:
-        try:
-            save_state(_state(model, optimizer), checkpoint_id=folder)
-        except CheckpointException as error:
-            raise _cause(error) from None
-        (folder / _HEADER).write_text(json.dumps({"format": FORMAT, "step": step}))
+def save(model: nn.Module, optimizer: torch.optim.Optimizer, target: Path, step: int, ranks: Ranks) -> None:
+    """Each rank writes its own shards. Any number of ranks can load them."""
+    try:
+        save_state(_state(model, optimizer), checkpoint_id=target)
+    except CheckpointException as error:
+        raise _cause(error) from None
+    if ranks.leads:
+        write_atomically(target / _HEADER, json.dumps({"format": FORMAT, "step": step}))
 
 
 def restore(model: nn.Module, optimizer: torch.optim.Optimizer, source: Path) -> None:

@@ -1,5 +1,6 @@
-"""Cutting a batch into minibatches, and those into micro-batches under a token budget."""
+"""Cutting a batch into minibatches, and those into each rank's micro-batches under a token budget."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -22,7 +23,26 @@ def unit_tokens(unit: Unit) -> int:
     return unit[0].prompt_ids.size + sum(sample.answer.ids.size - 1 for sample in unit)
 
 
-def micro_batches(samples: Sequence[Sample], budget: int, at_least: int = 1) -> list[MicroBatch]:
+def share_out(samples: Sequence[Sample], budget: int, ranks: int) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches, with balanced tokens. Some are empty, so that all ranks have as many."""
+    # A group is split when keeping it whole would leave a rank with more than its share.
+    fair_share = sum(map(unit_tokens, _units(samples, budget))) // ranks
+    units = _units(samples, budget if ranks == 1 else min(budget, fair_share // 8))
+    shares: list[list[Unit]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for unit in sorted(units, key=unit_tokens, reverse=True):
+        load, rank = loads[0]
+        shares[rank].append(unit)
+        heapq.heapreplace(loads, (load + unit_tokens(unit), rank))
+    count = 1
+    while True:
+        packed = [_micro_batches(share, budget, count) for share in shares]
+        if (most := max(map(len, packed))) <= count:
+            return [each + [[]] * (most - len(each)) for each in packed]
+        count = most
+
+
+def _micro_batches(longest_first: Sequence[Unit], budget: int, at_least: int) -> list[MicroBatch]:
     """The paper's algorithm 1: longest first, into the one with room that holds the fewest sequences.
 
     A single answer that exceeds the budget gets a micro-batch to itself.
@@ -30,7 +50,7 @@ def micro_batches(samples: Sequence[Sample], budget: int, at_least: int = 1) -> 
     packed: list[MicroBatch] = []
     tokens: list[int] = []
     sequences: list[int] = []
-    for unit in sorted(_units(samples, budget), key=unit_tokens, reverse=True):
+    for unit in longest_first:
         size = unit_tokens(unit)
         with_room = [index for index, used in enumerate(tokens) if used + size <= budget]
         if len(packed) < at_least or not with_room:

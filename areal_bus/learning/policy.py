@@ -8,16 +8,22 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from areal_bus.learning.advantages import Sample
 from areal_bus.learning.packing import MicroBatch
 from areal_bus.models.causal import CausalModel
 from areal_bus.models.pack import Pack, Tree
-from areal_bus.records import NOT_SAMPLED
+from areal_bus.records import NOT_SAMPLED, Answer
+
+# A rank with nothing to do must still take part in each pass. With no advantage, this adds no gradient.
+_FILLER = [[Sample(0, np.zeros(1, np.int32), Answer.of([0], [0.0], [0], 0.0), 0.0)]]
 
 
 class Tokens:
     """A micro-batch as tensors. N counts the tokens that the model sampled."""
 
     def __init__(self, micro_batch: MicroBatch, device: torch.device) -> None:
+        self.is_filler = not micro_batch
+        micro_batch = micro_batch or _FILLER
         trees = [
             Tree(unit[0].prompt_ids, [sample.answer.ids[:-1] for sample in unit]) for unit in micro_batch
         ]

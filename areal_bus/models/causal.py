@@ -1,7 +1,7 @@
 """A causal transformers model, split into its body and its output head."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import structlog
 import torch
@@ -25,7 +25,8 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
 
-def load_pretrained(folder: Path, dtype: torch.dtype) -> Any:
+def load_pretrained(folder: Path, dtype: torch.dtype | Literal["auto"]) -> Any:
+    """In the precision that they were saved in (auto), weights are mapped from their files, not copied."""
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

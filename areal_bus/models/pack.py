@@ -1,6 +1,7 @@
 """Many sequences in one row of tokens, with no padding and each shared prefix only once."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from areal_bus.models.attention import causal_attention
+from areal_bus.models.flash import Segments, fits_flash_attention, flash_attention
 
 Ids = Sequence[int] | NDArray[np.int32]
 
@@ -47,6 +49,10 @@ class Pack:
             for parts in (ids, positions, visible)
         )
 
+    @cached_property
+    def _segments(self) -> Segments:
+        return Segments.of(self._query_lengths, self._key_lengths, self.ids_T.device)
+
     def attend(
         self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
@@ -54,6 +60,8 @@ class Pack:
             key_TKD.index_select(0, self._visible_S),
             value_TKD.index_select(0, self._visible_S),
         )
+        if fits_flash_attention(query_THD, value_TKD):
+            return flash_attention(query_THD, key_SKD, value_SKD, self._segments, scale, window)
         segments = zip(
             query_THD.split(self._query_lengths),
             key_SKD.split(self._key_lengths),

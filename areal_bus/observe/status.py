@@ -57,9 +57,9 @@ def stored_status(folder: RunFolder) -> Status:
     return status.model_copy(update={"state": "crashed", "waiting_for": None, "workers": []})
 
 
-async def stop_run(target: Target) -> Status:
+async def stop_run(target: Target, error: str | None) -> Status:
     """Returns once the run has ended."""
-    status = await target.ask(Stop())
+    status = await target.ask(Stop(error=error))
     while target.folder.has_controller() if target.folder else status.state not in ENDED:
         await asyncio.sleep(0.1)
         if not target.folder:
@@ -75,6 +75,7 @@ def status_lines(status: Status) -> Iterator[str]:
         yield f"waiting for {status.waiting_for}"
     if status.workers:
         yield f"groups: {status.running_groups} running, {status.ready_groups} ready"
+        yield f"trainer ranks: {status.ranks_joined} of {status.ranks} have joined"
         rows = [["ROLE", "HOST", "PID", "DEVICE", "VERSION", "LOAD", "HEARD"]]
         for each in status.workers:
             version = "loading" if not each.ready else "-" if each.version is None else each.version

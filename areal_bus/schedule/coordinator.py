@@ -19,6 +19,8 @@ from areal_bus.schedule.fleet import Fleet, Worker
 from areal_bus.schedule.journal import Journal
 from areal_bus.schedule.ledger import History, Ledger
 from areal_bus.schedule.order import DataOrder
+from areal_bus.schedule.swarm import Swarm
+from areal_bus.schedule.training import Training
 from areal_bus.schedule.versions import Versions
 from areal_bus.store.folder import RunFolder
 
@@ -47,6 +49,7 @@ class Coordinator:
         self.inputs = inputs
         self.config = config = inputs.config
         self.ledger, self.journal, self.post, self.clock = ledger, journal, post, clock
+        self.folder = RunFolder(config.output)
         self.state: State = "running"
         self.error: str | None = None
         self.order = DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
@@ -59,8 +62,8 @@ class Coordinator:
         self.versions = Versions(config, self.evaluations, history)
         self._drops = DropStreak(config.buffer.max_consecutive_drops)
         self._started_at = clock() - history.elapsed_s
-        self._trainer_asks: tuple[str, events.NextBatch] | None = None
-        self._trainer_done: events.TrainerDone | None = None
+        self.training = Training(self, history.incarnation)
+        self._swarm = Swarm(self.fleet)
         misfits = self.buffer.restore(history.ready, history.lost)
         journal.write(
             partial(ledger.expire, [*history.lost, *misfits]),
@@ -72,13 +75,13 @@ class Coordinator:
     def ended(self) -> bool:
         return self.state not in ("running", "stopping")
 
-    def join(self, name: str, join: events.Join) -> str | None:
-        """The reason to refuse the worker, if there is one."""
-        if join.role == "trainer":
-            for other in [each.name for each in self.fleet.of("trainer") if each.name != name]:
-                if join.rejoining:
-                    return "another trainer has taken this one's place"
-                self._remove(other, "replaced by a new trainer")
+    @property
+    def elapsed_s(self) -> float:
+        return self.clock() - self._started_at
+
+    def join(self, name: str, join: events.Join) -> events.Refused | None:
+        if join.incarnation and (refusal := self.training.team.readmit(name, join.incarnation)):
+            return refusal
         announced = self.versions.announcement().version
         self.fleet.join(Worker(name, join.role, join.host, join.pid, join.device, announced))
         log.info("worker joined", worker=name, device=join.device)
@@ -88,7 +91,8 @@ class Coordinator:
         for name in [
             each.name for each in self.fleet.workers.values() if (each.host, each.pid) == (host, pid)
         ]:
-            self._remove(name, "its process ended")
+            if name in self.fleet.workers:
+                self.remove(name, "its process ended")
         self._advance()
 
     def stop(self, error: str | None = None) -> None:
@@ -100,7 +104,8 @@ class Coordinator:
     def tick(self) -> None:
         """Called once a heartbeat."""
         for name in self.fleet.silent():
-            self._remove(name, f"silent for {self.config.bus.lease_s:g} s")
+            if name not in self.training.team.members:  # a rank keeps its place until another wants it
+                self.remove(name, f"silent for {self.config.bus.lease_s:g} s")
         self._take_back(self.fleet.expire())
         self._announce()
         self._advance()
@@ -115,8 +120,13 @@ class Coordinator:
             case events.Heartbeat():
                 if unwanted := self.fleet.hear(sender, event):
                     self.post.send(sender, events.Revoke(leases=unwanted))
+                self._swarm.hear(worker)
+            case events.FindWeights() if worker.role == "generator":
+                self._swarm.ask(sender, event)
+            case events.VersionLoaded():
+                return  # for the tap
             case events.Goodbye():
-                self._remove(sender, event.error or "left")
+                self.remove(sender, event.error or "left")
             case events.Grade() if worker.role == "generator":
                 self.dispatcher.queue_grading(Grading(sender, event))
             case events.Score():
@@ -125,7 +135,7 @@ class Coordinator:
             case events.GroupDone():
                 self._on_group(sender, event)
             case events.Request() if worker.role == "trainer":
-                self._on_trainer(sender, event)
+                self.training.handle(sender, event)
             case _:
                 raise BadEvent(f"a {worker.role} may not send {type(event).__name__}")
         self._advance()
@@ -149,61 +159,30 @@ class Coordinator:
                     log.info("evaluated", **result)
                     self.journal.write(partial(self.ledger.finish_evaluation, result))
                     self._announce()
-        self._reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
+        self.reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
 
-    def _on_trainer(self, sender: str, request: events.Request) -> None:
-        match request:
-            case events.NextBatch():
-                self._trainer_asks = sender, request
-                return
-            case events.StepDone():
-                elapsed_s, step = self.clock() - self._started_at, request.step
-                self.journal.write(
-                    partial(self.ledger.commit_version, step, request.checksum, elapsed_s, request.metrics),
-                    partial(self.ledger.open_evaluations, self.versions.evaluations_due(step)),
-                    then=partial(self._on_commit, request),
-                )
-            case events.CheckpointSaved():
-                self.versions.checkpoint = max(self.versions.checkpoint, request.step)
-                self.journal.write(partial(self.ledger.record_checkpoint, request.step))
-                self._prune()
-            case events.TrainerDone():
-                self._trainer_done = request
-            case _:
-                raise BadEvent(f"a trainer may not send {type(request).__name__}")
-        self._reply(sender, events.Ack(key=request.key))
-
-    def _on_commit(self, done: events.StepDone) -> None:
-        log.info("version committed", version=done.step)
-        self.versions.commit(done.step, done.checksum)
+    def commit(self, version: int, checksum: str) -> None:
+        log.info("version committed", version=version)
+        self.versions.commit(version, checksum)
         self._announce()
-        self._prune()
+        self.prune()
         self._advance()
 
     def _advance(self) -> None:
         """Do all that the last event made possible."""
         if self.ended:
             return
-        if self._trainer_asks and (order := self._order_for_trainer(self._trainer_asks[1])):
-            self._reply(self._trainer_asks[0], order)
-            self._trainer_asks = None
+        self.training.advance()
+        for name, match in self._swarm.matches(self.versions.announcement()):
+            self.post.send(name, match)
         if self.state == "running":
             for worker, work in self.dispatcher.assignments():
                 self._assign(worker, work)
-        done = self._trainer_done
+        done = self.training.done
         if done and done.final and self.evaluations.version is None and not self.error:
             self.state = "finished"
-        elif self.state == "stopping" and (done or not any(each.ready for each in self.fleet.of("trainer"))):
+        elif self.state == "stopping" and (done or not self.training.can_checkpoint):
             self.state = "failed" if self.error else "stopped"
-
-    def _order_for_trainer(self, asks: events.NextBatch) -> events.Reply | None:
-        if asks.step > self.config.train.steps or self.state == "stopping":
-            return events.Finish(key=asks.key, final=asks.step > self.config.train.steps)
-        if asks.step > self.buffer.released:
-            if not (release := self.dispatcher.release()):
-                return None
-            self.journal.write(partial(self.ledger.release, release))
-        return events.BatchReady(key=asks.key, step=asks.step, replay=asks.step <= self.versions.committed)
 
     def _assign(self, worker: str, work: Work) -> None:
         match work:
@@ -218,31 +197,30 @@ class Coordinator:
                 epoch, row = self.order.locate(work.position)
                 task, answers = self.inputs.train_set[row], self.config.rollout.group_size
                 self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
-                self._reply(
+                self.reply(
                     worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=False)
                 )
 
-    def _reply(self, worker: str, event: Event) -> None:
+    def reply(self, worker: str, event: Event) -> None:
         """Send once the ledger has all that came before."""
         self.journal.write(then=partial(self.post.send, worker, event))
 
     def _announce(self) -> None:
         self.journal.write(then=partial(self.post.broadcast, self.versions.announcement()))
 
-    def _remove(self, name: str, reason: str) -> None:
+    def remove(self, name: str, reason: str) -> None:
         log.info("worker gone", worker=name, reason=reason)
         self.post.close_outlet(name)
         self._take_back(self.fleet.leave(name))
-        if self._trainer_asks and self._trainer_asks[0] == name:
-            self._trainer_asks = None
+        self._swarm.leave(name)
+        self.training.leave(name)
 
     def _take_back(self, lost: list[Work]) -> None:
         if slots := self.dispatcher.take_back(lost):
             log.info("leases expired", leases=[slot.lease for slot in slots])
             self.journal.write(partial(self.ledger.expire, slots))
 
-    def _prune(self) -> None:
-        folder = RunFolder(self.config.output)
+    def prune(self) -> None:
         in_use = [worker.oldest_weights for worker in self.fleet.of("generator")]
         for kind, oldest in self.versions.oldest_to_keep(in_use).items():
-            self.journal.write(partial(self.ledger.after_commit, partial(folder.prune, kind, oldest)))
+            self.journal.write(partial(self.ledger.after_commit, partial(self.folder.prune, kind, oldest)))

@@ -33,6 +33,8 @@ class Worker(Generic[Work]):
     heard_at: float = 0.0
     progress: int = 0
     progressed_at: float = 0.0
+    serves_at: str | None = None
+    holds: int | None = None
 
 
 class Fleet(Generic[Work]):
@@ -67,6 +69,7 @@ class Fleet(Generic[Work]):
             worker.progressed_at = now
         worker.heard_at, worker.progress = now, beat.progress
         worker.ready, worker.version, worker.capacity = beat.ready, beat.version, beat.capacity
+        worker.serves_at, worker.holds = beat.serves_at, beat.holds if beat.serves_at else None
         if beat.ready and beat.version is not None:
             worker.oldest_weights = beat.version
         if now - worker.progressed_at <= self._stall_s:

@@ -32,6 +32,8 @@ CREATE TABLE steps (step INTEGER PRIMARY KEY, metrics TEXT, checksum TEXT);
 -- result is null while the evaluation is open.
 CREATE TABLE evaluations (step INTEGER, name TEXT, result TEXT, PRIMARY KEY (step, name));
 CREATE TABLE checkpoints (step INTEGER PRIMARY KEY);
+-- One row per start of the trainer.
+CREATE TABLE incarnations (number INTEGER PRIMARY KEY, ranks INTEGER, checkpoint INTEGER);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -43,6 +45,7 @@ class History:
     released: int
     checksums: dict[int, str]
     checkpoint: int
+    incarnation: int
     elapsed_s: float
     next_position: int
     ready: list[Slot]
@@ -86,6 +89,7 @@ class Ledger:
             released=self._value("SELECT COUNT(*) FROM steps"),
             checksums=dict(query("SELECT step, checksum FROM steps WHERE checksum NOT NULL")),
             checkpoint=self._value("SELECT MAX(step) FROM checkpoints") or 0,
+            incarnation=self._value("SELECT MAX(number) FROM incarnations") or 0,
             elapsed_s=json.loads(last)["elapsed_s"] if last else 0.0,
             next_position=self._value("SELECT MAX(position) + 1 FROM groups") or 0,
             ready=[Slot(*row) for row in query(ready)],
@@ -153,6 +157,9 @@ class Ledger:
 
     def record_checkpoint(self, step: int) -> None:
         self._db.execute("INSERT OR IGNORE INTO checkpoints VALUES (?)", (step,))
+
+    def record_incarnation(self, number: int, ranks: int, checkpoint: int) -> None:
+        self._db.execute("INSERT INTO incarnations VALUES (?, ?, ?)", (number, ranks, checkpoint))
 
     def after_commit(self, action: Callable[[], None]) -> None:
         self._after_commit.append(action)

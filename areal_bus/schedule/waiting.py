@@ -2,14 +2,17 @@
 
 from areal_bus.records import Role
 from areal_bus.schedule.dispatch import Dispatcher
+from areal_bus.schedule.team import Team
 
 _NAMES: dict[Role, str] = {"generator": "a generator", "reward": "a reward worker", "trainer": "the trainer"}
 
 
-def waiting_for(dispatcher: Dispatcher, version: int) -> str:
+def waiting_for(dispatcher: Dispatcher, team: Team, version: int) -> str:
     fleet, buffer, evaluations = dispatcher.fleet, dispatcher.buffer, dispatcher.evaluations
     if absent := [name for role, name in _NAMES.items() if not fleet.of(role)]:
         return f"{' and '.join(absent)} to join"
+    if team.joined < team.ranks:
+        return f"trainer ranks: {team.joined} of {team.ranks} have joined"
     if loading := [name for role, name in _NAMES.items() if not any(each.ready for each in fleet.of(role))]:
         return f"{' and '.join(loading)} to load"
     if buffer.released > version:

@@ -63,11 +63,16 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield partial
         for written in (*partial.iterdir(), partial):
             _sync(written)
-        remove(path)
-        partial.rename(path)
-        _sync(path.parent)
+        move_into_place(partial, path)
     finally:
         remove(partial)
+
+
+def move_into_place(whole: Path, path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    remove(path)
+    whole.rename(path)
+    _sync(path.parent)
 
 
 def remove(path: Path) -> None:

@@ -5,15 +5,15 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import BaseModel
 
 from areal_bus.errors import UserError
-from areal_bus.store.files import remove, write_atomically
+from areal_bus.store.files import move_into_place, remove, write_atomically
 
 FORMAT = 1
-Kind = Literal["weights", "checkpoints", "rollouts"]
+Kind = Literal["weights", "checkpoints", "rollouts", "staging"]
 
 
 class RunInfo(BaseModel):
@@ -38,6 +38,8 @@ class RunFolder:
         self.status = self.path / "status.json"
         self.final = self.path / "final"
         self.logs = self.path / "logs"
+        self.launch = self.path / "launch"
+        self.address = self.path / "address"  # for shell scripts
         self._info = self.path / "run.json"
         self._lock = self.path / "controller.lock"
 
@@ -57,6 +59,15 @@ class RunFolder:
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step}.msgpack"
+
+    def staged(self, incarnation: int, target: Path) -> Path:
+        """Where a trainer writes `target`. The controller moves it, so a replaced trainer harms nothing."""
+        return self.path / "staging" / str(incarnation) / "-".join(target.relative_to(self.path).parts)
+
+    def promote(self, incarnation: int, target: Path) -> None:
+        """Does nothing the second time."""
+        if (staged := self.staged(incarnation, target)).exists():
+            move_into_place(staged, target)
 
     def numbered(self, kind: Kind) -> dict[int, Path]:
         found = {int(path.stem): path for path in (self.path / kind).glob("*") if path.stem.isdigit()}
@@ -85,7 +96,7 @@ class RunFolder:
     def require_room_for_a_run(self) -> None:
         """A run prunes and replaces things by name, so it must not start among someone else's."""
         ours = (self.final, self.metrics, self.evals, self.ledger, self.config, self.status)
-        for path in (*ours, *(self.path / kind for kind in ("weights", "checkpoints", "rollouts"))):
+        for path in (*ours, *(self.path / kind for kind in get_args(Kind))):
             if path.exists():
                 raise UserError(f"{self.path} holds {path.name} but no run. Set output to a new folder.")
 

@@ -1,1 +1,1 @@
-"""Publishing and verifying versions."""
+"""Publishing, passing on and verifying versions."""

@@ -11,6 +11,10 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 
 
+class BadWeights(RunFailed):
+    """This copy of a version is missing, incomplete or not what the controller announced."""
+
+
 def seal(folder: Path, version: int) -> str:
     files = {
         path.name: {"bytes": path.stat().st_size, "xxh3_128": digest(path)}
@@ -22,16 +26,26 @@ def seal(folder: Path, version: int) -> str:
     return digest(folder / MANIFEST)
 
 
+def file_sizes(folder: Path, checksum: str | None) -> dict[str, int]:
+    return {name: int(entry["bytes"]) for name, entry in _entries(folder, checksum).items()}
+
+
 def verify(folder: Path, checksum: str | None) -> None:
+    for name, entry in _entries(folder, checksum).items():
+        if _digest(folder / name) != entry["xxh3_128"]:
+            raise BadWeights(f"{folder / name} is damaged: it does not match its checksum.")
+
+
+def _entries(folder: Path, checksum: str | None) -> dict[str, dict[str, str | int]]:
+    if _digest(folder / MANIFEST) != checksum:
+        raise BadWeights(f"{folder} is not the version that the controller announced.")
+    manifest = json.loads((folder / MANIFEST).read_text())
+    require_format(manifest["format"], FORMAT, folder)
+    return dict(manifest["files"])
+
+
+def _digest(path: Path) -> str:
     try:
-        if digest(folder / MANIFEST) != checksum:
-            raise RunFailed(f"{folder} is not the version that the controller announced.")
-        manifest = json.loads((folder / MANIFEST).read_text())
-        require_format(manifest["format"], FORMAT, folder)
-        for name, entry in manifest["files"].items():
-            if digest(folder / name) != entry["xxh3_128"]:
-                raise RunFailed(f"{folder / name} is damaged: it does not match its checksum.")
-    except FileNotFoundError as error:
-        raise RunFailed(
-            f"{error.filename} is missing. Generators must be able to read the run folder."
-        ) from None
+        return digest(path)
+    except FileNotFoundError:
+        raise BadWeights(f"{path} is missing.") from None

@@ -2,26 +2,30 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
 from areal_bus.store.files import atomic_folder
 from areal_bus.weights.manifest import seal
-from areal_bus.weights.tensors import save_model
+from areal_bus.weights.tensors import Snapshot
 
 
-def publish(pretrained: Any, dtype: torch.dtype, target: Path, version: int) -> str:
-    """Returns the version's checksum."""
+def publish(model: Snapshot, target: Path, version: int) -> str | None:
+    """Returns the version's checksum, on the rank that writes."""
+    if not model.writes:
+        model.assist()
+        return None
     with atomic_folder(target) as folder:
-        save_model(pretrained, folder, dtype)
+        model.save(folder)
         return seal(folder, version)
 
 
-def write_final(pretrained: Any, dtype: torch.dtype, target: Path, original: Path) -> None:
+def write_final(model: Snapshot, target: Path, original: Path) -> None:
+    if not model.writes:
+        model.assist()
+        return
     with atomic_folder(target) as folder:
-        save_model(pretrained, folder, dtype)
+        model.save(folder)
         AutoTokenizer.from_pretrained(original).save_pretrained(folder)
         if (generation := original / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)

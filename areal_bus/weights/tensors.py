@@ -21,29 +21,61 @@ from areal_bus.models.source import weight_files
 SHARD_BYTES = 1 << 30
 
 
-def save_model(pretrained: Any, folder: Path, dtype: torch.dtype) -> None:
-    """Writes shard by shard, so that no second copy of the whole model is made."""
-    shards = list(_shards(_distinct_tensors(pretrained), dtype))
-    weight_map: dict[str, str] = {}
-    total_bytes = 0
-    for number, shard in enumerate(shards, 1):
-        name = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        )
-        tensors = {key: _for_saving(tensor, dtype) for key, tensor in shard.items()}
+class Snapshot:
+    """A model on its way to disk, a shard at a time, so that no rank ever has a copy of it all.
+
+    Gathering a shard takes every rank. The one that `writes` calls `save`, and the others `assist`.
+    """
+
+    def __init__(self, pretrained: Any, dtype: torch.dtype, ranks: int, writes: bool) -> None:
+        self.writes = writes
+        self._pretrained, self._dtype = pretrained, dtype
+        tensors = _distinct_tensors(pretrained)
+        limit = SHARD_BYTES // dtype.itemsize
+        if ranks > 1:
+            limit = min(limit, sum(each.numel() for each in tensors.values()) // (2 * ranks))
+        self._shards = list(_shards(tensors, limit))
+
+    def assist(self) -> None:
+        for shard in self._shards:
+            for tensor in shard.values():
+                self._gathered(tensor)
+
+    def save(self, folder: Path) -> None:
+        count = len(self._shards)
+        weight_map: dict[str, str] = {}
+        total_bytes = 0
+        for number, shard in enumerate(self._shards, 1):
+            name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+            sizes = self._save_shard(shard, folder / name)
+            weight_map |= dict.fromkeys(sizes, name)
+            total_bytes += sum(sizes.values())
+        if count > 1:
+            index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        config = copy.deepcopy(self._pretrained.config)
+        config.dtype, config.architectures = self._dtype, [type(self._pretrained).__name__]
+        config.save_pretrained(folder)
+
+    def _save_shard(self, shard: dict[str, Tensor], path: Path) -> dict[str, int]:
+        tensors = {key: self._gathered(tensor).cpu() for key, tensor in shard.items()}
         # Some architectures are stored under other names and shapes than they have in memory.
         tensors = {
-            key: each.contiguous() for key, each in revert_weight_conversion(pretrained, tensors).items()
+            key: each.contiguous()
+            for key, each in revert_weight_conversion(self._pretrained, tensors).items()
         }
-        save_file(tensors, folder / name, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, name)
-        total_bytes += sum(tensor.nbytes for tensor in tensors.values())
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    config = copy.deepcopy(pretrained.config)
-    config.dtype, config.architectures = dtype, [type(pretrained).__name__]
-    config.save_pretrained(folder)
+        save_file(tensors, path, metadata={"format": "pt"})
+        return {key: tensor.nbytes for key, tensor in tensors.items()}
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        return whole(
+            tensor.detach().to(self._dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype)
+        )
+
+
+def whole(tensor: Tensor) -> Tensor:
+    # By name, because importing DTensor would cost every generator a second.
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 @torch.no_grad()
@@ -76,15 +108,11 @@ def _distinct_tensors(pretrained: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in state.items() if name not in aliases}
 
 
-def _for_saving(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.detach().to(dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype).cpu()
-
-
-def _shards(tensors: dict[str, Tensor], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _shards(tensors: dict[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
     """A layer is never split, because a conversion may join its tensors."""
     shard: dict[str, Tensor] = {}
     for _, names in groupby(tensors, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
-        if sum(tensor.numel() for tensor in shard.values()) * dtype.itemsize >= SHARD_BYTES:
+        if shard and sum(tensor.numel() for tensor in shard.values()) >= limit:
             yield shard
             shard = {}
         shard |= {name: tensors[name] for name in names}

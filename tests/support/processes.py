@@ -43,7 +43,7 @@ def alive(processes):
 
 
 class Command:
-    def __init__(self, arguments, files, environment=None, prepare=None):
+    def __init__(self, arguments, files, environment=None, prepare=None, host=None):
         """`prepare` is a function and its arguments, called in the new process before the command."""
         self._out, self._err = files.with_suffix(".out"), files.with_suffix(".err")
         self._out.touch()
@@ -51,7 +51,7 @@ class Command:
         environment = {**os.environ, **(environment or {})}
         arguments = [str(argument) for argument in arguments]
         self._process = FORKS.Process(
-            target=_run, args=(arguments, self._out, self._err, environment, prepare)
+            target=_run, args=(arguments, self._out, self._err, environment, prepare, host)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -111,8 +111,10 @@ def sabotage(owner, method):
     setattr(target, method, fail_later if inspect.iscoroutinefunction(getattr(target, method)) else fail)
 
 
-def _run(arguments, out, err, environment, prepare):
+def _run(arguments, out, err, environment, prepare, host):
     os.setsid()
+    if host:
+        host.enter()
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(out.parent)

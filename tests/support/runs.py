@@ -1,6 +1,9 @@
 """A run of a tiny model, driven through the command line."""
 
 import json
+import os
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import uvloop
@@ -9,8 +12,8 @@ import yaml
 from areal_bus.bus.events import AskStatus
 from areal_bus.observe.status import Target
 from areal_bus.store.folder import RunFolder
-from tests.support.models import worst_logprob_gap
-from tests.support.processes import until
+from tests.support.models import make_model, worst_logprob_gap
+from tests.support.processes import Command, until
 
 VOWELS = f"{Path(__file__).with_name('rewards.py')}:vowels"
 WORKERS = ("generator", "reward", "trainer")
@@ -97,6 +100,31 @@ class Run:
             for row in self.rollouts()
             if row["response_ids"]
         )
+
+
+@contextmanager
+def commands_in(folder):
+    """A function that starts commands, all of which are killed at the end."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Command(arguments, folder / f"command-{len(started)}", **options))
+        return started[-1]
+
+    try:
+        yield start
+    finally:
+        for each in started:
+            each.kill()
+
+
+@contextmanager
+def scratch_run():
+    """For benchmarks: a run in a temporary folder, with a key of its own."""
+    with tempfile.TemporaryDirectory() as name, commands_in(folder := Path(name)) as command:
+        os.environ.update(XDG_CONFIG_HOME=name, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+        os.environ.pop("AREAL_BUS_KEY_FILE", None)
+        yield Run(command, folder / "run", make_model(folder / "model", tie_word_embeddings=True))
 
 
 def succeed(commands):

@@ -1,0 +1,68 @@
+"""The shell text that both launchers are made of. Everything but `setup`, `wrap` and `ssh` is quoted."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from shlex import join, quote
+
+from areal_bus.bus.keys import key_file
+from areal_bus.config.render import commented
+from areal_bus.config.schema import Config
+from areal_bus.errors import UserError
+from areal_bus.launch.layout import Share, span
+from areal_bus.store.files import write_atomically
+from areal_bus.store.folder import RunFolder
+
+
+class Shell:
+    def __init__(self, config: Config) -> None:
+        self.folder = RunFolder(config.output)
+        self._config = config
+        # Of its own, so that a job that waits in a queue is not changed by a later launch.
+        self.files = self.folder.launch / os.urandom(3).hex()
+
+    def write(self, scripts: dict[str, str]) -> None:
+        self.folder.create()
+        for name, text in {"config.yaml": commented(self._config), **scripts}.items():
+            write_atomically(self.files / name, text)
+
+    def preamble(self) -> list[str]:
+        """Ends the shell if a line of `setup` fails."""
+        cluster = self._config.cluster
+        setup = [cluster.setup] if isinstance(cluster.setup, str) else cluster.setup
+        environment = {
+            name: str(value).lower() if isinstance(value, bool) else value
+            for name, value in cluster.env.items()
+        }
+        if os.environ.get("AREAL_BUS_KEY_FILE") or os.environ.get("XDG_CONFIG_HOME"):
+            environment.setdefault("AREAL_BUS_KEY_FILE", str(key_file().absolute()))
+        return [
+            f"cd {quote(str(Path.cwd()))} 2>/dev/null",
+            *(f"export {name}={quote(value)}" for name, value in environment.items()),
+            *(["set -e", *setup, "set +eu"] if setup else []),
+        ]
+
+    def command(self, *arguments: str) -> str:
+        cluster = self._config.cluster
+        wrap = cluster.wrap if isinstance(cluster.wrap, str) else join(cluster.wrap)
+        ours = join([cluster.python or sys.executable, "-P", "-m", "areal_bus", *arguments])
+        return f"{wrap.strip()} {ours}".lstrip()
+
+    def controller(self, everywhere: bool, *options: str) -> str:
+        bind = "tcp://*:*" if everywhere else "tcp://127.0.0.1:*"
+        config = str(self.files / "config.yaml")
+        return self.command("run", "--role", "controller", "--config", config, "--bind", bind, *options)
+
+    def worker(self, share: Share, *options: str) -> str:
+        """Finds its controller in `$address`."""
+        devices = ["--gpus", span(share.gpus) if share.gpus else "none"] if share.role != "reward" else []
+        count = ["--workers", str(share.processes)] if share.processes > 1 and not share.gpus else []
+        return (
+            self.command("run", "--role", share.role, *devices, *count, *options) + ' --controller "$address"'
+        )
+
+
+def require_program(name: str, advice: str) -> None:
+    if not shutil.which(name):
+        raise UserError(f"{name} is not installed here. {advice}")

@@ -1,0 +1,132 @@
+"""`areal-bus launch slurm`: one job, with the controller in its batch step and a step for each role."""
+
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from shlex import quote
+
+from areal_bus.errors import UserError
+from areal_bus.launch.layout import Layout, Share
+from areal_bus.launch.shell import Shell, require_program
+
+_SCRIPT = "job.sbatch"
+# A default of ours gives way to any option that asks for the same thing.
+_RIVALS = {"exclusive": ("cpus-per", "oversubscribe"), "mem": ("mem-per",), "gres": ("gpus",)}
+
+
+class SlurmJob:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._cluster = layout.config.cluster
+        self._shell = Shell(layout.config)
+
+    def require_tools(self) -> None:
+        require_program("sbatch", "Launch from a login node, or add --dry-run to see the script.")
+
+    def start(self, wait: bool) -> int:
+        self._shell.write({_SCRIPT: self.preview()})
+        script = self._shell.files / _SCRIPT
+        command = ["sbatch", "--parsable", *(["--wait"] if wait else []), str(script)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sbatch:
+            assert sbatch.stdout
+            job = sbatch.stdout.readline().strip().partition(";")[0]
+            if not job:
+                raise UserError(f"sbatch refused {script}, for the reason above. Check the cluster section.")
+            print(job, flush=True)
+            print(f"Submitted job {job}. Its logs will be in {self._shell.folder.logs}", file=sys.stderr)
+        return sbatch.returncode
+
+    def preview(self) -> str:
+        shell, address = self._shell, quote(str(self._shell.folder.address))
+        lines = [
+            "#!/bin/bash",
+            *self._directives(),
+            "",
+            *shell.preamble(),
+            "",
+            f"rm -f {address}",
+            shell.controller(True) + " &",
+            "controller=$!",
+            f"until [[ -s {address} ]]; do",
+            "  kill -0 $controller 2>/dev/null || { wait $controller; exit; }",
+            "  sleep 0.2",
+            "done",
+            f"address=$(<{address})",
+            f'stop() {{ {shell.command("stop")} "$address" "$@"; }}',
+            "",
+            *self._steps(),
+            "",
+            "wait $controller",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _directives(self) -> Iterator[str]:
+        cluster, folder = self._cluster, self._shell.folder
+        given = {name.lstrip("-").replace("_", "-"): value for name, value in cluster.sbatch.items()}
+        if "nodes" in given:
+            raise UserError("cluster.sbatch.nodes: set cluster.nodes instead.")
+        ours: dict[str, str | bool | None] = {
+            "job-name": f"areal-bus-{folder.path.name}",
+            "nodes": str(cluster.node_count),
+            "ntasks-per-node": "1",
+            "gres": f"gpu:{cluster.gpus_per_node}" if cluster.gpus_per_node else None,
+            "exclusive": True,
+            "mem": "0",
+            "output": f"{str(folder.logs).replace('%', '%%')}/slurm-%j.log",
+            "open-mode": "append",
+        }
+        for name, rivals in _RIVALS.items():
+            if any(option.startswith(rivals) for option in given):
+                del ours[name]
+        for name, value in (ours | given).items():
+            flag = f"-{name}" if len(name) == 1 else f"--{name}"
+            if value is True:
+                yield f"#SBATCH {flag}"
+            elif isinstance(value, str):
+                if "\n" in value:
+                    raise UserError(f"sbatch option {name} cannot hold a line break.")
+                escaped = quote(value.replace("\\", "\\\\"))
+                yield f"#SBATCH {flag}{' ' if len(name) == 1 else '='}{escaped}"
+
+    def _steps(self) -> Iterator[str]:
+        yield 'mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")'
+        # Nodes may differ, so every step is sized for the smallest.
+        yield "cpus=$(tr , '\\n' <<<\"$SLURM_JOB_CPUS_PER_NODE\" | cut -d'(' -f1 | sort -n | head -1)"
+        yield "unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU"
+        yield "unset SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK"
+        yield from self._require_cpus()
+        shares_one_gpu = self._cluster.node_count * self._cluster.gpus_per_node == 1
+        for alike in self._layout.alike():
+            share, count = alike[0], len(alike)
+            options = [
+                f"--job-name={share.role} --nodes={count} --ntasks={count}",
+                f'--nodelist="$(IFS=,; echo "${{nodes[*]:{share.node}:{count}}}")"',
+                # Without --exact and its own --gres, a step would wait for the others to end.
+                f"--exact --mem=0 --cpus-per-task={self._cpus(alike)} --kill-on-bad-exit=1",
+                f"--gres=gpu:{len(share.gpus)}" if share.gpus else "--gres=none",
+                *(["--overlap"] if share.gpus and shares_one_gpu else []),
+                "--open-mode=append --output="
+                + quote(f"{str(self._shell.folder.logs).replace('%', '%%')}/{share.role}-%N.log"),
+            ]
+            # SLURM numbers a step's own GPUs from 0.
+            worker = self._shell.worker(share._replace(gpus=range(len(share.gpus))))
+            failure = f'stop --error "a {share.role} step exited with status $?. See its log."'
+            yield f"{{ srun {' '.join(options)} \\\n    {worker} ||\n  {failure}; }} &"
+
+    def _require_cpus(self) -> Iterator[str]:
+        needed = max(sum(self._load(node)) for node in range(self._cluster.node_count))
+        reason = f"the roles need {needed} CPUs on a node, and the job has $cpus. Lower cluster.reward_cpus."
+        yield f'((cpus >= {needed})) || {{ stop --error "{reason}"; exit 2; }}'
+
+    def _cpus(self, alike: list[Share]) -> str:
+        """Reward workers get a fixed number, and the other processes share the rest evenly."""
+        if alike[0].role == "reward":
+            return str(alike[0].processes * self._cluster.reward_cpus)
+        grading, computing = map(max, zip(*(self._load(share.node) for share in alike), strict=True))
+        return f"$(((cpus - {grading}) * {alike[0].processes} / {computing}))"
+
+    def _load(self, node: int) -> tuple[int, int]:
+        """The node's CPUs for grading, and its other processes."""
+        counts = Counter({each.role: each.processes for each in self._layout.shares if each.node == node})
+        return counts["reward"] * self._cluster.reward_cpus, counts["generator"] + counts["trainer"]

@@ -1,0 +1,155 @@
+"""`areal-bus launch tmux`: a window for each role and one for the tap, here or over ssh."""
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from shlex import quote
+
+from areal_bus.errors import RunFailed, UserError
+from areal_bus.launch.layout import Layout
+from areal_bus.launch.shell import Shell, require_program
+
+_FAREWELL_S = 3  # for workers to exit by themselves before their windows close
+
+
+class TmuxSession:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._cluster = cluster = layout.config.cluster
+        self._shell = Shell(layout.config)
+        self._exit_file = self._shell.files / "exit-status"
+        if cluster.node_count > max(len(cluster.hosts), 1):
+            raise UserError(f"cluster.nodes is {cluster.node_count}, so list as many in cluster.hosts.")
+
+    def require_tools(self) -> None:
+        require_program("tmux", "Install it, or use `areal-bus train`.")
+
+    def preview(self) -> str:
+        return "\n".join(f"# window {name}\n{script}" for name, script in self._windows().items())
+
+    def start(self, wait: bool) -> int:
+        windows, shell = self._windows(), self._shell
+        shell.write({f"{name}.sh": script for name, script in windows.items()})
+        shell.folder.address.unlink(missing_ok=True)
+        name = re.sub(r"[^\w-]", "_", f"areal-bus-{shell.folder.path.name}")
+        if _has_session(f"={name}"):
+            name += f"-{shell.files.name}"
+        session = _tmux("new-session", "-dP", "-F", "#{session_id}", "-s", name, "-n", "controller", "cat")
+        # A running server would hand out its own environment. Ours goes by pipe, since it may hold secrets.
+        ours = {key: value for key, value in os.environ.items() if re.fullmatch(r"(?!TMUX|TERM$)\w+", key)}
+        settings = [
+            f"set-environment -t '{session}' {key} {quote(value)}"
+            for key, value in ours.items()
+            if value.isprintable()
+        ]
+        _tmux("source-file", "-", text="\n".join(settings) + "\n")
+        for window in reversed(windows):
+            script = ["bash", str(shell.files / f"{window}.sh")]
+            if window == "controller":  # last, so that an early exit finds every window there
+                _tmux("respawn-window", "-k", "-t", f"{session}:controller", *script)
+            else:
+                _tmux("new-window", "-da", "-t", f"{session}:controller", "-n", window, *script)
+        print(name, flush=True)
+        print(f"Started. Watch with: tmux attach -t {name}", file=sys.stderr)
+        return self._wait(session) if wait else 0
+
+    def _wait(self, session: str) -> int:
+        while _has_session(session) and not self._exit_file.exists():
+            time.sleep(0.5)
+        if not self._exit_file.exists():
+            raise RunFailed("the tmux session was closed before the run ended.")
+        if status := int(self._exit_file.read_text()):
+            print(f"The run failed. See its windows, or {self._shell.folder.logs}", file=sys.stderr)
+        return status
+
+    def _windows(self) -> dict[str, str]:
+        shell, exit_file = self._shell, quote(str(self._exit_file))
+        controller = shell.controller(bool(self._cluster.hosts), *self._cpu_options(0))
+        windows = {
+            "controller": [
+                self._logged("controller", self._on(0, controller)),
+                f"status=$?; echo $status >{exit_file}.new; mv {exit_file}.new {exit_file}",
+                f'((status)) || {{ sleep {_FAREWELL_S}; tmux kill-session -t "$TMUX_PANE"; }}',
+                "exit $status",
+            ]
+        }
+        for share in self._layout.shares:
+            name = f"{share.role}-{share.node}" if self._cluster.node_count > 1 else share.role
+            worker = shell.worker(share, *self._cpu_options(share.node))
+            if not share.gpus and share.role != "reward":
+                worker = f"{self._thread_limit(share.node)}; {worker}"
+            stop = shell.command("stop", "--error", f"the {name} window failed. See its log.") + ' "$address"'
+            windows[name] = [
+                *self._await_the_controller(),
+                self._logged(name, self._on(share.node, worker)) + " && exit",
+                f"[[ -e {exit_file} ]] || {self._on(0, stop)}",
+                "exit 1",
+            ]
+        windows["tap"] = [*self._await_the_controller(), self._on(0, shell.command("tap") + ' "$address"')]
+        head = ["#!/bin/bash", "set -o pipefail", 'tmux set-option -w -t "$TMUX_PANE" remain-on-exit on']
+        return {name: "\n".join([*head, *lines]) + "\n" for name, lines in windows.items()}
+
+    def _await_the_controller(self) -> list[str]:
+        file = quote(str(self._shell.folder.address))
+        return [
+            f"until [[ -s {file} ]]; do [[ -e {quote(str(self._exit_file))} ]] && exit; sleep 0.2; done",
+            f"address=$(<{file})",
+            *([f"address=tcp://{quote(host)}:${{address##*:}}"] if (host := self._first_host()) else []),
+        ]
+
+    def _first_host(self) -> str | None:
+        """Its name or number behind any ssh alias, unless only ssh can make sense of that."""
+        if not self._cluster.hosts:
+            return None
+        try:
+            ssh = [os.path.expanduser(os.path.expandvars(part)) for part in shlex.split(self._cluster.ssh)]  # noqa: PTH111
+            settings = subprocess.run(
+                [*ssh, "-G", self._cluster.hosts[0]], capture_output=True, text=True, timeout=10
+            ).stdout
+        except (OSError, ValueError, subprocess.TimeoutExpired):
+            return None
+        host = re.search(r"^hostname ([\w.-]+)$", settings, re.MULTILINE)
+        return host[1] if host and (host[1] not in ("localhost", "127.0.0.1", socket.gethostname())) else None
+
+    def _on(self, node: int, command: str) -> str:
+        """A command line that runs `command` on that node, after `setup` and with `$address` set."""
+        script = "\n".join(["address=$1", *self._shell.preamble(), command])
+        local = f"bash -c {quote(script)} areal-bus"
+        if not self._cluster.hosts:
+            return f'{local} "$address"'
+        # With a terminal, the remote processes end when the window closes.
+        return f'{self._cluster.ssh} -tt {quote(self._cluster.hosts[node])} {quote(local)} "$address"'
+
+    def _logged(self, name: str, command: str) -> str:
+        return f"{command} 2>&1 | tee -ai {quote(str(self._shell.folder.logs / f'{name}.log'))}"
+
+    def _cpu_options(self, node: int) -> list[str]:
+        return ["--reward-cpus", str(cpus)] if (cpus := self._reward_cpus(node)) else []
+
+    def _reward_cpus(self, node: int) -> int:
+        workers = sum(
+            each.processes for each in self._layout.shares if (each.node, each.role) == (node, "reward")
+        )
+        return workers * self._cluster.reward_cpus
+
+    def _thread_limit(self, node: int) -> str:
+        sharing = sum(
+            each.processes for each in self._layout.shares if each.node == node and each.role != "reward"
+        )
+        each = f"($(getconf _NPROCESSORS_ONLN) - {self._reward_cpus(node)}) / {sharing}"
+        return f"n=$(({each})); export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-$((n > 0 ? n : 1))}}"
+
+
+def _has_session(target: str) -> bool:
+    return subprocess.run(["tmux", "has-session", "-t", target], capture_output=True).returncode == 0
+
+
+def _tmux(*arguments: str, text: str = "") -> str:
+    done = subprocess.run(["tmux", *arguments], input=text, capture_output=True, text=True)
+    if done.returncode:
+        raise RunFailed(f"tmux {arguments[0]} failed: {done.stderr.strip()}")
+    return done.stdout.strip()

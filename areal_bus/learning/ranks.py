@@ -1,0 +1,77 @@
+"""The trainer's processes, and the little that they say to each other outside FSDP."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from areal_bus.bus.events import Formation
+from areal_bus.bus.interfaces import interface_towards
+from areal_bus.errors import StartOver
+
+_PATIENCE = timedelta(days=30)  # waiting for a batch may take any time, and a dead rank closes its sockets
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    count: int = 1
+    _control: dist.ProcessGroup | None = None
+
+    @classmethod
+    def meet(cls, place: Formation, listener: socket.socket, on_gpu: bool) -> Self:
+        """`listener` is the socket that this rank named in its `Muster`."""
+        if place.ranks == 1:
+            return cls()
+        # Otherwise gloo goes by the host name, which often stands for loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_towards(place.leader_host))
+        leads = place.rank == 0
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            place.leader_host,
+            place.leader_port,
+            place.ranks,
+            is_master=leads,
+            timeout=timedelta(minutes=30),
+            master_listen_fd=listener.detach() if leads else None,
+        )
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=store,
+            rank=place.rank,
+            world_size=place.ranks,
+            timeout=timedelta(hours=1),
+        )
+        return cls(place.rank, place.ranks, dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self._control:
+            dist.all_reduce(totals, group=self._control)
+        return totals.tolist()
+
+    def follow(self, values: Sequence[int]) -> list[int]:
+        """Rank 0's values, on every rank."""
+        return [int(each) for each in self.sum(values if self.leads else [0] * len(values))]
+
+
+ALONE = Ranks()
+
+
+@contextmanager
+def starting_over_if_a_rank_is_lost() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            raise StartOver(f"lost touch with another rank: {str(error).splitlines()[0]}") from error
+        raise

@@ -1,0 +1,98 @@
+"""The trainer's ranks: who is in the team, who waits for a place, and when a new team takes over.
+
+Ranks that have lost one of their number cannot go on, so a team is never repaired. The next one has a
+higher incarnation number, and starts from the last checkpoint.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from areal_bus.bus.events import Formation, Muster, NoPlace, Refused
+from areal_bus.bus.interfaces import is_loopback
+
+
+class _Candidate(NamedTuple):
+    muster: Muster
+    since: float
+
+
+class Team:
+    def __init__(self, ranks: int, incarnation: int, clock: Callable[[], float], patience_s: float) -> None:
+        self.ranks = ranks
+        self.incarnation = incarnation
+        self.members: dict[str, Formation | None] = {}  # None for one that an earlier controller placed
+        self._clock = clock
+        self._patience_s = patience_s
+        self._candidates: dict[str, _Candidate] = {}
+        self._dissolved = False
+
+    @property
+    def joined(self) -> int:
+        return min(len(self.members) + len(self._candidates), self.ranks)
+
+    def readmit(self, name: str, incarnation: int) -> Refused | None:
+        if incarnation == self.incarnation and not self._dissolved:
+            self.members.setdefault(name, None)
+            return None
+        if self.joined == self.ranks:
+            return Refused(reason="another trainer has taken this one's place")
+        return Refused(reason="this trainer's team has lost a rank", start_over=True)
+
+    def muster(self, name: str, muster: Muster) -> Formation | None:
+        """The rank's place, if it was given one already and did not hear."""
+        if name not in self.members:
+            self._candidates.setdefault(name, _Candidate(muster, self._clock()))
+        return self.members.get(name)
+
+    def leave(self, name: str) -> list[str]:
+        """The ranks that cannot go on without it."""
+        self._candidates.pop(name, None)
+        return [each for each in self.dissolve() if each != name] if name in self.members else []
+
+    def must_make_way(self, heard_at: Callable[[str], float]) -> bool:
+        """Whether ranks are waiting to replace a team that is short of one, or a whole new team is."""
+        if not self.members or not self._candidates:
+            return False
+        silent = self._clock() - min(map(heard_at, self.members)) > self._patience_s
+        return silent or len(self.members) < self.ranks or len(self._candidates) >= self.ranks
+
+    def dissolve(self) -> list[str]:
+        former, self.members, self._dissolved = list(self.members), {}, True
+        return former
+
+    def form(self, checkpoint: int) -> dict[str, Formation]:
+        """Each rank's place in the next team, or nothing if there is to be none yet."""
+        if self.members or len(self._candidates) < self.ranks:
+            return {}
+        # Rank 0 must be reachable from other machines, and one machine's ranks belong side by side.
+        chosen = sorted(
+            list(self._candidates.items())[: self.ranks],
+            key=lambda item: (is_loopback(item[1].muster.host), item[1].muster.host),
+        )
+        self.incarnation, self._dissolved = self.incarnation + 1, False
+        leader = chosen[0][1].muster
+        places = {
+            name: Formation(
+                key=self._candidates.pop(name).muster.key,
+                incarnation=self.incarnation,
+                rank=rank,
+                ranks=self.ranks,
+                leader_host=leader.host,
+                leader_port=leader.port,
+                checkpoint=checkpoint,
+            )
+            for rank, (name, _) in enumerate(chosen)
+        }
+        self.members = dict(places)
+        return places
+
+    def turn_away(self, heard_at: Callable[[str], float]) -> Iterator[tuple[str, NoPlace]]:
+        """Those who came to a full team, once every member has shown that it is still alive."""
+        for name, (muster, since) in list(self._candidates.items()):
+            if (
+                len(self.members) == self.ranks
+                and min(map(heard_at, self.members)) > since + self._patience_s
+            ):
+                del self._candidates[name]
+                reason = f"all {self.ranks} of train.ranks have joined already"
+                yield name, NoPlace(key=muster.key, reason=reason)

@@ -1,0 +1,77 @@
+"""Pulling one version from one source."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+from zmq.asyncio import Socket
+
+from areal_bus.background import Lane
+from areal_bus.bus.codec import BadEvent, decode, encode
+from areal_bus.bus.events import Chunk, PolicyVersion, ReadChunk
+from areal_bus.bus.link import Link
+from areal_bus.bus.sockets import Address
+from areal_bus.weights.deltas import apply_difference
+from areal_bus.weights.manifest import MANIFEST, BadWeights, file_sizes, verify
+from areal_bus.weights.server import CHUNK_BYTES, WINDOW, read_chunk
+
+
+class Weights(NamedTuple):
+    policy: PolicyVersion
+    folder: Path
+
+
+class Download:
+    def __init__(self, link: Link, lane: Lane, target: Weights, base: Weights | None) -> None:
+        self.received_bytes = 0
+        self._link, self._lane, self._target, self._base = link, lane, target, base
+
+    async def run(self, source: Address) -> None:
+        """Raises BadWeights if the copy is wrong, and TimeoutError if the source falls silent."""
+        policy, folder = self._target
+        with self._link.sockets.connect(zmq.DEALER, source, 2 * WINDOW) as socket:
+            await self._pull(socket, [(MANIFEST, 0)])
+            sizes = await self._lane(file_sizes, folder, policy.checksum)
+            await self._pull(
+                socket,
+                ((name, offset) for name in sizes for offset in range(0, sizes[name] or 1, CHUNK_BYTES)),
+            )
+        await self._lane(verify, folder, policy.checksum)
+
+    async def _pull(self, socket: Socket, pieces: Iterable[tuple[str, int]]) -> None:
+        link, base = self._link, self._base.policy if self._base else None
+        asked: deque[ReadChunk] = deque()
+        for file, offset in pieces:
+            version = self._target.policy.version
+            asked.append(
+                ReadChunk(key=f"{file}/{offset}", version=version, file=file, offset=offset, base=base)
+            )
+            await socket.send(encode(link.run, link.name, asked[-1]))
+            if len(asked) == WINDOW:
+                await self._receive(socket, asked.popleft())
+        for request in asked:
+            await self._receive(socket, request)
+
+    async def _receive(self, socket: Socket, request: ReadChunk) -> None:
+        async with asyncio.timeout(self._link.config.bus.lease_s):
+            frame = await socket.recv()
+        self.received_bytes += len(frame)
+        await self._lane(self._store, request, frame)
+
+    def _store(self, request: ReadChunk, frame: bytes) -> None:
+        try:
+            chunk = decode(frame, self._link.run).event
+            if not isinstance(chunk, Chunk) or chunk.key != request.key or chunk.data is None:
+                raise BadWeights(f"the source lacks {request.file} of version {request.version}.")
+            data = chunk.data
+            if chunk.base_checksum:
+                if not self._base or chunk.base_checksum != self._base.policy.checksum:
+                    raise BadWeights("the source sent a delta from another version than ours.")
+                data = apply_difference(read_chunk(self._base.folder / request.file, request.offset), data)
+        except (BadEvent, ValueError, FileNotFoundError) as error:
+            raise BadWeights(f"a chunk of {request.file} is unusable: {error}.") from None
+        with (self._target.folder / request.file).open("ab") as file:
+            file.write(data)

@@ -1,0 +1,137 @@
+"""A real SLURM cluster and real ssh servers, on hosts of a `Network`."""
+
+import os
+import shutil
+import stat
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.processes import until
+
+
+def end_with_descendants(pid):
+    with suppress(psutil.NoSuchProcess):
+        for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Daemons:
+    def __init__(self, network):
+        self.network = network
+        self.folder = Path(tempfile.mkdtemp())  # short, because it holds Unix sockets
+        self.folder.chmod(0o755)
+        self.hosts_file = self.folder / "hosts"
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in reversed(self._started):
+            end_with_descendants(process.pid)
+            process.wait()
+        shutil.rmtree(self.folder)
+
+    def start(self, host, *command, **options):
+        with (self.folder / "log").open("a") as log:
+            arguments = [*host.prefix(self.hosts_file), *map(str, command)]
+            self._started.append(subprocess.Popen(arguments, stdout=log, stderr=log, **options))
+
+
+class Slurm(Daemons):
+    """A login host and three nodes. Each node has 8 CPUs and 4 stand-in GPUs, as far as SLURM knows."""
+
+    def __enter__(self):
+        folder = self.folder
+        self.login, *nodes = (self.network.add(name) for name in ("login", "n1", "n2", "n3"))
+        self.network.write_hosts_file(self.hosts_file)
+        for index in range(4):
+            os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
+        (folder / "slurm.conf").write_text(_SLURM_CONF.format(folder=folder))
+        self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
+        del self.environment["CUDA_VISIBLE_DEVICES"]
+        subprocess.run(["mungekey", "-c", "-k", folder / "munge.key"], check=True)
+        files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "log", "seed")]
+        self.start(self.login, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
+        until((folder / "munge").exists)
+        self.start(self.login, "slurmctld", "-D", env=self.environment)
+        for node in nodes:
+            self.start(node, "slurmd", "-D", "-N", node.name, env=self.environment)
+        until(lambda: self.run("sinfo", "-h", "-p", "work", "-o", "%t %D").stdout == "idle 3\n", 60)
+        return self
+
+    def __exit__(self, *_):
+        self.run("scancel", "--user=root")
+        try:
+            until(lambda: not self.run("squeue", "-h").stdout, 60)
+        finally:
+            super().__exit__()
+
+    def run(self, *command, **environment):
+        return subprocess.run(
+            [*self.login.prefix(self.hosts_file), *map(str, command)],
+            env=self.environment | environment,
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+        )
+
+
+class Ssh(Daemons):
+    """Two servers that let in one key of their own. `command` reaches them from the host `desk`."""
+
+    def __enter__(self):
+        folder = self.folder
+        self.desk, *self.servers = (self.network.add(name) for name in ("desk", "s1", "s2"))
+        self.network.write_hosts_file(self.hosts_file)
+        for name in ("host", "user"):
+            subprocess.run(["ssh-keygen", "-qN", "", "-t", "ed25519", "-f", folder / name], check=True)
+        (folder / "known").write_text("* " + (folder / "host.pub").read_text())
+        options = [
+            f"AuthorizedKeysFile={folder}/user.pub",
+            "StrictModes=no",
+            "PidFile=none",
+            "PasswordAuthentication=no",
+        ]
+        # sshd insists on an empty /run/sshd, which this mount namespace alone gets.
+        script = 'mount -t tmpfs none /run; mkdir /run/sshd; exec "$@"'
+        for server in self.servers:
+            sshd = shutil.which("sshd"), "-De", "-f", "/dev/null", "-h", folder / "host"
+            self.start(server, "sh", "-c", script, "sh", *sshd, *(f"-o{each}" for each in options))
+        until(lambda: (folder / "log").read_text().count("listening on 0.0.0.0") == len(self.servers), 30)
+        self.command = (
+            f"ssh -F /dev/null -i {folder}/user -o UserKnownHostsFile={folder}/known -o BatchMode=yes"
+        )
+        return self
+
+
+_SLURM_CONF = """\
+ClusterName=test
+SlurmctldHost=login
+SlurmUser=root
+AuthInfo=socket={folder}/munge,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=100
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+ReturnToService=2
+KillWait=3
+GresTypes=gpu
+NodeName=n[1-3] CPUs=8 RealMemory=8000 Gres=gpu:4
+PartitionName=closed Nodes=ALL Default=YES State=INACTIVE
+PartitionName=work Nodes=ALL MaxTime=INFINITE State=UP
+"""

@@ -1,0 +1,188 @@
+"""The trainer over several ranks."""
+
+import ctypes
+import random
+import threading
+
+import psutil
+import pytest
+import torch
+
+from areal_bus.learning.advantages import Sample, samples_of
+from areal_bus.learning.learner import Learner
+from areal_bus.learning.packing import share_out, unit_tokens
+from areal_bus.learning.ranks import ALONE
+from areal_bus.records import Answer
+from areal_bus.weights.tensors import whole
+from tests.support.batches import equation_5, learner_config, make_batch, plain_samples, trainable_copy
+from tests.support.models import make_model, plain_model
+from tests.support.processes import until
+from tests.support.runs import WORKERS, succeed
+from tests.support.teams import on_ranks
+
+M_MMAP_THRESHOLD = -3
+UNEVEN = [[1.0, 0.0, 0.0, 1.0, 0.3], [0.2, 0.9], [1.0, 1.0, 1.0], [0.0, None, 1.0, 0.5]]
+
+
+def gradients(ranks, model, cases, on_gpu=False):
+    found = []
+    for batch, settings in cases:
+        learner = Learner(learner_config(model, max_grad_norm=1e9, **settings), model, on_gpu, ranks)
+        passes = len(learner.plan(samples_of(batch)))
+        metrics = learner.step(batch)
+        found.append((passes, metrics, [whole(each.grad).cpu() for each in learner.pretrained.parameters()]))
+    return found
+
+
+def train(ranks, model, batches, folder):
+    learner = Learner(learner_config(model, lr=1e-2, eps=1e-3, minibatches=2), model, False, ranks)
+    if (folder / "checkpoint").exists():
+        learner.restore(folder / "checkpoint")
+    for batch in batches:
+        learner.step(batch)
+    learner.save(folder / "saved", 1)
+    learner.publish(folder / "published", 1)
+    return [whole(each.detach()) for each in learner.pretrained.parameters()]
+
+
+def own_memory():
+    """Mapped files do not count: the kernel shares them between ranks, and takes them back at need."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def peak_memory_beyond_the_shards(ranks, model, target):
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # so that a freed tensor stops counting
+    before, peaks, stop = own_memory(), [0], threading.Event()
+
+    def watch():
+        while not stop.wait(0.002):
+            peaks.append(own_memory() - before)
+
+    threading.Thread(target=watch, daemon=True).start()
+    learner = Learner(learner_config(model), model, False, ranks)
+    learner.publish(target, 0)
+    stop.set()
+    return max(peaks), sum(each.to_local().nbytes for each in learner.pretrained.parameters())
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+def test_the_gradient_does_not_depend_on_ranks_or_micro_batches(tmp_path, tied):
+    model = make_model(tmp_path / "model", tie_word_embeddings=tied)
+    batch = make_batch(model, UNEVEN)
+    cases = [
+        (batch, {}),
+        (batch, {"micro_batch_tokens": 45, "activation_checkpointing": True, "logits_chunk_tokens": 7}),
+    ]
+    reference = trainable_copy(model)
+    loss = equation_5(reference, reference, plain_samples(batch))
+    loss.backward()
+    one, (two, other_rank) = gradients(ALONE, model, cases), on_ranks(2, tmp_path, gradients, model, cases)
+    assert two[0][0] == 1 and two[1][0] == other_rank[1][0] >= 2 and one[1][0] >= 3
+    for _, metrics, found in (*one, *two):
+        assert metrics == pytest.approx(one[0][1] | {"loss": loss.item()}, abs=1e-5)
+        torch.testing.assert_close(
+            found, [each.grad for each in reference.parameters()], atol=2e-6, rtol=1e-4
+        )
+
+
+def test_fewer_answers_than_ranks_give_the_same_gradient(tiny_model, tmp_path):
+    cases = [(make_batch(tiny_model, rewards), {}) for rewards in ([[0.0, 1.0]], [[1.0]])]
+    three = on_ranks(3, tmp_path, gradients, tiny_model, cases)[0]
+    for (_, *expected), (_, *found) in zip(gradients(ALONE, tiny_model, cases), three, strict=True):
+        assert found[0] == pytest.approx(expected[0], abs=1e-5)
+        torch.testing.assert_close(found[1], expected[1], atol=2e-6, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 2])
+def test_flash_attention_in_bf16_gives_nearly_the_fp32_gradient(tiny_model, tmp_path, count):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
+    cases = [(make_batch(tiny_model, UNEVEN), {})]
+    found = on_ranks(count, tmp_path, gradients, tiny_model, cases, True, on_gpu=True)[0]
+    ours, plain = (
+        torch.cat([part.flatten() for part in each[0][2]])
+        for each in (found, gradients(ALONE, tiny_model, cases))
+    )
+    assert torch.cosine_similarity(ours, plain, dim=0) > 0.99
+
+
+def test_a_checkpoint_from_two_ranks_resumes_on_one(tiny_model, tmp_path):
+    # The second batch's first minibatch has no signal, so only momentum moves the weights.
+    rewards = [UNEVEN, [[1.0, 1.0], [0.0, 1.0]], UNEVEN]
+    batches = [make_batch(tiny_model, each, seed=seed) for seed, each in enumerate(rewards)]
+    sharded = on_ranks(2, tmp_path, train, tiny_model, batches[:2], tmp_path)[0]
+    assert all(map(torch.equal, sharded, plain_model(tmp_path / "published").parameters()))
+    (tmp_path / "saved").rename(tmp_path / "checkpoint")
+    resumed = train(ALONE, tiny_model, batches[2:], tmp_path)
+    torch.testing.assert_close(
+        resumed, train(ALONE, tiny_model, batches, tmp_path / "straight"), atol=2e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_no_rank_holds_the_whole_fp32_model_to_load_or_publish_it(tmp_path, dtype):
+    model = make_model(
+        tmp_path / "model", dtype=dtype, hidden_size=512, intermediate_size=2048, num_hidden_layers=16
+    )
+    for peak, shard in on_ranks(2, tmp_path, peak_memory_beyond_the_shards, model, tmp_path / "0"):
+        # Its half of the weights, of their gradients and of Adam's two moments, but not another half.
+        assert 4 * shard < peak < 5 * shard
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_get_balanced_tokens_and_equally_many_micro_batches(seed):
+    chance = random.Random(seed)
+    lengths = [min(int(40 * chance.paretovariate(1.2)), 900) for _ in range(256)]
+    samples = [
+        Sample(
+            index // 16,
+            Answer.of([1] * 30, [0] * 30, [0] * 30, 0).ids,
+            Answer.of([1] * n, [0] * n, [0] * n, 0),
+            1.0,
+        )
+        for index, n in enumerate(lengths)
+    ]
+    shares = share_out(samples, budget=1000, ranks=8)
+    loads = [sum(unit_tokens(unit) for micro in share for unit in micro) for share in shares]
+    assert max(loads) < 1.1 * min(loads) and len(set(map(len, shares))) == 1
+    assert sorted(
+        id(each) for share in shares for micro in share for unit in micro for each in unit
+    ) == sorted(map(id, samples))
+
+
+def test_a_bf16_checkpoint_still_learns_at_a_rate_of_1e_6(tmp_path):
+    model = make_model(tmp_path, dtype=torch.bfloat16)
+    learner = Learner(learner_config(model, lr=1e-6).model_copy(update={"dtype": "bfloat16"}), model, False)
+    batch = make_batch(model, UNEVEN)
+    learner.step(batch)
+    states = [tensor for state in learner.optimizer.state.values() for tensor in state.values()]
+    assert {each.dtype for each in (*states, *learner.pretrained.parameters())} == {torch.float32}
+    moved = torch.cat(
+        [
+            (a != b).flatten()
+            for a, b in zip(learner.pretrained.parameters(), plain_model(model).parameters(), strict=True)
+        ]
+    )
+    assert moved.float().mean() > 0.9
+    trained = trainable_copy(model)
+    trained.load_state_dict(learner.pretrained.state_dict())
+    before, after = (
+        equation_5(each, plain_model(model), plain_samples(batch)) for each in (plain_model(model), trained)
+    )
+    assert after < before - 1e-4
+
+
+def test_ranks_meet_through_the_controller_and_a_run_of_two_resumes_on_one(run, command):
+    roles = run.start("train.ranks=2", "train.steps=500")
+    until(lambda: "1 of 2 have joined" in run.status().waiting_for)
+    assert "trainer ranks: 1 of 2" in command("status", run.folder.path).succeed()
+    roles["second"] = run.worker("trainer")
+    run.wait_for_step(2)
+    assert "all 2 of train.ranks have joined" in run.worker("trainer").refuse()
+    command("stop", run.folder.path).succeed()
+    succeed(roles.values())
+    reached = run.status().version
+    succeed([run.controller(f"train.steps={reached + 1}"), *map(run.worker, WORKERS)])
+    assert len(run.metrics()) == reached + 1 and not list(run.folder.path.glob("staging/*/*"))
