@@ -12,6 +12,7 @@ import yaml
 
 from areal_bus import UserError, load_config
 from areal_bus.launch.layout import lay_out
+from areal_bus.launch.shell import Shell
 from tests.support.daemons import Slurm, Ssh
 from tests.support.processes import until
 from tests.support.runs import Run
@@ -100,6 +101,7 @@ def test_three_quarters_of_the_gpus_generate():
         [4, 5, 6, 7],
     )
     assert placed("cluster.gpus_per_node=8", "train.ranks=5")[0] == 5
+    assert placed("cluster.gpus_per_node=4", "generator.workers=1")[1][1] == ("generator", 0, 1, [3])
     assert [placed(recipe=name)[0] for name in ("math-1.5b", "math-7b", "gsm8k-8gpu", "gsm8k-1gpu")] == [
         32,
         48,
@@ -127,6 +129,21 @@ def test_sbatch_options_arrive_as_they_were_written(run, command):
     options = {line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")}
     assert options > {"--time=24:00:00", "--account=0123", "--mem-per-cpu=2G", "--nice=1"}
     assert not options & {"--exclusive", "--mem=0"}
+    undone = command(
+        "launch", "slurm", "gsm8k-1gpu", "cluster.sbatch.cpus-per-task=null", "--dry-run"
+    ).succeed()
+    assert "--exclusive" in undone and "#SBATCH --cpus" not in undone
+
+
+def test_env_arrives_as_written_and_a_failed_setup_line_ends_the_shell():
+    def shown(*overrides):
+        preamble = Shell(load_config("quickstart", ["cluster.env={A: on, B: 1.10}", *overrides])).preamble()
+        return subprocess.run(
+            ["bash", "-c", "\n".join([*preamble, "echo $A $B"])], capture_output=True
+        ).stdout
+
+    assert shown("cluster.setup=[cd /]") == b"on 1.10\n"
+    assert shown("cluster.setup=[false && true, cd /]") == b""
 
 
 @SLURM

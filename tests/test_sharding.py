@@ -186,3 +186,9 @@ def test_ranks_meet_through_the_controller_and_a_run_of_two_resumes_on_one(run, 
     reached = run.status().version
     succeed([run.controller(f"train.steps={reached + 1}"), *map(run.worker, WORKERS)])
     assert len(run.metrics()) == reached + 1 and not list(run.folder.path.glob("staging/*/*"))
+
+
+def test_ranks_that_can_never_meet_fail_rather_than_start_over(run):
+    run.controller("train.ranks=2")
+    ranks = run.worker("trainer", "--workers", 2, environment={"GLOO_SOCKET_IFNAME": "absent0"})
+    assert ranks.wait() == 1 and "absent0" in ranks.err

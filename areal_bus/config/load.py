@@ -24,11 +24,15 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(None, None, f'"{key.value}" is given twice', key.start_mark)
                 seen.add(key.value)
+                if key.value == "env" and isinstance(value, yaml.MappingNode):
+                    for _, setting in value.value:  # as written: 1.10 is not 1.1, nor is "on" true
+                        if isinstance(setting, yaml.ScalarNode):
+                            setting.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
 
@@ -111,6 +115,8 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
     is_yaml = text in ("null", "~") or text.startswith(("{", "[")) or key.startswith(_FREE_FORM)
     is_yaml |= key.startswith("cluster.sbatch.") and text in ("true", "false")
     value = _parse(text, override) if is_yaml else text
+    if key == "cluster.env" and isinstance(value, dict):
+        value = _parse(f"env: {text}", override)["env"]
     if _is_section(key) and isinstance(value, dict) and isinstance(settings.get(name), dict):
         value = settings[name] | value
     settings[name] = value

@@ -212,9 +212,7 @@ class ClusterConfig(Section):
     """A prefix for each role's command, such as a container's: shell text, or a list of arguments."""
     python: Text | None = None
     """The interpreter on the nodes, inside wrap. null takes the one that launches."""
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], StrictBool | str] = Field(
-        default_factory=dict
-    )
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default_factory=dict)
     """Environment variables for every role, taken literally."""
     sbatch: dict[Annotated[str, Field(pattern=r"^-*[A-Za-z][\w-]*$")], StrictBool | str | None] = Field(
         default_factory=dict

@@ -39,6 +39,11 @@ class Layout(NamedTuple):
             nodes = f"each of nodes {first.node}-{others[-1].node}" if others else f"node {first.node}"
             gpus = f", GPUs {span(first.gpus)}" if first.gpus else ""
             lines.append(f"{first.role}: {first.processes} on {nodes}{gpus}")
+        cluster, used = self.config.cluster, {(each.node, gpu) for each in self.shares for gpu in each.gpus}
+        if idle := cluster.node_count * cluster.gpus_per_node - len(used):
+            lines.append(
+                f"warning: {idle} GPUs stay idle. See train.ranks, generator.workers and tensor_parallel."
+            )
         return lines
 
 
@@ -81,8 +86,13 @@ def _on_gpus(config: Config) -> Iterator[Share]:
             f"{size} for a generator. Add GPUs, or lower train.ranks or generator.tensor_parallel."
         )
     yield from (Share("trainer", node, len(gpus), gpus) for node, gpus in enumerate(training) if gpus)
-    for node, count in enumerate(engines):
-        if count:
+    wanted = config.generator.workers or sum(engines)
+    if wanted > sum(engines):
+        raise UserError(
+            f"generator.workers is {wanted}, but the cluster's GPUs have room for {sum(engines)}."
+        )
+    for node, room in enumerate(engines):
+        if count := max(min(room, wanted - sum(engines[:node])), 0):
             yield Share("generator", node, count, range(per_node - count * size, per_node))
 
 

@@ -94,7 +94,9 @@ async def _start_several(placements: Sequence[Placement], address: Address) -> i
         for each in placements:
             arguments = ["--role", each.role, "--controller", str(address)]
             await children.start(f"{each.role} on {each.describe()}", arguments, each.environment)
-        await children.wait_for_all()
+        for ending in asyncio.as_completed([child.process.wait() for child in children.all]):
+            if status := await ending:
+                return abs(status)
     return max(abs(child.process.returncode or 0) for child in children.all)
 
 

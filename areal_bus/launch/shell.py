@@ -31,16 +31,14 @@ class Shell:
         """Ends the shell if a line of `setup` fails."""
         cluster = self._config.cluster
         setup = [cluster.setup] if isinstance(cluster.setup, str) else cluster.setup
-        environment = {
-            name: str(value).lower() if isinstance(value, bool) else value
-            for name, value in cluster.env.items()
-        }
+        checked = [f"{lines}\n(exit $?)" for lines in setup]  # set -e alone overlooks a failed `a && b`
+        environment = dict(cluster.env)
         if os.environ.get("AREAL_BUS_KEY_FILE") or os.environ.get("XDG_CONFIG_HOME"):
             environment.setdefault("AREAL_BUS_KEY_FILE", str(key_file().absolute()))
         return [
             f"cd {quote(str(Path.cwd()))} 2>/dev/null",
             *(f"export {name}={quote(value)}" for name, value in environment.items()),
-            *(["set -e", *setup, "set +eu"] if setup else []),
+            *(["set -e", *checked, "set +eu"] if setup else []),
         ]
 
     def command(self, *arguments: str) -> str:

@@ -64,7 +64,7 @@ class SlurmJob:
     def _directives(self) -> Iterator[str]:
         cluster, folder = self._cluster, self._shell.folder
         given = {name.lstrip("-").replace("_", "-"): value for name, value in cluster.sbatch.items()}
-        if "nodes" in given:
+        if given.keys() & {"nodes", "N"}:
             raise UserError("cluster.sbatch.nodes: set cluster.nodes instead.")
         ours: dict[str, str | bool | None] = {
             "job-name": f"areal-bus-{folder.path.name}",
@@ -77,7 +77,7 @@ class SlurmJob:
             "open-mode": "append",
         }
         for name, rivals in _RIVALS.items():
-            if any(option.startswith(rivals) for option in given):
+            if any(option.startswith(rivals) for option, value in given.items() if value):
                 del ours[name]
         for name, value in (ours | given).items():
             flag = f"-{name}" if len(name) == 1 else f"--{name}"
@@ -93,6 +93,9 @@ class SlurmJob:
         yield 'mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")'
         # Nodes may differ, so every step is sized for the smallest.
         yield "cpus=$(tr , '\\n' <<<\"$SLURM_JOB_CPUS_PER_NODE\" | cut -d'(' -f1 | sort -n | head -1)"
+        # SLURM rounds a step up to whole cores, and a step that then does not fit would wait for ever.
+        yield 'threads=$(sinfo -hN -n "$SLURM_JOB_NODELIST" -o %Z | sort -n | tail -1)'
+        yield "cores=$((cpus / threads))"
         yield "unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU"
         yield "unset SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK"
         yield from self._require_cpus()
@@ -115,18 +118,22 @@ class SlurmJob:
             yield f"{{ srun {' '.join(options)} \\\n    {worker} ||\n  {failure}; }} &"
 
     def _require_cpus(self) -> Iterator[str]:
-        needed = max(sum(self._load(node)) for node in range(self._cluster.node_count))
-        reason = f"the roles need {needed} CPUs on a node, and the job has $cpus. Lower cluster.reward_cpus."
-        yield f'((cpus >= {needed})) || {{ stop --error "{reason}"; exit 2; }}'
+        reason = "the job's $cores cores on a node are too few for its roles. Lower cluster.reward_cpus."
+        for grading, computing in sorted({self._load(node) for node in range(self._cluster.node_count)}):
+            yield f'((cores >= {_in_cores(grading)} + {computing})) || {{ stop --error "{reason}"; exit 2; }}'
 
     def _cpus(self, alike: list[Share]) -> str:
         """Reward workers get a fixed number, and the other processes share the rest evenly."""
         if alike[0].role == "reward":
-            return str(alike[0].processes * self._cluster.reward_cpus)
+            return f"$(({_in_cores(alike[0].processes * self._cluster.reward_cpus)} * threads))"
         grading, computing = map(max, zip(*(self._load(share.node) for share in alike), strict=True))
-        return f"$(((cpus - {grading}) * {alike[0].processes} / {computing}))"
+        return f"$(((cores - {_in_cores(grading)}) * {alike[0].processes} / {computing} * threads))"
 
     def _load(self, node: int) -> tuple[int, int]:
         """The node's CPUs for grading, and its other processes."""
         counts = Counter({each.role: each.processes for each in self._layout.shares if each.node == node})
         return counts["reward"] * self._cluster.reward_cpus, counts["generator"] + counts["trainer"]
+
+
+def _in_cores(cpus: int) -> str:
+    return f"({cpus} + threads - 1) / threads"

@@ -1,6 +1,7 @@
 """The trainer's processes, and the little that they say to each other outside FSDP."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from areal_bus.bus.events import Formation
 from areal_bus.bus.interfaces import interface_towards
 from areal_bus.errors import StartOver
 
+_PEER_GONE = re.compile("Connection (closed|reset)|Broken pipe|Failed to recv|ncclRemoteError")
 _PATIENCE = timedelta(days=30)  # waiting for a batch may take any time, and a dead rank closes its sockets
 
 
@@ -72,6 +74,6 @@ def starting_over_if_a_rank_is_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
-            raise StartOver(f"lost touch with another rank: {str(error).splitlines()[0]}") from error
+        if _PEER_GONE.search(str(error)):  # any other error would only come again
+            raise StartOver(f"lost touch with another rank: {error}") from error
         raise
