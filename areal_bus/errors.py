@@ -13,6 +13,10 @@ class RunFailed(Exception):
     exit_status = 1
 
 
+class Fatal(RunFailed):
+    """Starting this process again would not help."""
+
+
 class StartOver(Exception):
     """This trainer rank's team has broken up. It can join the next one only as a new process."""
 

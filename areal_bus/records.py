@@ -14,7 +14,9 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 Role = Literal["controller", "generator", "reward", "trainer"]
 State = Literal["running", "stopping", "stopped", "finished", "failed", "crashed"]
-Fate = Literal["trained", "overdue", "expired", "prompt_too_long", "prompt_refused", "grading_failed"]
+Fate = Literal[
+    "trained", "overdue", "expired", "killed_workers", "prompt_too_long", "prompt_refused", "grading_failed"
+]
 
 NOT_SAMPLED = -1  # the version of a token that the model did not write
 BYTES_PER_TOKEN = 12

@@ -10,6 +10,7 @@ import asyncio
 import os
 import socket
 import time
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -21,14 +22,15 @@ from areal_bus.bus.hub import Hub
 from areal_bus.bus.keys import ensure_key, key_file
 from areal_bus.bus.registry import registered
 from areal_bus.bus.sockets import Address, Sockets
-from areal_bus.errors import RunFailed
+from areal_bus.errors import Fatal
 from areal_bus.launch.preflight import Inputs, open_run
 from areal_bus.schedule.coordinator import Coordinator
 from areal_bus.schedule.journal import Journal
 from areal_bus.schedule.ledger import Ledger
-from areal_bus.schedule.waiting import waiting_for
+from areal_bus.schedule.waiting import StallReports, waiting_for
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
+from areal_bus.store.space import DiskFull, naming_a_full_disk
 
 log = structlog.get_logger()
 # The end of the run is repeated until every worker has said goodbye.
@@ -45,13 +47,20 @@ class Controller:
         self.folder = RunFolder(self.config.output)
 
     async def run(self, stop_requested: asyncio.Event) -> None:
-        await race(
-            self.hub.serve(self.answer, self.coordinator.handle),
-            self.journal.run(),
-            self.keep_time(stop_requested),
-        )
+        try:
+            with naming_a_full_disk(self.folder.path):
+                await race(
+                    self.hub.serve(self.answer, self.coordinator.handle),
+                    self.journal.run(),
+                    self.keep_time(stop_requested),
+                )
+        except DiskFull as full:
+            self.coordinator.state, self.coordinator.error = "failed", str(full)
+            with suppress(OSError):
+                write_atomically(self.folder.status, self.status().model_dump_json())
+            await self.say_farewell()
         if self.coordinator.error:
-            raise RunFailed(f"the run failed: {self.coordinator.error}")
+            raise Fatal(f"the run failed: {self.coordinator.error}")
 
     def answer(self, sender: str, question: events.Event) -> events.Event:
         match question:
@@ -61,7 +70,7 @@ class Controller:
                 self.coordinator.stop(question.error)
                 return self.status()
             case events.Died():
-                self.coordinator.bury(question.host, question.pid)
+                self.coordinator.bury(question)
                 return self.status()
             case events.AskConfig():
                 return events.Settings(config_json=self.config.model_dump_json())
@@ -83,18 +92,24 @@ class Controller:
     async def keep_time(self, stop_requested: asyncio.Event) -> None:
         """Returns when the run has ended and its workers know."""
         coordinator = self.coordinator
-        saved = None
+        saved, stalls = None, StallReports(self.config.recovery.report_stall_s, time.monotonic)
         while not coordinator.ended:
             if stop_requested.is_set():
                 coordinator.stop()
             coordinator.tick()
             if saved != (saved := (coordinator.state, coordinator.versions.committed)):
                 self.save_status()
+            if seconds := stalls.due(coordinator.versions.committed):
+                log.warning(f"no step for {seconds:.0f} s: waiting for {waiting_for(coordinator)}")
             await asyncio.sleep(self.config.bus.heartbeat_s)
         log.info("run ended", state=coordinator.state, version=coordinator.versions.committed)
-        self.journal.write(partial(coordinator.ledger.show_discards, coordinator.buffer.released + 1))
+        coordinator.conclude()
         self.save_status()
         await self.journal.flush()
+        await self.say_farewell()
+
+    async def say_farewell(self) -> None:
+        coordinator = self.coordinator
         for _ in range(FAREWELLS):
             self.hub.broadcast(events.RunEnded(state=coordinator.state, error=coordinator.error))
             await asyncio.sleep(FAREWELL_INTERVAL_S)
@@ -110,16 +125,12 @@ class Controller:
         myself = events.WorkerStatus(
             name="controller", role="controller", host=socket.gethostname(), pid=os.getpid(), version=version
         )
-        waits = {
-            "running": waiting_for(coordinator.dispatcher, coordinator.training.team, version),
-            "stopping": "the trainer to finish its step and checkpoint",
-        }
         return events.Status(
             output=self.config.output,
             state=coordinator.state,
             version=version,
             steps=self.config.train.steps,
-            waiting_for=waits.get(coordinator.state),
+            waiting_for=waiting_for(coordinator),
             error=coordinator.error,
             running_groups=len(coordinator.buffer.running),
             ready_groups=len(coordinator.buffer.ready),
@@ -133,7 +144,7 @@ class Controller:
 
 async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> None:
     config, folder, disk = inputs.config, RunFolder(inputs.config.output), Lane("ledger")
-    with folder.locked(), Sockets(ensure_key()) as sockets:
+    with naming_a_full_disk(folder.path), folder.locked(), Sockets(ensure_key()) as sockets:
         info = open_run(inputs)
         hub = Hub(sockets, info.id, bind, info.ports)
         ledger = await disk(Ledger, folder)
@@ -154,6 +165,8 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             log.info(
                 "listening", output=config.output, version=coordinator.versions.committed, key=str(key_file())
             )
+            if history.released:
+                log.info(f"resuming after step {coordinator.versions.committed}")
             log.info(f"join with: areal-bus run --role generator|reward|trainer --controller {hub.address}")
             with registered(hub.address, config.output):
                 await Controller(inputs, hub, coordinator).run(stop_requested)

@@ -29,17 +29,19 @@ class Generator:
         self.link = link
         self.supply = supply
         self.ready = False
+        self.idle_beats = 0
         self.groups: dict[str, asyncio.Task[None]] = {}
 
     def pulse(self) -> Heartbeat:
         if not self.ready:
             return Heartbeat()
+        self.idle_beats += not self.engine.busy  # waiting for a grader or the controller is no stall of ours
         return Heartbeat(
             ready=True,
             version=self.engine.version,
             capacity=self.link.config.generator.max_concurrent,
             leases=list(self.groups),
-            progress=self.engine.sampled_tokens,
+            progress=self.engine.sampled_tokens + self.idle_beats,
             serves_at=self.supply.serves_at,
             holds=self.supply.holds,
         )
@@ -90,17 +92,15 @@ class Generator:
         async with asyncio.TaskGroup() as tasks:
             async for event in self.link.work():
                 if isinstance(event, Generate) and event.lease not in self.groups:
-                    self.groups[event.lease] = group = tasks.create_task(
-                        self.deliver(event), name=event.lease
-                    )
-                    group.add_done_callback(lambda done: self.groups.pop(done.get_name()))
+                    self.groups[event.lease] = tasks.create_task(self.deliver(event))
                 elif isinstance(event, Revoke):
                     for lease in self.groups.keys() & event.leases:
-                        self.groups[lease].cancel()
+                        self.groups.pop(lease).cancel()
 
     async def deliver(self, work: Generate) -> None:
         """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
         await self.link.request(await self.roll_out(work))
+        del self.groups[work.lease]
 
     async def roll_out(self, work: Generate) -> GroupDone:
         config, prompt = self.link.config, await self.chat.prompt_ids(work.task)

@@ -18,8 +18,10 @@ from areal_bus.bus.interfaces import address_towards
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
 from areal_bus.models.source import context_tokens, matching_model
+from areal_bus.store.files import remove
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_batch
+from areal_bus.store.space import DiskFull, naming_a_full_disk
 from areal_bus.weights.server import WeightServer
 
 if TYPE_CHECKING:
@@ -43,13 +45,21 @@ class Trainer:
 
     def pulse(self) -> events.Heartbeat:
         return events.Heartbeat(
-            ready=self.ready, version=self.version if self.ready else None, serves_at=self.server.address
+            ready=self.ready,
+            version=self.version if self.ready else None,
+            serves_at=self.server.address,
+            leaving=self.link.leaving,
         )
 
     async def run(self) -> None:
         if not self.link.sees_the_run_folder:
             raise UserError(f"the trainer must share the run folder {self.folder.path} with the controller.")
-        await race(self.server.run(), self.learn())
+        try:
+            with naming_a_full_disk(self.folder.path):
+                await race(self.server.run(), self.learn())
+        except DiskFull:
+            remove(self.staged(self.folder.final).parent)  # which leaves the controller room to end in order
+            raise
 
     async def learn(self) -> NoReturn:
         """Waits for: the next batch, and for the ledger to have each version. Never for a generator."""
@@ -108,7 +118,10 @@ class Trainer:
 
     async def train(self, replay: bool, waited_s: float) -> None:
         step, started = self.version + 1, time.monotonic()
-        batch = await self.compute(read_batch, self.folder.rollouts(step))
+        if step in self.link.config.train.skip_steps:
+            batch = []
+        else:
+            batch = await self.compute(read_batch, self.folder.rollouts(step))
         metrics = await self.compute(self.learner.step, batch)
         trained = time.monotonic()
         target = self.staged(self.folder.weights(step))

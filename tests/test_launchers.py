@@ -188,6 +188,26 @@ def test_slurm_gives_each_engine_and_rank_its_own_gpu_and_a_failed_step_fails_th
     assert "step exited with status" in run.status().error
 
 
+@SLURM
+def test_at_the_time_limits_warning_a_slurm_job_checkpoints_requeues_and_resumes(run, slurm):
+    site(run, sbatch={"partition": "work", "time": 20})
+    job = slurm.run(
+        *LAUNCH, "slurm", run.config, "train.steps=9999", "train.checkpoint_every=9999"
+    ).stdout.strip()
+    assert "#SBATCH --signal=B:USR1@300" in next(run.folder.launch.glob("*/job.sbatch")).read_text()
+    run.wait_for_step(2)
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    until(lambda: "Restarts=1" in slurm.run("scontrol", "show", "job", job).stdout)
+    (stopped_at,) = run.folder.numbered("checkpoints")
+    run.wait_for_step(stopped_at + 2)
+    assert f"resuming after step {stopped_at}" in logs(run) and "replayed" not in logs(run)
+    slurm.run("scancel", job)
+    until(lambda: not slurm.run("squeue", "-h").stdout)
+    assert run.status().state == "stopped" and list(run.folder.numbered("checkpoints")) == [
+        len(run.metrics())
+    ]
+
+
 @pytest.mark.programs("tmux")
 def test_tmux_has_a_window_for_each_role_and_closes_when_training_ends(run, tmux):
     tmux("new-session", "-d", "-s", "older", "cat")

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from areal_bus.errors import RunFailed
+from areal_bus.learning import learner as learner_module
 from areal_bus.learning.advantages import group_normalised, samples_of
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.packing import share_out, unit_tokens
@@ -158,6 +159,14 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model):
     assert learner.step([Group(raw_prompt_ids=pack_ids([3]), answers=answers)])["skipped_updates"] == 1
     assert all(map(torch.equal, learner.pretrained.parameters(), plain_model(tiny_model).parameters()))
     assert learner.step(make_batch(tiny_model, REWARDS))["skipped_updates"] == 0
+
+
+def test_a_loss_that_is_not_finite_is_skipped_even_if_its_gradient_is(tiny_model, monkeypatch):
+    real = learner_module.decoupled_ppo
+    monkeypatch.setattr(learner_module, "decoupled_ppo", lambda *a: (real(*a)[0] + math.inf, real(*a)[1]))
+    learner = learner_for(tiny_model, lr=0.1)
+    assert learner.step(make_batch(tiny_model, REWARDS))["skipped_updates"] == 1
+    assert all(map(torch.equal, learner.pretrained.parameters(), plain_model(tiny_model).parameters()))
 
 
 def test_a_restored_learner_goes_on_exactly_as_the_saved_one(tiny_model, tmp_path):

@@ -99,8 +99,8 @@ def test_the_wheel_holds_every_module_and_recipe_and_trains(run, tmp_path):
     assert (run.home / "runs" / "quickstart" / "final" / "model.safetensors").exists()
 
 
-def test_a_killed_trainer_fails_the_run_without_waiting_for_its_lease(run, command):
-    train = command("train", run.config, "train.steps=9999", "bus.lease_s=9999")
+def test_with_no_restarts_a_killed_trainer_fails_the_run_without_waiting_for_its_lease(run, command):
+    train = command("train", run.config, "train.steps=9999", "bus.lease_s=9999", "recovery.max_restarts=0")
     run.wait_for_step(1)
     os.kill(next(worker.pid for worker in run.status().workers if worker.role == "trainer"), signal.SIGKILL)
     assert train.wait() == 1 and "trainer-0 was killed by SIGKILL" in train.err

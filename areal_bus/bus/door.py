@@ -14,7 +14,7 @@ from areal_bus.bus.codec import ANY_RUN, BadEvent, Envelope, decode, encode
 from areal_bus.bus.events import AskStatus, Event, Refused, Status
 from areal_bus.bus.keys import key_file
 from areal_bus.bus.sockets import Address, Sockets
-from areal_bus.errors import RunFailed, StartOver, UserError
+from areal_bus.errors import Fatal, StartOver, UserError
 
 log = structlog.get_logger()
 _REJECTIONS = (
@@ -76,7 +76,7 @@ async def ask_until_answered(
         with suppress(TimeoutError):
             return await ask(sockets, address, question, run=run, sender=sender, timeout_s=timeout_s)
         log.info("waiting for the controller", address=str(address))
-    raise RunFailed(f"no controller has answered at {address} for {patience_s:g} s.")
+    raise Fatal(f"no controller has answered at {address} for {patience_s:g} s.")
 
 
 async def _receive(socket: Socket) -> bytes:

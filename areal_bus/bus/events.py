@@ -66,6 +66,7 @@ class Died(Event):
 
     host: str
     pid: int
+    how: str
 
 
 class AskStatus(Event):
@@ -140,12 +141,14 @@ class Heartbeat(Event):
     capacity: int = 0  # answers that it can generate or grade at once
     leases: list[str] = Field(default_factory=list)
     progress: int = 0  # any count that rises while work advances
+    leaving: bool = False  # a trainer rank that was told to end, and would like to checkpoint first
     serves_at: str | None = None  # where others can pull weights from it
     holds: int | None = None  # the newest version that a generator can pass on
 
 
 class Goodbye(Event):
     error: str | None
+    fatal: bool = False  # the run cannot go on either
 
 
 class Ack(Reply):

@@ -65,7 +65,8 @@ class Hub:
         return self._outlets[worker][1]
 
     def close_outlet(self, worker: str) -> None:
-        self._outlets.pop(worker)[0].socket.close()
+        if outlet := self._outlets.pop(worker, None):
+            outlet[0].socket.close()
 
     def send(self, worker: str, event: Event) -> None:
         if worker in self._outlets:

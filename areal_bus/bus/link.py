@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import structlog
 import zmq
@@ -20,9 +20,10 @@ from areal_bus.bus.events import Event, Heartbeat, PolicyVersion, Reply, Request
 from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, Sockets, messages
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
-from areal_bus.errors import RunFailed, StartOver, describe, first_cause
+from areal_bus.errors import Fatal, RunFailed, StartOver, describe, first_cause
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
+from areal_bus.store.space import DiskFull
 
 log = structlog.get_logger()
 _MISSED_HEARTBEATS = 5  # before a worker knocks at the door again
@@ -40,6 +41,7 @@ class Link:
         self.name = f"{role}-{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
         self.run = ANY_RUN
         self.incarnation: int | None = None
+        self.leaving = False
         self._role = role
         self.device = device
         self._pulse: Callable[[], Heartbeat] = Heartbeat
@@ -69,17 +71,22 @@ class Link:
     async def serve(self, work: Coroutine[Any, Any, None], pulse: Callable[[], Heartbeat]) -> None:
         """Do `work` until the run ends. Raises if either fails."""
         self._pulse = pulse
-        error = None
+        goodbye = events.Goodbye(error=None)
         try:
-            ending = await race(self._stay_connected(), _then_idle(work))
+            ending = await race(self._stay_connected(), _then_idle(work), self._watch_progress())
         except Exception as failure:
-            error = None if isinstance(first_cause(failure), StartOver) else describe(failure)
+            if not isinstance(cause := first_cause(failure), StartOver):
+                goodbye = events.Goodbye(error=describe(cause), fatal=isinstance(cause, DiskFull))
             raise
         finally:
-            self._say_goodbye(error)
+            self._say_goodbye(goodbye)
         log.info("run ended", state=ending.state)
         if ending.state == "failed":
-            raise RunFailed(f"the run failed: {ending.error}")
+            raise Fatal(f"the run failed: {ending.error}")
+
+    @property
+    def is_ready(self) -> bool:
+        return self._pulse().ready
 
     def send(self, event: Event) -> None:
         """Send once, with no promise that it arrives."""
@@ -168,6 +175,16 @@ class Link:
             await asyncio.sleep(interval_s)
             missed = missed + 1 if heard_at == self._heard_at else 0
 
+    async def _watch_progress(self) -> NoReturn:
+        """A wedged engine still sends heartbeats, and would get the next work too."""
+        bus, progress, stalled_s = self.config.bus, 0, 0.0
+        while stalled_s <= bus.stall_s:
+            await asyncio.sleep(bus.heartbeat_s)
+            pulse = self._pulse()
+            stalled_s = stalled_s + bus.heartbeat_s if pulse.leases and pulse.progress == progress else 0.0
+            progress = pulse.progress
+        raise RunFailed(f"this worker's work has not advanced for bus.stall_s = {bus.stall_s:g} s.")
+
     async def _listen(self, inlet: Socket) -> RunEnded | None:
         """Returns None when the controller asks us to join again."""
         async for frames in messages(inlet):
@@ -194,8 +211,8 @@ class Link:
                     self._work.put_nowait(event)
         return None
 
-    def _say_goodbye(self, error: str | None) -> None:
-        self.send(events.Goodbye(error=error))
+    def _say_goodbye(self, goodbye: events.Goodbye) -> None:
+        self.send(goodbye)
         if signals := self._outlets.get("signals"):
             signals.socket.close(linger=500)
 

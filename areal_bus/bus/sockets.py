@@ -45,6 +45,9 @@ class Address(NamedTuple):
         return f"tcp://{self.host}:{self.port or '*'}"
 
 
+LOOPBACK = Address("127.0.0.1", 0)
+
+
 class Sockets:
     """Makes sockets, and closes them all at the end of a `with` block."""
 

@@ -3,12 +3,14 @@
 import os
 import sys
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 import typer
 
 from areal_bus.cli import running, watching
-from areal_bus.errors import RunFailed, UserError, first_cause
+from areal_bus.errors import Fatal, RunFailed, UserError, first_cause
+from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED
 from areal_bus.launch.lifetime import die_with_parent
 from areal_bus.observe.logs import configure_logs
 
@@ -49,6 +51,7 @@ def exit_status(arguments: list[str] | None) -> int:
         if not isinstance(cause, UserError | RunFailed):
             traceback.print_exception(cause)
             return 1
-        print(f"error: {cause}", file=sys.stderr)
-        return cause.exit_status
+        with suppress(OSError):
+            print(f"error: {cause}", file=sys.stderr)
+        return DO_NOT_RESTART if isinstance(cause, Fatal) and SUPERVISED in os.environ else cause.exit_status
     return 0

@@ -7,7 +7,7 @@ import typer
 import uvloop
 
 from areal_bus.bus.keys import ensure_key
-from areal_bus.bus.sockets import Address
+from areal_bus.bus.sockets import LOOPBACK, Address
 from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
@@ -17,7 +17,7 @@ from areal_bus.launch.devices import set_aside_cpus, visible_gpus
 from areal_bus.launch.layout import lay_out
 from areal_bus.launch.local import LocalRun
 from areal_bus.launch.preflight import changed_settings, gather_inputs, is_finished
-from areal_bus.launch.role import run_controller, run_worker
+from areal_bus.launch.role import keep_controller, run_controller, run_worker
 from areal_bus.launch.slurm import SlurmJob
 from areal_bus.launch.tmux import TmuxSession
 from areal_bus.observe.progress import Progress, result_lines
@@ -44,12 +44,12 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
         with Progress(folder, config.train.steps) as progress:
             for line in (*_resuming(config), *choices, f"run folder: {folder.path}"):
                 progress.say(line)
-            local = LocalRun(folder, placements, progress)
+            local = LocalRun(config, placements, progress)
             status = uvloop.run(local.run(["--config", source, "--", *(overrides or [])]))
         if not status or status.state != "finished":
             where = f" at step {status.version}" if status else ""
             print(f"Stopped{where}. The same command resumes the run.", file=sys.stderr)
-            raise typer.Exit(128 + local.interrupted_by if local.interrupted_by else 0)
+            raise typer.Exit(local.signals.exit_status)
     print(*result_lines(folder), sep="\n")
 
 
@@ -74,6 +74,7 @@ def run(
     reward_cpus: Annotated[
         int, typer.Option(min=0, help="This many of the machine's CPUs are for reward workers alone.")
     ] = 0,
+    restart: Annotated[bool, typer.Option("--restart", help="Start it again if it dies or freezes.")] = False,
 ) -> None:
     """Run one role. Roles start in any order."""
     if gpus and role in ("controller", "reward"):
@@ -84,8 +85,12 @@ def run(
             raise UserError("a run has one controller, so it takes no --workers.")
         if not config:
             raise UserError("the controller needs --config, with a YAML file or the name of a recipe.")
-        address = Address.parse(bind or "tcp://127.0.0.1:*")
-        inputs = gather_inputs(load_config(config, overrides or []))
+        address, settings = Address.parse(bind) if bind else LOOPBACK, load_config(config, overrides or [])
+        if restart:
+            arguments = ["--config", config, "--", *(overrides or [])]
+            raise typer.Exit(uvloop.run(keep_controller(settings, arguments, address)))
+        RunFolder(settings.output).require_no_controller()
+        inputs = gather_inputs(settings)
         raise typer.Exit(
             0 if _already_finished(inputs.config) else uvloop.run(run_controller(inputs, address))
         )
@@ -94,7 +99,9 @@ def run(
             f"--config, --bind and settings go to the controller, which passes them to each {role}."
         )
     raise typer.Exit(
-        uvloop.run(run_worker(role, gpus, workers, Address.parse(controller) if controller else None))
+        uvloop.run(
+            run_worker(role, gpus, workers, Address.parse(controller) if controller else None, restart)
+        )
     )
 
 

@@ -19,7 +19,7 @@ from areal_bus.records import BYTES_PER_TOKEN
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
 # Settings that a controller may come back with while its workers run on.
 CONTROLLER_ONLY = (
-    *("data.", "staleness.", "buffer.", "keep.", "cluster."),
+    *("data.", "staleness.", "buffer.", "keep.", "cluster.", "recovery."),
     *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
 )
 
@@ -162,6 +162,8 @@ class TrainConfig(Section):
     """Whether to recompute each layer in the backward pass. null does so on GPUs."""
     checkpoint_every: Count = 50
     """Steps between checkpoints. There is also one when the run stops or finishes."""
+    skip_steps: list[Count] = Field(default_factory=list)
+    """Steps whose batch is not trained on. Each still makes a version."""
     ranks: Count = 1
     """Trainer processes, over all nodes. At 1, a launcher works it out from cluster.generator_share."""
 
@@ -188,9 +190,20 @@ class BusConfig(Section):
     lease_s: PositiveFloat = 30.0
     """Work goes elsewhere when its worker has not confirmed it for this long."""
     stall_s: PositiveFloat = 900.0
-    """A worker that holds work and makes no progress for this long stops renewing its leases."""
+    """A worker that holds work and makes no progress for this long exits, to be started again."""
     controller_timeout_s: PositiveFloat = 600.0
     """A worker exits when its controller has been away for this long."""
+
+
+class RecoveryConfig(Section):
+    max_restarts: Whole = 5
+    """How often a process is started again while no step completes. After that the run fails."""
+    backoff_s: NonNegativeFloat = 1.0
+    """The pause before the first such restart. It doubles each time, up to a minute."""
+    max_attempts: Count = 3
+    """A task is dropped once this many workers died with it. As many crashes at one step fail the run."""
+    report_stall_s: PositiveFloat = 120.0
+    """With no step for this long, the controller logs who waits for what."""
 
 
 class ClusterConfig(Section):
@@ -245,6 +258,7 @@ class Config(Section):
     weights: WeightsConfig = WeightsConfig()
     keep: KeepConfig = KeepConfig()
     bus: BusConfig = BusConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
     cluster: ClusterConfig = ClusterConfig()
 
     @property

@@ -27,6 +27,10 @@ class Engine(Protocol):
     version: int
     sampled_tokens: int
 
+    @property
+    def busy(self) -> bool:
+        """Whether any answer is unfinished."""
+
     async def run(self) -> NoReturn:
         """Must be running for the rest to work. Raises if the engine dies, and frees it when cancelled."""
 

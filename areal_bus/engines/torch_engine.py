@@ -48,6 +48,10 @@ class TorchEngine:
                 f"{context}. Lower rollout.max_new_tokens or train.micro_batch_tokens, or use another GPU."
             )
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._finished)
+
     async def run(self) -> NoReturn:
         while True:
             await self._has_work.wait()

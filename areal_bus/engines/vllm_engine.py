@@ -48,6 +48,10 @@ class VllmEngine:
             AsyncEngineArgs(**engine_arguments(config, model, context, free_share))
         )
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._llm.output_processor.has_unfinished_requests())
+
     async def run(self) -> NoReturn:
         try:
             while not self._llm.errored:  # noqa: ASYNC110 - vLLM has no event for its own death

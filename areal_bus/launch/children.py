@@ -1,80 +1,104 @@
-"""Role processes started from this one."""
+"""One role process, started from this one."""
 
 import asyncio
 import signal
-from asyncio.subprocess import DEVNULL, STDOUT, Process
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
+import psutil
+
+from areal_bus.background import race
+from areal_bus.config.schema import BusConfig
+from areal_bus.errors import UserError
 from areal_bus.launch.lifetime import python_module, signal_group, spawn
 
-GRACE_S = 5.0
+SUPERVISED = "AREAL_BUS_SUPERVISED"
+DO_NOT_RESTART = 3  # the exit status of a `Fatal` error, under a supervisor only
+_TAIL_BYTES = 16384
 
 
-@dataclass
 class Child:
-    name: str
-    process: Process
-    log: Path | None
-    log_start: int
+    """Its output passes through us, so we have its last words even when the disk is full."""
+
+    def __init__(self, name: str, process: Process, log: Path | None) -> None:
+        self.name = name
+        self.process = process
+        self._log = log
+        self._tail = b""
+        self._froze = False
+
+    @classmethod
+    async def start(
+        cls, name: str, arguments: Sequence[str], environment: Mapping[str, str], logs: Path | None
+    ) -> Self:
+        command = python_module("areal_bus", "run", *arguments)
+        process = await spawn(
+            command, {**environment, SUPERVISED: "1"}, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
+        )
+        return cls(name, process, logs / f"{name}.log" if logs else None)
+
+    @property
+    def status(self) -> int:
+        return self.process.returncode or 0
+
+    @property
+    def is_worth_restarting(self) -> bool:
+        return self.status not in (0, UserError.exit_status, DO_NOT_RESTART)
+
+    @property
+    def ending(self) -> str:
+        if self._froze:
+            return "was frozen, and so was killed"
+        if self.status < 0:
+            return f"was killed by {signal.Signals(-self.status).name}"
+        return f"exited with status {self.status}"
 
     def last_words(self) -> str:
-        """Its own error message if it gave one, or else how it ended and the end of its log."""
-        status = self.process.returncode or 0
-        how = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
-        if not self.log:
-            return f"{self.name} {how}."
-        with self.log.open("rb") as file:
-            file.seek(max(self.log_start, self.log.stat().st_size - 16384))
-            tail = "\n" + file.read().decode(errors="replace").strip()
-        if status > 0 and "\nerror: " in tail:
+        """Its own error message if it gave one, or else how it ended and the end of its output."""
+        tail = "\n" + self._tail.decode(errors="replace").strip()
+        if self.status > 0 and "\nerror: " in tail:
             return f"{self.name}: " + tail.rpartition("\nerror: ")[2]
-        return "\n".join([f"{self.name} {how}. The end of {self.log}:", *tail.strip().splitlines()[-15:]])
+        heading = f"{self.name} {self.ending}. The end of {self._log or 'its output'}:"
+        return "\n".join([heading, *tail.strip().splitlines()[-15:]])
 
+    def terminate(self) -> None:
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                self.process.terminate()
 
-class Children:
-    """Leaving the `async with` block ends them all, with whatever they started."""
-
-    def __init__(self, logs: Path | None = None) -> None:
-        self.all: list[Child] = []
-        self._logs = logs
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
+    async def watch(self, bus: BusConfig) -> None:
+        """Returns when it has ended, with all that it started. Cancelling this kills it."""
+        copying = asyncio.create_task(self._copy_output())
         try:
-            for child in self.running():
-                signal_group(child.process, signal.SIGTERM)
-            await self.wait_for_all(GRACE_S)
+            await race(self.process.wait(), self._kill_if_frozen(bus))
         finally:
-            for child in self.all:
-                signal_group(child.process, signal.SIGKILL)
-            await self.wait_for_all(GRACE_S)
+            signal_group(self.process, signal.SIGKILL)
+            await self.process.wait()
+            with suppress(TimeoutError):  # something that it started may still hold the pipe
+                await asyncio.wait_for(copying, 1)
 
-    async def start(self, name: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Child:
-        command = python_module("areal_bus", "run", *arguments)
-        if self._logs is None:
-            child = Child(name, await spawn(command, environment, stdin=DEVNULL), None, 0)
-        else:
-            path = self._logs / f"{name}.log"
-            with path.open("ab") as log:
-                start = log.tell()
-                process = await spawn(command, environment, stdin=DEVNULL, stdout=log, stderr=STDOUT)
-            child = Child(name, process, path, start)
-        self.all.append(child)
-        return child
+    async def _copy_output(self) -> None:
+        assert self.process.stdout
+        while data := await self.process.stdout.read(_TAIL_BYTES):
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            with (
+                suppress(OSError),
+                self._log.open("ab") if self._log else nullcontext(sys.stderr.buffer) as file,
+            ):
+                file.write(data)
+                file.flush()
 
-    def running(self) -> list[Child]:
-        return [child for child in self.all if child.process.returncode is None]
-
-    async def wait_for_all(self, timeout_s: float | None = None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                for child in self.all:
-                    await child.process.wait()
+    async def _kill_if_frozen(self, bus: BusConfig) -> NoReturn:
+        frozen_s = 0.0
+        while True:
+            await asyncio.sleep(bus.heartbeat_s)
+            with suppress(psutil.Error):
+                stopped = psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+                frozen_s = frozen_s + bus.heartbeat_s if stopped else 0.0
+            if frozen_s > bus.lease_s:
+                self._froze = True
+                signal_group(self.process, signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import faulthandler
 import os
 import signal
 import sys
@@ -36,6 +37,16 @@ def start_over(command: Sequence[str]) -> NoReturn:
     """Become a new process with the same id, and the same parent to die with."""
     sys.stderr.flush()
     os.execv(command[0], list(command))
+
+
+async def exit_if_wedged(limit_s: float) -> NoReturn:
+    """Ends the process, with every thread's stack, if the event loop stands still. It needs no GIL to."""
+    try:
+        while True:
+            faulthandler.dump_traceback_later(2 * limit_s, exit=True)
+            await asyncio.sleep(limit_s / 2)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def die_with_parent() -> None:

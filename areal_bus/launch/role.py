@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from importlib.metadata import entry_points
@@ -18,11 +17,13 @@ from areal_bus.bus.link import Link
 from areal_bus.bus.registry import local_controller
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import BusConfig, Config
-from areal_bus.errors import RunFailed, StartOver, UserError, describe
-from areal_bus.launch.children import Children
+from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
+from areal_bus.launch.children import DO_NOT_RESTART, Child
 from areal_bus.launch.devices import Placement, cores, gpus_per_process, select_gpus, visible_gpus
-from areal_bus.launch.lifetime import python_module, start_over
+from areal_bus.launch.lifetime import exit_if_wedged, python_module, start_over
 from areal_bus.launch.preflight import Inputs
+from areal_bus.launch.signals import StopSignals
+from areal_bus.launch.supervisor import Supervisor
 from areal_bus.records import Role
 
 log = structlog.get_logger()
@@ -34,70 +35,107 @@ def role_main(role: Role) -> Callable[..., Coroutine[Any, Any, None]]:
 
 
 async def run_controller(inputs: Inputs, bind: Address) -> int:
-    stop_requested = asyncio.Event()
-
-    async def obey_signals() -> int:
-        await _next_signal()
-        stop_requested.set()
-        return await _next_signal()
+    signals = StopSignals()
 
     async def serve() -> int:
-        await role_main("controller")(inputs, bind, stop_requested)
+        await role_main("controller")(inputs, bind, signals.asked)
         return 0
 
-    return await race(obey_signals(), serve())
+    return await race(signals.until_insisted(), serve(), exit_if_wedged(inputs.config.bus.stall_s))
 
 
-async def run_worker(role: Role, gpus: str | None, workers: int, address: Address | None) -> int:
+async def keep_controller(config: Config, arguments: Sequence[str], bind: Address) -> int:
+    signals = StopSignals()
+    supervisor = Supervisor(config, signals, log.warning)
+
+    async def keep() -> int:
+        return _exit_status(await supervisor.keep_controller(arguments, bind))
+
+    return await race(keep(), _pass_on(signals, supervisor))
+
+
+async def run_worker(
+    role: Role, gpus: str | None, workers: int, controller: Address | None, restart: bool
+) -> int:
     """`gpus` is as the user gave it. On CPUs, `workers` processes start."""
     visible = [] if role == "reward" or gpus == "none" else visible_gpus()
     chosen = None if gpus is None else select_gpus(gpus, visible)
     if workers > 1 and (chosen or (chosen is None and visible)):
         raise UserError("--workers is for CPUs. Add --gpus none, or let --gpus say how many start.")
 
-    async def place_and_work() -> int:
-        found = await _find_controller(address)
+    signals = StopSignals()
+    found: tuple[Address, Config] | int = await race(_find_the_run(controller), signals.until_asked())
+    if isinstance(found, int):
+        return found
+    address, config = found
+    default = visible[: config.generator.tensor_parallel if role == "generator" else 1]
+    shares = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
+    if len(shares) == 1 and not restart:
+        return await _work(role, shares[0], address, signals)
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(given) if given.isdigit() else max(cores() // len(shares), 1)
+    supervisor = Supervisor(config, signals, log.warning)
+
+    async def keep() -> int:
         with Sockets(read_key()) as sockets:
-            config = await _ask_config(sockets, found)
-        default = visible[: config.generator.tensor_parallel if role == "generator" else 1]
-        shares = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
-        if len(shares) == 1:
-            return await _work(role, shares[0], found)
-        given = os.environ.get("OMP_NUM_THREADS", "")
-        threads = int(given) if given.isdigit() else max(cores() // len(shares), 1)
-        return await _start_several([Placement(role, share, threads) for share in shares], found)
+            placements = [Placement(role, share, threads) for share in shares]
+            return max(
+                map(_exit_status, await supervisor.keep_workers(placements, sockets, address, restart))
+            )
 
-    return await race(_next_signal(), place_and_work())
+    return await race(keep(), _pass_on(signals, supervisor))
 
 
-async def _ask_config(sockets: Sockets, address: Address) -> Config:
-    answer = await ask_until_answered(sockets, address, AskConfig(), BusConfig().controller_timeout_s)
+async def _find_the_run(given: Address | None) -> tuple[Address, Config]:
+    address = await _find_controller(given)
+    with Sockets(read_key()) as sockets:
+        answer = await ask_until_answered(sockets, address, AskConfig(), BusConfig().controller_timeout_s)
     assert isinstance(answer.event, Settings)
-    return Config.model_validate_json(answer.event.config_json)
+    return address, Config.model_validate_json(answer.event.config_json)
 
 
-async def _work(role: Role, gpus: Sequence[str], address: Address) -> int:
+async def _work(role: Role, gpus: Sequence[str], address: Address, signals: StopSignals) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other roles
+    link: Link | None = None
+
+    async def serve(sockets: Sockets) -> int:
+        nonlocal link
+        link = await Link.join(sockets, address, role, f"cuda:{','.join(gpus)}" if gpus else "cpu")
+        await race(role_main(role)(link), exit_if_wedged(link.config.bus.stall_s))
+        return 0
+
+    async def obey_signals() -> int:
+        await signals.until_asked()
+        if role == "trainer" and link and link.is_ready:
+            log.info("leaving after this step, with a checkpoint")
+            link.leaving = True
+            link.beat()
+            await signals.until_insisted()
+        return signals.exit_status
+
     try:
         with Sockets(read_key()) as sockets:
-            link = await Link.join(sockets, address, role, f"cuda:{','.join(gpus)}" if gpus else "cpu")
-            await role_main(role)(link)
-    except* StartOver as reasons:
-        log.warning("starting over", reason=describe(reasons))
+            return await race(serve(sockets), obey_signals())
+    except Exception as error:
+        if not isinstance(first_cause(error), StartOver):
+            raise
+        if signals.first:
+            return signals.exit_status
+        log.warning("starting over", reason=describe(error))
         start_over(python_module("areal_bus", "run", "--role", role, "--controller", str(address)))
-    return 0
 
 
-async def _start_several(placements: Sequence[Placement], address: Address) -> int:
-    async with Children() as children:
-        for each in placements:
-            arguments = ["--role", each.role, "--controller", str(address)]
-            await children.start(f"{each.role} on {each.describe()}", arguments, each.environment)
-        for ending in asyncio.as_completed([child.process.wait() for child in children.all]):
-            if status := await ending:
-                return abs(status)
-    return max(abs(child.process.returncode or 0) for child in children.all)
+async def _pass_on(signals: StopSignals, supervisor: Supervisor) -> int:
+    await signals.until_asked()
+    supervisor.terminate()
+    return await signals.until_insisted()
+
+
+def _exit_status(child: Child) -> int:
+    if child.status == DO_NOT_RESTART:
+        return RunFailed.exit_status
+    return 128 - child.status if child.status < 0 else child.status
 
 
 async def _find_controller(given: Address | None) -> Address:
@@ -109,14 +147,6 @@ async def _find_controller(given: Address | None) -> Address:
         if said != (said := missing):
             log.info(f"waiting for {missing}")
         if time.monotonic() > deadline:
-            raise RunFailed(f"gave up waiting for {missing} after {patience_s:g} s.")
+            raise Fatal(f"gave up waiting for {missing} after {patience_s:g} s.")
         await asyncio.sleep(0.2)
     return address
-
-
-async def _next_signal() -> int:
-    """Waits for SIGINT or SIGTERM, and returns the usual exit status for it."""
-    received: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
-    return 128 + await received.get()

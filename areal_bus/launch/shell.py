@@ -50,14 +50,17 @@ class Shell:
     def controller(self, everywhere: bool, *options: str) -> str:
         bind = "tcp://*:*" if everywhere else "tcp://127.0.0.1:*"
         config = str(self.files / "config.yaml")
-        return self.command("run", "--role", "controller", "--config", config, "--bind", bind, *options)
+        return self.command(
+            "run", "--role", "controller", "--config", config, "--bind", bind, "--restart", *options
+        )
 
     def worker(self, share: Share, *options: str) -> str:
         """Finds its controller in `$address`."""
         devices = ["--gpus", span(share.gpus) if share.gpus else "none"] if share.role != "reward" else []
         count = ["--workers", str(share.processes)] if share.processes > 1 and not share.gpus else []
         return (
-            self.command("run", "--role", share.role, *devices, *count, *options) + ' --controller "$address"'
+            self.command("run", "--role", share.role, *devices, *count, "--restart", *options)
+            + ' --controller "$address"'
         )
 
 

@@ -1,5 +1,6 @@
 """`areal-bus launch slurm`: one job, with the controller in its batch step and a step for each role."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -11,6 +12,7 @@ from areal_bus.launch.layout import Layout, Share
 from areal_bus.launch.shell import Shell, require_program
 
 _SCRIPT = "job.sbatch"
+_WARNING_S = 600
 # A default of ours gives way to any option that asks for the same thing.
 _RIVALS = {"exclusive": ("cpus-per", "oversubscribe"), "mem": ("mem-per",), "gres": ("gpus",)}
 
@@ -39,6 +41,7 @@ class SlurmJob:
 
     def preview(self) -> str:
         shell, address = self._shell, quote(str(self._shell.folder.address))
+        status = quote(str(shell.folder.status))
         lines = [
             "#!/bin/bash",
             *self._directives(),
@@ -48,16 +51,27 @@ class SlurmJob:
             f"rm -f {address}",
             shell.controller(True) + " &",
             "controller=$!",
-            f"until [[ -s {address} ]]; do",
-            "  kill -0 $controller 2>/dev/null || { wait $controller; exit; }",
-            "  sleep 0.2",
-            "done",
-            f"address=$(<{address})",
             f'stop() {{ {shell.command("stop")} "$address" "$@"; }}',
+            "halt() { [[ $address ]] && stop || kill $controller; }",
+            "address= requeue=",
+            "trap 'requeue=1; halt &' USR1  # the time limit is near",
+            "trap '[[ $requeue ]] && scontrol requeue $SLURM_JOB_ID; halt &' TERM",
+            "running() { kill -0 $controller 2>/dev/null; }",
+            f"while running && [[ ! -s {address} ]]; do sleep 0.2; done",
             "",
+            "if running; then",
+            f"address=$(<{address})",
             *self._steps(),
+            "fi",
             "",
+            "while running; do wait $controller; done  # a trap ends a wait early",
             "wait $controller",
+            "status=$?",
+            "trap '' TERM",
+            f"""if [[ $requeue ]] && ! grep -qE '"state":"(finished|failed)"' {status}; then""",
+            "  scontrol requeue $SLURM_JOB_ID",
+            "fi",
+            "exit $status",
         ]
         return "\n".join(lines) + "\n"
 
@@ -75,6 +89,8 @@ class SlurmJob:
             "mem": "0",
             "output": f"{str(folder.logs).replace('%', '%%')}/slurm-%j.log",
             "open-mode": "append",
+            "requeue": "no-requeue" not in given,
+            "signal": f"B:USR1@{_warning_s(given.get('time') or given.get('t'))}",
         }
         for name, rivals in _RIVALS.items():
             if any(option.startswith(rivals) for option, value in given.items() if value):
@@ -137,3 +153,13 @@ class SlurmJob:
 
 def _in_cores(cpus: int) -> str:
     return f"({cpus} + threads - 1) / threads"
+
+
+def _warning_s(time_limit: object) -> int:
+    """Time to finish a step and checkpoint. It must leave a short job most of its time."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", str(time_limit))
+    if not match or match[1]:
+        return _WARNING_S
+    first, second, third = (int(each or 0) for each in match.groups()[1:])
+    seconds = 3600 * first + 60 * second + third if match[4] else 60 * first + second
+    return min(seconds // 4, _WARNING_S) or _WARNING_S

@@ -89,7 +89,11 @@ class TmuxSession:
                 f"[[ -e {exit_file} ]] || {self._on(0, stop)}",
                 "exit 1",
             ]
-        windows["tap"] = [*self._await_the_controller(), self._on(0, shell.command("tap") + ' "$address"')]
+        tap = self._on(0, shell.command("tap") + ' "$address"')
+        windows["tap"] = [
+            *self._await_the_controller(),
+            f"until {tap} || [[ -e {exit_file} ]]; do sleep 2; done",
+        ]
         head = ["#!/bin/bash", "set -o pipefail", 'tmux set-option -w -t "$TMUX_PANE" remain-on-exit on']
         return {name: "\n".join([*head, *lines]) + "\n" for name, lines in windows.items()}
 

@@ -65,6 +65,8 @@ class Learner:
             }
 
     def step(self, batch: Sequence[Group]) -> Metrics:
+        if not batch:
+            return {"trained_tokens": 0, "skipped_updates": self._config.train.minibatches}
         samples = samples_of(batch, over_the_batch=self._config.algorithm.preset == "areal")
         parts = minibatches(samples, self._config.train.minibatches)
         plans = [self.plan(part) for part in parts]
@@ -75,8 +77,8 @@ class Learner:
         totals: Counter[str] = Counter()
         norms = []
         for part, plan, its_proximal in zip(parts, plans, proximal, strict=True):
-            totals.update(self.accumulate(plan, sampled_tokens(part), its_proximal))
-            norms.append(self._update())
+            totals.update(sums := self.accumulate(plan, sampled_tokens(part), its_proximal))
+            norms.append(self._update(sums["loss"]))
         finite = [norm for norm in norms if math.isfinite(norm)]
         tokens = totals["tokens"]
         figures = {
@@ -150,8 +152,10 @@ class Learner:
     def _snapshot(self) -> Snapshot:
         return Snapshot(self.pretrained, self._dtype, self.ranks.count, self.ranks.leads)
 
-    def _update(self) -> float:
-        """Returns the gradient's norm. One that is not finite never reaches the weights."""
+    def _update(self, loss: float) -> float:
+        """Returns the gradient's norm. If that or the loss is not finite, the weights stay as they are."""
+        if not math.isfinite(loss):
+            return math.nan
         norm = whole(
             torch.nn.utils.clip_grad_norm_(self._parameters, self._config.train.max_grad_norm)
         ).item()

@@ -2,8 +2,19 @@
 
 import os
 import sys
+from contextlib import suppress
 
 import structlog
+
+
+class _Stderr:
+    def info(self, line: str) -> None:
+        with suppress(
+            OSError
+        ):  # a full disk or a closed terminal must not keep a role from stopping in order
+            print(line, file=sys.stderr, flush=True)
+
+    debug = warning = error = info
 
 
 def configure_logs() -> None:
@@ -18,5 +29,5 @@ def configure_logs() -> None:
             structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
             renderer,
         ],
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )

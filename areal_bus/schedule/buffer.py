@@ -91,6 +91,11 @@ class Buffer:
         self._next_position = next_position
         self._retries: deque[Slot] = deque()
 
+    @property
+    def upcoming(self) -> int:
+        """The position that the next admission gets."""
+        return self._retries[0].position if self._retries else self._next_position
+
     def has_room(self, version: int) -> bool:
         """The paper's equation 3, for a generator that has loaded `version`."""
         return len(self.running) + len(self.ready) < self._limit(version)
@@ -118,13 +123,16 @@ class Buffer:
         self.running.remove(slot)
         self._retries.append(slot)
 
-    def restore(self, ready: Iterable[Slot], lost: Iterable[Slot]) -> list[Slot]:
-        """Take back a stopped run's groups. Returns the ready ones that today's rules have no room for."""
+    def restore(
+        self, ready: Iterable[Slot], lost: Iterable[Slot], running: Iterable[Slot] = ()
+    ) -> list[Slot]:
+        """Take back the ledger's groups. Returns those that today's rules have no room for."""
         misfits = []
-        for slot in sorted(ready, key=lambda slot: slot.version):
+        places = dict.fromkeys(ready, self.ready) | dict.fromkeys(running, self.running)
+        for slot in sorted(places, key=lambda slot: slot.version):
             # Under `keep` a group may rightly be later than its admission foresaw.
             if self.has_room(self.released if self.rules.stragglers == "keep" else slot.version):
-                self.ready.add(slot)
+                places[slot].add(slot)
             else:
                 misfits.append(slot)
         self._retries.extend(sorted([*lost, *misfits], key=lambda slot: slot.position))

@@ -10,7 +10,7 @@ from areal_bus.bus import events
 from areal_bus.bus.codec import BadEvent
 from areal_bus.bus.events import Event
 from areal_bus.launch.preflight import Inputs
-from areal_bus.records import State
+from areal_bus.records import Fate, Group, Role, State
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
 from areal_bus.schedule.drops import DropStreak
@@ -25,6 +25,7 @@ from areal_bus.schedule.versions import Versions
 from areal_bus.store.folder import RunFolder
 
 log = structlog.get_logger()
+_HEARTBEATS_TO_RETURN = 10  # for a generator to claim its leases from a controller that has restarted
 
 
 class Post(Protocol):
@@ -58,15 +59,22 @@ class Coordinator:
         self.evaluations = Evaluations(
             {name: len(each.tasks) for name, each in inputs.eval_sets.items()}, config.eval.samples
         )
-        self.dispatcher = Dispatcher(self.buffer, self.fleet, self.evaluations, config.rollout.group_size)
+        self.dispatcher = Dispatcher(
+            self.buffer, self.fleet, self.evaluations, config.rollout.group_size, config.recovery.max_attempts
+        )
         self.versions = Versions(config, self.evaluations, history)
         self._drops = DropStreak(config.buffer.max_consecutive_drops)
         self._started_at = clock() - history.elapsed_s
         self.training = Training(self, history.incarnation)
         self._swarm = Swarm(self.fleet)
-        misfits = self.buffer.restore(history.ready, history.lost)
+        self.last_losses: dict[Role, str] = {}
+        self._ticked_at = clock()
+        misfits = self.buffer.restore(history.ready, history.lost, history.running)
+        return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
+        for slot in history.running.keys() - misfits:
+            self.fleet.expect(history.running[slot], slot.lease, slot, config.rollout.group_size, return_s)
         journal.write(
-            partial(ledger.expire, [*history.lost, *misfits]),
+            partial(ledger.expire, misfits),
             ledger.forget_open_evaluations,
             partial(ledger.open_evaluations, self.versions.resumed_evaluations),
         )
@@ -87,31 +95,35 @@ class Coordinator:
         log.info("worker joined", worker=name, device=join.device)
         return None
 
-    def bury(self, host: str, pid: int) -> None:
-        for name in [
-            each.name for each in self.fleet.workers.values() if (each.host, each.pid) == (host, pid)
-        ]:
-            if name in self.fleet.workers:
-                self.remove(name, "its process ended")
+    def bury(self, died: events.Died) -> None:
+        for worker in list(self.fleet.workers.values()):
+            if (worker.host, worker.pid) == (died.host, died.pid) and worker.name in self.fleet.workers:
+                self.remove(worker.name, died.how, crashed=True)
         self._advance()
 
     def stop(self, error: str | None = None) -> None:
         if self.state == "running":
             log.info("stopping", error=error)
-            self.state, self.error = "stopping", error
-            self._advance()
+            self.state, self.error = "stopping", error  # the next event or tick acts on it
 
     def tick(self) -> None:
         """Called once a heartbeat."""
-        for name in self.fleet.silent():
-            if name not in self.training.team.members:  # a rank keeps its place until another wants it
-                self.remove(name, f"silent for {self.config.bus.lease_s:g} s")
+        bus, now = self.config.bus, self.clock()
+        if (late_s := now - self._ticked_at - bus.heartbeat_s) > bus.heartbeat_s:
+            self.fleet.excuse(late_s)
+        self._ticked_at = now
+        for worker in [self.fleet.workers[name] for name in self.fleet.silent()]:
+            if not worker.joined:
+                self.remove(worker.name, "did not come back after the controller's restart")
+            elif worker.name not in self.training.team.members:  # a rank stays until another wants its place
+                self.remove(worker.name, f"was silent for {bus.lease_s:g} s", crashed=True)
         self._take_back(self.fleet.expire())
         self._announce()
         self._advance()
 
     def handle(self, sender: str, event: Event) -> None:
         worker = self.fleet.workers.get(sender)
+        worker = worker if worker and worker.joined else None
         match event:
             case events.Heartbeat() if not worker:
                 self.post.broadcast(events.Rejoin(worker=sender))
@@ -126,11 +138,15 @@ class Coordinator:
             case events.VersionLoaded():
                 return  # for the tap
             case events.Goodbye():
-                self.remove(sender, event.error or "left")
+                if event.fatal:
+                    self.stop(event.error)
+                self.remove(
+                    sender, f"failed: {event.error}" if event.error else "left", crashed=bool(event.error)
+                )
             case events.Grade() if worker.role == "generator":
                 self.dispatcher.queue_grading(Grading(sender, event))
             case events.Score():
-                if isinstance(grading := self.fleet.settle(sender, event.key, Grading), Grading):
+                if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
                     self.post.send(grading.generator, event)
             case events.GroupDone():
                 self._on_group(sender, event)
@@ -144,22 +160,29 @@ class Coordinator:
         group = done.group
         if not done.discarded and not any(answer.trainable for answer in group.answers):
             raise BadEvent("its group has nothing to train on, and no reason")
-        match self.fleet.settle(sender, done.key, (Slot, Question)):
-            case Slot() as slot:
-                if done.discarded:
-                    self.buffer.discard(slot)
+        if work := self.dispatcher.settle(sender, done.key, (Slot, Question)):
+            self._record(work, group, done.discarded)
+        self.reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
+
+    def _record(self, work: Work, group: Group, discarded: Fate | None) -> None:
+        match work:
+            case Slot():
+                if discarded:
+                    self.buffer.discard(work)
                 else:
-                    slot = self.buffer.finish(slot, group.oldest_version)
-                self.journal.write(partial(self.ledger.deliver, slot, group, done.discarded))
-                if reason := self._drops.note(group, done.discarded):
+                    work = self.buffer.finish(work, group.oldest_version)
+                self.journal.write(partial(self.ledger.deliver, work, group, discarded))
+                if reason := self._drops.note(group, discarded):
                     self.stop(reason)
-            case Question() as question:
-                if result := self.evaluations.record(question, [answer.reward for answer in group.answers]):
-                    result["setup"] = self.inputs.eval_setup(question.set)
+            case Question():
+                if result := self.evaluations.record(work, [answer.reward for answer in group.answers]):
+                    result["setup"] = self.inputs.eval_setup(work.set)
                     log.info("evaluated", **result)
                     self.journal.write(partial(self.ledger.finish_evaluation, result))
                     self._announce()
-        self.reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
+            case Grading():
+                error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
+                self.post.send(work.generator, events.Score(key=work.request.key, reward=None, error=error))
 
     def commit(self, version: int, checksum: str) -> None:
         log.info("version committed", version=version)
@@ -208,12 +231,26 @@ class Coordinator:
     def _announce(self) -> None:
         self.journal.write(then=partial(self.post.broadcast, self.versions.announcement()))
 
-    def remove(self, name: str, reason: str) -> None:
-        log.info("worker gone", worker=name, reason=reason)
+    def remove(self, name: str, how: str, crashed: bool = False) -> None:
+        worker = self.fleet.workers[name]
+        log.info("worker gone", worker=name, how=how)
+        self.last_losses[worker.role] = f"{worker.label} {how.splitlines()[0].rstrip('.')}"
         self.post.close_outlet(name)
-        self._take_back(self.fleet.leave(name))
+        lost = self.fleet.leave(name)
         self._swarm.leave(name)
-        self.training.leave(name)
+        for work in self.dispatcher.blame(lost) if crashed else ():
+            log.warning("giving up on work that keeps killing workers", worker=name)
+            lost.remove(work)
+            self._record(work, Group(), "killed_workers")
+        self._take_back(lost)
+        self.training.leave(name, how)
+
+    def conclude(self) -> None:
+        """The run has ended, so a later one need not wait for today's generators to come back."""
+        running = list(self.buffer.running.oldest_first())
+        self.journal.write(
+            partial(self.ledger.expire, running), partial(self.ledger.show_discards, self.buffer.released + 1)
+        )
 
     def _take_back(self, lost: list[Work]) -> None:
         if slots := self.dispatcher.take_back(lost):
@@ -222,5 +259,7 @@ class Coordinator:
 
     def prune(self) -> None:
         in_use = [worker.oldest_weights for worker in self.fleet.of("generator")]
-        for kind, oldest in self.versions.oldest_to_keep(in_use).items():
+        needed = self.versions.oldest_to_keep(in_use)
+        needed["staging"] = self.training.team.incarnation
+        for kind, oldest in needed.items():
             self.journal.write(partial(self.ledger.after_commit, partial(self.folder.prune, kind, oldest)))

@@ -1,10 +1,11 @@
 """Matching work to workers, and taking it back from those who lose it."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from areal_bus.bus.events import Grade
+from areal_bus.records import Role
 from areal_bus.schedule.buffer import Buffer, Release, Slot
 from areal_bus.schedule.evaluation import Evaluations, Question
 from areal_bus.schedule.fleet import Fleet, Worker
@@ -19,12 +20,21 @@ Work = Slot | Question | Grading
 
 
 class Dispatcher:
-    def __init__(self, buffer: Buffer, fleet: Fleet[Work], evaluations: Evaluations, group_size: int) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,
+        fleet: Fleet[Work],
+        evaluations: Evaluations,
+        group_size: int,
+        max_attempts: int = 3,
+    ) -> None:
         self.buffer = buffer
         self.fleet = fleet
         self.evaluations = evaluations
         self.to_grade: OrderedDict[str, Grading] = OrderedDict()
         self._group_size = group_size
+        self._max_attempts = max_attempts
+        self._deaths: Counter[Hashable] = Counter()  # of workers, by what they were working on
 
     def queue_grading(self, grading: Grading) -> None:
         if not self.fleet.holder(grading.request.key):
@@ -35,6 +45,21 @@ class Dispatcher:
         yield from self._gradings()
         yield from self._questions()
         yield from self._groups()
+
+    def settle(self, name: str, lease: str, kind: type | tuple[type, ...]) -> Work | None:
+        if work := self.fleet.settle(name, lease, kind):
+            self._deaths.pop(_subject(work), None)
+        return work
+
+    def blame(self, lost: Iterable[Work]) -> list[Work]:
+        """Their worker has died. Returns those that have been in too many deaths to try again."""
+        hopeless = []
+        for work in lost:
+            self._deaths[_subject(work)] += 1
+            if self._deaths[_subject(work)] >= self._max_attempts:
+                del self._deaths[_subject(work)]
+                hopeless.append(work)
+        return hopeless
 
     def take_back(self, lost: Iterable[Work]) -> list[Slot]:
         """Queue lost work again. Returns the groups among it."""
@@ -57,19 +82,35 @@ class Dispatcher:
                 self.fleet.settle(holder.name, slot.lease)
         return release
 
+    def _find_room(
+        self,
+        role: Role,
+        subject: Hashable,
+        weight: int,
+        suits: Callable[[Worker[Work]], bool] = lambda _: True,
+    ) -> tuple[Worker[Work], int] | None:
+        """A worker, and how much of it the work takes. A last try runs alone, to spare the innocent."""
+        if not (worker := self.fleet.least_loaded(role, weight, suits)):
+            return None
+        if 0 < self._deaths[subject] == self._max_attempts - 1:
+            return None if worker.load else (worker, worker.capacity)
+        return worker, weight
+
     def _gradings(self) -> Iterator[tuple[str, Work]]:
-        while self.to_grade and (worker := self.fleet.least_loaded("reward", 1)):
+        while self.to_grade and (room := self._find_room("reward", next(iter(self.to_grade)), 1)):
+            worker, weight = room
             lease, grading = self.to_grade.popitem(last=False)
-            self.fleet.grant(worker, lease, grading, 1)
+            self.fleet.grant(worker, lease, grading, weight)
             yield worker.name, grading
 
     def _questions(self) -> Iterator[tuple[str, Work]]:
         samples = self.evaluations.samples
         while (questions := self.evaluations.unassigned()) and (
-            worker := self.fleet.least_loaded("generator", samples, self._can_evaluate)
+            room := self._find_room("generator", _subject(questions[0]), samples, self._can_evaluate)
         ):
+            worker, weight = room
             question = questions.popleft()
-            self.fleet.grant(worker, question.lease, question, samples)
+            self.fleet.grant(worker, question.lease, question, weight)
             yield worker.name, question
 
     def _groups(self) -> Iterator[tuple[str, Work]]:
@@ -82,12 +123,24 @@ class Dispatcher:
             return self.buffer.has_room(worker.version)
 
         while self.buffer.has_room(self.buffer.released) and (
-            worker := self.fleet.least_loaded("generator", self._group_size, may_start)
+            room := self._find_room("generator", self.buffer.upcoming, self._group_size, may_start)
         ):
+            worker, weight = room
             assert worker.version is not None
             slot = self.buffer.admit(worker.version)
-            self.fleet.grant(worker, slot.lease, slot, self._group_size)
+            self.fleet.grant(worker, slot.lease, slot, weight)
             yield worker.name, slot
 
     def _can_evaluate(self, worker: Worker[Work]) -> bool:
         return worker.version == self.evaluations.version
+
+
+def _subject(work: Work) -> Hashable:
+    """What stays the same from one attempt to the next."""
+    match work:
+        case Slot():
+            return work.position
+        case Question():
+            return work._replace(attempt=0)
+        case Grading():
+            return work.request.key

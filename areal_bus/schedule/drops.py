@@ -6,6 +6,7 @@ from areal_bus.records import Fate, Group
 
 _ADVICE: dict[Fate, str] = {
     "prompt_too_long": "Raise rollout.max_prompt_tokens.",
+    "killed_workers": "A generator's log has the reason why it died.",
     "prompt_refused": "A generator's log has the chat template's reason.",
 }
 

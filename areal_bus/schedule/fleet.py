@@ -35,6 +35,12 @@ class Worker(Generic[Work]):
     progressed_at: float = 0.0
     serves_at: str | None = None
     holds: int | None = None
+    leaving: bool = False
+    joined: bool = True  # False while we know it only from the ledger
+
+    @property
+    def label(self) -> str:
+        return f"{self.host}/{self.pid}" if self.joined else self.name
 
 
 class Fleet(Generic[Work]):
@@ -50,9 +56,30 @@ class Fleet(Generic[Work]):
 
     def join(self, worker: Worker[Work]) -> None:
         """A worker that joins twice keeps its leases."""
-        worker = self.workers.setdefault(worker.name, worker)
-        self._by_role.setdefault(worker.role, {})[worker.name] = worker
-        worker.heard_at = self._clock()
+        if known := self.workers.get(worker.name):
+            known.host, known.pid, known.device, known.joined = worker.host, worker.pid, worker.device, True
+            worker = known
+        self.workers[worker.name] = self._by_role.setdefault(worker.role, {})[worker.name] = worker
+        worker.heard_at = worker.progressed_at = self._clock()
+
+    def expect(self, name: str, lease: str, work: Work, weight: int, within_s: float) -> None:
+        """Keep a lease from before a restart for the generator that held it, if that comes back soon."""
+        if name not in self.workers:
+            self.join(Worker(name, "generator", joined=False))
+        worker = self.workers[name]
+        self.grant(worker, lease, work, weight)
+        worker.heard_at = worker.leases[lease].renewed_at = self._clock() + within_s - self._lease_s
+
+    def excuse(self, seconds: float) -> None:
+        """We were not listening for this long, which is no worker's fault."""
+        now = self._clock()
+        for worker in self.workers.values():
+            worker.heard_at = min(worker.heard_at + seconds, now)
+            for lease in worker.leases.values():
+                lease.renewed_at = min(lease.renewed_at + seconds, now)
+
+    def silence(self, worker: Worker[Work]) -> float:
+        return self._clock() - worker.heard_at
 
     def leave(self, name: str) -> list[Work]:
         worker = self.workers.pop(name)
@@ -70,6 +97,7 @@ class Fleet(Generic[Work]):
         worker.heard_at, worker.progress = now, beat.progress
         worker.ready, worker.version, worker.capacity = beat.ready, beat.version, beat.capacity
         worker.serves_at, worker.holds = beat.serves_at, beat.holds if beat.serves_at else None
+        worker.leaving = beat.leaving
         if beat.ready and beat.version is not None:
             worker.oldest_weights = beat.version
         if now - worker.progressed_at <= self._stall_s:
@@ -127,6 +155,7 @@ class Fleet(Generic[Work]):
                 silent_s=round(now - worker.heard_at, 1),
             )
             for worker in self.workers.values()
+            if worker.joined
         ]
 
     def _end(self, worker: Worker[Work], lease: str) -> Work:

@@ -49,7 +49,8 @@ class History:
     elapsed_s: float
     next_position: int
     ready: list[Slot]
-    lost: list[Slot]  # running or expired when the run stopped, and not tried again
+    running: dict[Slot, str]  # with the generator that held each
+    lost: list[Slot]  # expired, and not tried again
     open_evaluations: list[tuple[int, str]]
     finished_evaluations: set[tuple[int, str]]
 
@@ -82,9 +83,10 @@ class Ledger:
     def history(self) -> History:
         query = self._db.execute
         last = self._value("SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step DESC")
-        lost = """SELECT position, attempt, version FROM groups AS this WHERE state IN ('running', 'expired')
+        lost = """SELECT position, attempt, version FROM groups AS this WHERE state = 'expired'
             AND NOT EXISTS (SELECT 1 FROM groups WHERE position = this.position AND attempt > this.attempt)"""
         ready = "SELECT position, attempt, version FROM groups WHERE state = 'ready'"
+        running = "SELECT worker, position, attempt, version FROM groups WHERE state = 'running'"
         return History(
             released=self._value("SELECT COUNT(*) FROM steps"),
             checksums=dict(query("SELECT step, checksum FROM steps WHERE checksum NOT NULL")),
@@ -93,6 +95,7 @@ class Ledger:
             elapsed_s=json.loads(last)["elapsed_s"] if last else 0.0,
             next_position=self._value("SELECT MAX(position) + 1 FROM groups") or 0,
             ready=[Slot(*row) for row in query(ready)],
+            running={Slot(*row): worker for worker, *row in query(running)},
             lost=[Slot(*row) for row in query(lost)],
             open_evaluations=list(query("SELECT step, name FROM evaluations WHERE result IS NULL")),
             finished_evaluations=set(query("SELECT step, name FROM evaluations WHERE result NOT NULL")),

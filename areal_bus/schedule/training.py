@@ -1,5 +1,6 @@
 """The controller's dealings with the trainer: forming its team, giving it batches, accepting its work."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -27,12 +28,18 @@ class Training:
         self.done: events.TrainerDone | None = None
         self._run = run
         self._asks: tuple[str, events.NextBatch] | None = None
+        self._step_in_hand: int | None = None
+        self._crashes: Counter[int] = Counter()
 
     @property
     def can_checkpoint(self) -> bool:
         ranks = [self._run.fleet.workers[name] for name in self.team.members]
         deadline = self._run.clock() - self._run.config.bus.lease_s
         return any(each.ready for each in ranks) and all(each.heard_at > deadline for each in ranks)
+
+    @property
+    def wants_a_batch(self) -> bool:
+        return bool(self._asks and self._asks[0] in self.team.members)
 
     def handle(self, sender: str, request: events.Request) -> None:
         run = self._run
@@ -44,10 +51,10 @@ class Training:
             return
         match request:
             case events.NextBatch():
-                self._asks = sender, request
+                self._asks, self._step_in_hand = (sender, request), None
                 return
             case events.StepDone():
-                step = request.step
+                step, self._step_in_hand = request.step, None
                 run.journal.write(
                     self._promotion(run.folder.weights(step)),
                     partial(
@@ -65,20 +72,50 @@ class Training:
                 run.prune()
             case events.TrainerDone():
                 run.journal.write(self._promotion(run.folder.final))
-                self.done = request
+                if request.final or run.state == "stopping":
+                    self.done = request
+                else:
+                    self._dismiss("has checkpointed, because a rank is leaving")
             case _:
                 raise BadEvent(f"a trainer may not send {type(request).__name__}")
         run.reply(sender, events.Ack(key=request.key))
 
-    def leave(self, name: str) -> None:
+    def leave(self, name: str, how: str) -> None:
+        if name in self.team.members:
+            self._count_a_crash(how)
         for other in self.team.leave(name):
-            self._run.remove(other, f"its team lost {name}")
+            self._run.remove(other, f"lost its fellow rank {name}")
 
     def advance(self) -> None:
+        if self.done and self._a_rank_is_leaving:
+            self._dismiss("left")
         self._fill_the_team()
-        if self._asks and self._asks[0] in self.team.members and (order := self._order(self._asks[1])):
+        if self._asks and self.wants_a_batch and (order := self._order(self._asks[1])):
             self._run.reply(self._asks[0], order)
             self._asks = None
+            self._step_in_hand = order.step if isinstance(order, events.BatchReady) else None
+
+    @property
+    def _a_rank_is_leaving(self) -> bool:
+        return any(self._run.fleet.workers[name].leaving for name in self.team.members)
+
+    def _dismiss(self, how: str) -> None:
+        self._count_a_crash(how)
+        for name in self.team.dissolve():
+            self._run.remove(name, how)
+
+    def _count_a_crash(self, how: str) -> None:
+        run, step, self._step_in_hand = self._run, self._step_in_hand, None
+        if step is None:
+            return
+        self._crashes[step] += 1
+        if self._crashes[step] >= run.config.recovery.max_attempts:
+            skipped = ",".join(map(str, [*run.config.train.skip_steps, step]))
+            run.stop(
+                f"the trainer crashed {self._crashes[step]} times on step {step}, whose batch is "
+                f"{run.folder.rollouts(step)}. To skip it, resume with 'train.skip_steps=[{skipped}]'. "
+                f"The last time, it {how}"
+            )
 
     def _fill_the_team(self) -> None:
         run, team = self._run, self.team
@@ -87,8 +124,7 @@ class Training:
             return run.fleet.workers[name].heard_at
 
         if team.must_make_way(heard_at):
-            for name in team.dissolve():
-                run.remove(name, "replaced by a new trainer")
+            self._dismiss("was replaced by a new trainer")
         places = team.form(run.versions.checkpoint)
         if places:
             log.info("trainer starts", incarnation=team.incarnation, checkpoint=run.versions.checkpoint)
@@ -101,7 +137,7 @@ class Training:
 
     def _order(self, asks: events.NextBatch) -> events.Reply | None:
         run, final = self._run, asks.step > self._run.config.train.steps
-        if final or run.state == "stopping":
+        if final or run.state == "stopping" or self._a_rank_is_leaving:
             # The trainer asks again when it is done, in case a controller comes back with more to do.
             return None if self.done else events.Finish(key=asks.key, final=final)
         if asks.step > run.buffer.released:

@@ -52,7 +52,8 @@ class Episode:
         return await self._chat.text(completion.ids if self._truncated else completion.ids[:-1])
 
     async def grade(self, response: str) -> float:
-        key = f"{self._name}/{self._gradings}"
+        # An evaluation's leases recur after a controller's restart, so the name alone might get an old score.
+        key = f"{self._name}/{self._gradings}/{xxhash.xxh32_hexdigest(response.encode(errors='replace'))}"
         self._gradings += 1
         score = await self._request(Grade(key=key, response=response, columns_json=self._task.columns_json))
         assert isinstance(score, Score)

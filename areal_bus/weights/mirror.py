@@ -19,6 +19,7 @@ from areal_bus.bus.link import Link
 from areal_bus.bus.sockets import Address
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.store.files import remove
+from areal_bus.store.space import naming_a_full_disk
 from areal_bus.weights.download import Download, Weights
 from areal_bus.weights.manifest import BadWeights, verify
 from areal_bus.weights.server import WeightServer
@@ -58,7 +59,8 @@ class Mirror:
             assert isinstance(found, WeightsAt)
             base = self._held[-1] if self._held and self._link.config.weights.deltas else None
             try:
-                weights = await self._copy(found, base)
+                with naming_a_full_disk(self._home.parent):
+                    weights = await self._copy(found, base)
                 break
             except (TimeoutError, BadWeights) as error:
                 reason = str(error) or "it fell silent."

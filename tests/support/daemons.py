@@ -129,7 +129,7 @@ DefMemPerCPU=100
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
-KillWait=3
+KillWait=30
 GresTypes=gpu
 NodeName=n[1-3] CPUs=8 Sockets=1 CoresPerSocket=4 ThreadsPerCore=2 RealMemory=8000 Gres=gpu:4
 PartitionName=closed Nodes=ALL Default=YES State=INACTIVE

@@ -1,0 +1,110 @@
+"""Starting role processes again when they die, with back-off and a limit."""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from areal_bus.bus.door import ask_status
+from areal_bus.bus.events import Died, Event, Status, Stop
+from areal_bus.bus.sockets import Address, Sockets
+from areal_bus.config.schema import Config
+from areal_bus.errors import RunFailed, UserError
+from areal_bus.launch.children import Child
+from areal_bus.launch.devices import Placement
+from areal_bus.launch.signals import StopSignals
+from areal_bus.observe.status import stored_status
+from areal_bus.store.folder import RunFolder
+
+_LONGEST_BACKOFF_S = 60.0
+
+
+class Supervisor:
+    def __init__(
+        self, config: Config, signals: StopSignals, say: Callable[[str], object], logs: Path | None = None
+    ) -> None:
+        self.latest: dict[str, Child] = {}
+        self.casualty: Child | None = None  # the first worker that we gave up on
+        self._config, self._signals, self._say, self._logs = config, signals, say, logs
+
+    def terminate(self, *names: str) -> None:
+        for name in names or self.latest:
+            if child := self.latest.get(name):
+                child.terminate()
+
+    async def keep_controller(self, first_arguments: Sequence[str], bind: Address) -> Child:
+        """Returns the last process, once it has ended for good."""
+        folder = RunFolder(self._config.output)
+        arguments = ["--role", "controller", "--bind", str(bind), *first_arguments]
+
+        async def after_death(child: Child) -> int | None:
+            if not folder.holds_a_run() or (info := folder.info()).pid != child.process.pid:
+                return None
+            # The same port, for workers to find, and the same settings, even if the user's file changed.
+            arguments[3:] = [str(bind.at(info.ports["door"])), "--config", str(folder.config)]
+            return stored_status(folder).version if folder.status.exists() else None
+
+        return await self._keep("controller", arguments, {}, after_death, self._config.recovery.max_restarts)
+
+    async def keep_workers(
+        self, placements: Sequence[Placement], sockets: Sockets, address: Address, restart: bool = True
+    ) -> list[Child]:
+        """Returns when all have ended for good. With `restart`, one that fails for good fails the run."""
+
+        async def tell(event: Event) -> Status | None:
+            with suppress(TimeoutError, UserError):
+                return await ask_status(sockets, address, event)
+            return None
+
+        async def after_death(child: Child) -> int | None:
+            status = await tell(Died(host=socket.gethostname(), pid=child.process.pid, how=child.ending))
+            return status.version if status else None
+
+        async def keep(name: str, placement: Placement) -> Child:
+            arguments = ["--role", placement.role, "--controller", str(address)]
+            limit = self._config.recovery.max_restarts if restart else 0
+            child = await self._keep(name, arguments, placement.environment, after_death, limit)
+            if child.status and restart and not self._signals.first:
+                status = await tell(Stop(error=child.last_words()))
+                if status and status.error == child.last_words():
+                    self.casualty = child
+            return child
+
+        numbers: Counter[str] = Counter()
+        async with asyncio.TaskGroup() as tasks:
+            kept = []
+            for placement in placements:
+                kept.append(tasks.create_task(keep(f"{placement.role}-{numbers[placement.role]}", placement)))
+                numbers[placement.role] += 1
+        return [each.result() for each in kept]
+
+    async def _keep(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        after_death: Callable[[Child], Awaitable[int | None]],
+        limit: int,
+    ) -> Child:
+        """`after_death` gives the run's version. Only deaths with no step between count towards `limit`."""
+        restarts, version = 0, -1
+        while True:
+            child = self.latest[name] = await Child.start(name, arguments, environment, self._logs)
+            await child.watch(self._config.bus)
+            if child.status and (reached := await after_death(child)) is not None and reached > version:
+                restarts, version = 0, reached
+            if not child.is_worth_restarting or self._signals.first or restarts == limit:
+                return child
+            pause_s = min(self._config.recovery.backoff_s * 2 ** min(restarts, 20), _LONGEST_BACKOFF_S)
+            restarts += 1
+            self._say(f"{name} {child.ending}. Starting it again in {pause_s:g} s ({restarts} of {limit}).")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._signals.asked.wait(), pause_s)
+                return child
+
+
+def failure_of(child: Child) -> UserError | RunFailed:
+    kind = UserError if child.status == UserError.exit_status else RunFailed
+    return kind(child.last_words().removeprefix("controller: "))
