@@ -22,8 +22,8 @@ from areal_bus.bus.hub import Hub
 from areal_bus.bus.keys import ensure_key, key_file
 from areal_bus.bus.registry import registered
 from areal_bus.bus.sockets import Address, Sockets
-from areal_bus.errors import Fatal
-from areal_bus.launch.preflight import Inputs, open_run
+from areal_bus.errors import Fatal, UserError
+from areal_bus.launch.preflight import Inputs, open_run, resume_line
 from areal_bus.schedule.coordinator import Coordinator
 from areal_bus.schedule.journal import Journal
 from areal_bus.schedule.ledger import Ledger
@@ -68,6 +68,7 @@ class Controller:
                 return self.welcome(sender, question)
             case events.Stop():
                 self.coordinator.stop(question.error)
+                self.save_status()  # so that a supervisor does not restart us into running
                 return self.status()
             case events.Died():
                 self.coordinator.bury(question)
@@ -135,6 +136,7 @@ class Controller:
             running_groups=len(coordinator.buffer.running),
             ready_groups=len(coordinator.buffer.ready),
             rejected_events=self.hub.rejected,
+            given_up=coordinator.given_up,
             ranks=self.config.train.ranks,
             ranks_joined=0 if coordinator.ended else coordinator.training.team.joined,
             workers=[] if coordinator.ended else [myself, *coordinator.fleet.statuses()],
@@ -150,6 +152,10 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
         ledger = await disk(Ledger, folder)
         try:
             history = await disk(ledger.history)
+            if history.released > config.train.steps:
+                raise UserError(
+                    f"train.steps is {config.train.steps}, but step {history.released} has begun."
+                )
             await disk(ledger.rebuild_files)
             coordinator = Coordinator(
                 inputs,
@@ -166,7 +172,7 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
                 "listening", output=config.output, version=coordinator.versions.committed, key=str(key_file())
             )
             if history.released:
-                log.info(f"resuming after step {coordinator.versions.committed}")
+                log.info(resume_line(coordinator.versions.committed, history.checkpoint))
             log.info(f"join with: areal-bus run --role generator|reward|trainer --controller {hub.address}")
             with registered(hub.address, config.output):
                 await Controller(inputs, hub, coordinator).run(stop_requested)

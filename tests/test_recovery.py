@@ -176,6 +176,45 @@ def test_a_task_that_keeps_killing_generators_is_dropped_and_its_neighbours_are_
     assert [row["row"] for row in run.rollouts() if row["fate"] == "killed_workers"] == [1]
 
 
+def test_answers_that_kill_reward_workers_do_not_use_up_the_restarts(run):
+    write_rows(run.data, [*questions(1, grading="kill_the_worker"), *questions(20)])
+    settings = (
+        "data.shuffle=false",
+        "recovery={max_restarts: 2, backoff_s: 0}",
+        "rollout.group_size=3",
+        "train.steps=1",
+    )
+    succeed(
+        [
+            run.controller(*settings),
+            run.worker("reward", "--restart"),
+            *map(run.worker, ("generator", "trainer")),
+        ]
+    )
+    assert audit(run) == {"trained": 2, "grading_failed": 1}
+
+
+def test_a_supervisor_that_gives_up_while_the_controller_is_away_still_stops_the_run(run):
+    controller = run.controller("recovery.max_restarts=0")
+    reward = run.worker("reward", "--restart")
+    until(lambda: len(run.status().workers) == 2)
+    pid = pid_of(run, "reward")
+    controller.kill()
+    os.kill(pid, signal.SIGKILL)
+    time.sleep(11)  # longer than one try of each message
+    assert run.controller("recovery.max_restarts=0").wait() == 1 and reward.wait() == 128 + signal.SIGKILL
+
+
+def test_a_controller_that_dies_while_stopping_does_not_come_back_running(run, command):
+    controller, trainer = run.controller("--restart"), run.worker("trainer")
+    until(lambda: any(each.role == "trainer" and each.ready for each in run.status().workers))
+    trainer.signal(signal.SIGSTOP)
+    stop = command("stop", run.folder.path)
+    until(lambda: '"stopping"' in run.folder.status.read_text())
+    os.kill(pid_of(run, "controller"), signal.SIGKILL)
+    assert stop.wait() == 1 and controller.wait() == 128 + signal.SIGKILL
+
+
 def test_three_crashes_at_one_step_name_the_batch_and_the_setting_that_skips_it(run):
     controller, *_ = run.controller(), run.worker("reward"), run.worker("generator")
     for _ in range(3):

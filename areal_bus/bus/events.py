@@ -95,6 +95,7 @@ class Status(Event):
     running_groups: int
     ready_groups: int
     rejected_events: int
+    given_up: int  # pieces of work that kept killing workers
     ranks: int
     ranks_joined: int
     workers: list[WorkerStatus]

@@ -16,7 +16,7 @@ from areal_bus.launch.check import estimates, local_plan, try_reward
 from areal_bus.launch.devices import set_aside_cpus, visible_gpus
 from areal_bus.launch.layout import lay_out
 from areal_bus.launch.local import LocalRun
-from areal_bus.launch.preflight import changed_settings, gather_inputs, is_finished
+from areal_bus.launch.preflight import changed_settings, gather_inputs, is_finished, resume_line
 from areal_bus.launch.role import keep_controller, run_controller, run_worker
 from areal_bus.launch.slurm import SlurmJob
 from areal_bus.launch.tmux import TmuxSession
@@ -165,4 +165,8 @@ def _resuming(config: Config) -> list[str]:
     folder = RunFolder(config.output)
     if not folder.metrics.exists():
         return []
-    return [f"resuming after step {len(folder.metrics.read_text().splitlines())}", *changed_settings(config)]
+    step, checkpoint = (
+        len(folder.metrics.read_text().splitlines()),
+        max(folder.numbered("checkpoints"), default=0),
+    )
+    return [resume_line(step, checkpoint), *changed_settings(config)]

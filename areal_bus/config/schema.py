@@ -197,7 +197,7 @@ class BusConfig(Section):
 
 class RecoveryConfig(Section):
     max_restarts: Whole = 5
-    """How often a process is started again while no step completes. After that the run fails."""
+    """How often a process is started again while the run makes no progress. After that the run fails."""
     backoff_s: NonNegativeFloat = 1.0
     """The pause before the first such restart. It doubles each time, up to a minute."""
     max_attempts: Count = 3

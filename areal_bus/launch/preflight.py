@@ -88,6 +88,11 @@ def changed_settings(config: Config) -> list[str]:
     return [f"{name} changes from {old} to {new}" for name, (old, new) in found.items()]
 
 
+def resume_line(step: int, checkpoint: int) -> str:
+    replay = f". Steps {checkpoint + 1} to {step} are replayed first, with today's settings"
+    return f"resuming after step {step}{replay if checkpoint < step else ''}"
+
+
 def open_run(inputs: Inputs) -> RunInfo:
     """Start the run folder, or continue it with today's config. The caller holds its lock."""
     folder = RunFolder(inputs.config.output)

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,10 +13,9 @@ from areal_bus.bus.events import Died, Event, Status, Stop
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.launch.children import Child
+from areal_bus.launch.children import DO_NOT_RESTART, Child
 from areal_bus.launch.devices import Placement
 from areal_bus.launch.signals import StopSignals
-from areal_bus.observe.status import stored_status
 from areal_bus.store.folder import RunFolder
 
 _LONGEST_BACKOFF_S = 60.0
@@ -39,12 +39,14 @@ class Supervisor:
         folder = RunFolder(self._config.output)
         arguments = ["--role", "controller", "--bind", str(bind), *first_arguments]
 
-        async def after_death(child: Child) -> int | None:
+        async def after_death(child: Child) -> Status | None:
             if not folder.holds_a_run() or (info := folder.info()).pid != child.process.pid:
                 return None
             # The same port, for workers to find, and the same settings, even if the user's file changed.
             arguments[3:] = [str(bind.at(info.ports["door"])), "--config", str(folder.config)]
-            return stored_status(folder).version if folder.status.exists() else None
+            with suppress(FileNotFoundError):
+                return Status.model_validate_json(folder.status.read_text())
+            return None
 
         return await self._keep("controller", arguments, {}, after_death, self._config.recovery.max_restarts)
 
@@ -53,21 +55,26 @@ class Supervisor:
     ) -> list[Child]:
         """Returns when all have ended for good. With `restart`, one that fails for good fails the run."""
 
-        async def tell(event: Event) -> Status | None:
-            with suppress(TimeoutError, UserError):
-                return await ask_status(sockets, address, event)
-            return None
+        async def tell(event: Event, child: Child) -> Status | None:
+            """The controller may be restarting too. After a `Fatal` error it has most likely gone for good."""
+            patient = restart and child.status != DO_NOT_RESTART
+            deadline = time.monotonic() + (self._config.bus.controller_timeout_s if patient else 0)
+            while True:
+                with suppress(TimeoutError, UserError):
+                    return await ask_status(sockets, address, event)
+                if self._signals.first or time.monotonic() > deadline:
+                    return None
+                await asyncio.sleep(self._config.bus.heartbeat_s)
 
-        async def after_death(child: Child) -> int | None:
-            status = await tell(Died(host=socket.gethostname(), pid=child.process.pid, how=child.ending))
-            return status.version if status else None
+        async def after_death(child: Child) -> Status | None:
+            return await tell(Died(host=socket.gethostname(), pid=child.process.pid, how=child.ending), child)
 
         async def keep(name: str, placement: Placement) -> Child:
             arguments = ["--role", placement.role, "--controller", str(address)]
             limit = self._config.recovery.max_restarts if restart else 0
             child = await self._keep(name, arguments, placement.environment, after_death, limit)
             if child.status and restart and not self._signals.first:
-                status = await tell(Stop(error=child.last_words()))
+                status = await tell(Stop(error=child.last_words()), child)
                 if status and status.error == child.last_words():
                     self.casualty = child
             return child
@@ -85,16 +92,19 @@ class Supervisor:
         name: str,
         arguments: Sequence[str],
         environment: Mapping[str, str],
-        after_death: Callable[[Child], Awaitable[int | None]],
+        after_death: Callable[[Child], Awaitable[Status | None]],
         limit: int,
     ) -> Child:
-        """`after_death` gives the run's version. Only deaths with no step between count towards `limit`."""
-        restarts, version = 0, -1
+        """Only deaths with no progress between them count towards `limit`."""
+        restarts, progress = 0, None
         while True:
             child = self.latest[name] = await Child.start(name, arguments, environment, self._logs)
             await child.watch(self._config.bus)
-            if child.status and (reached := await after_death(child)) is not None and reached > version:
-                restarts, version = 0, reached
+            if status := await after_death(child) if child.status else None:
+                if status.state in ("stopping", "stopped", "failed"):
+                    return child
+                if progress != (progress := (status.version, status.given_up)):
+                    restarts = 0
             if not child.is_worth_restarting or self._signals.first or restarts == limit:
                 return child
             pause_s = min(self._config.recovery.backoff_s * 2 ** min(restarts, 20), _LONGEST_BACKOFF_S)

@@ -60,11 +60,15 @@ def stored_status(folder: RunFolder) -> Status:
 async def stop_run(target: Target, error: str | None) -> Status:
     """Returns once the run has ended."""
     status = await target.ask(Stop(error=error))
+    was_live = status.state not in ENDED
     while target.folder.has_controller() if target.folder else status.state not in ENDED:
         await asyncio.sleep(0.1)
         if not target.folder:
             status = await target.ask(AskStatus())
-    return stored_status(target.folder) if target.folder else status
+    status = stored_status(target.folder) if target.folder else status
+    if was_live and status.state == "crashed":
+        raise RunFailed("the controller died while it was stopping. The same command resumes the run.")
+    return status
 
 
 def status_lines(status: Status) -> Iterator[str]:

@@ -68,6 +68,7 @@ class Coordinator:
         self.training = Training(self, history.incarnation)
         self._swarm = Swarm(self.fleet)
         self.last_losses: dict[Role, str] = {}
+        self.given_up = 0
         self._ticked_at = clock()
         misfits = self.buffer.restore(history.ready, history.lost, history.running)
         return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
@@ -140,6 +141,7 @@ class Coordinator:
             case events.Goodbye():
                 if event.fatal:
                     self.stop(event.error)
+                    self.error = self.error or event.error  # also in a stop that has begun
                 self.remove(
                     sender, f"failed: {event.error}" if event.error else "left", crashed=bool(event.error)
                 )
@@ -241,6 +243,7 @@ class Coordinator:
         for work in self.dispatcher.blame(lost) if crashed else ():
             log.warning("giving up on work that keeps killing workers", worker=name)
             lost.remove(work)
+            self.given_up += 1
             self._record(work, Group(), "killed_workers")
         self._take_back(lost)
         self.training.leave(name, how)

@@ -73,6 +73,7 @@ class Dispatcher:
                     self.evaluations.retry(work)
                 case Grading():
                     self.queue_grading(work)
+                    self.to_grade.move_to_end(work.request.key, last=False)  # so a killer is found soon
         return slots
 
     def release(self) -> Release | None:

@@ -93,7 +93,10 @@ class Training:
         if self._asks and self.wants_a_batch and (order := self._order(self._asks[1])):
             self._run.reply(self._asks[0], order)
             self._asks = None
-            self._step_in_hand = order.step if isinstance(order, events.BatchReady) else None
+            # A replayed batch has been trained on before, so a crash is not its fault.
+            self._step_in_hand = (
+                order.step if isinstance(order, events.BatchReady) and not order.replay else None
+            )
 
     @property
     def _a_rank_is_leaving(self) -> bool:

@@ -83,7 +83,8 @@ def load_into(pretrained: Any, folder: Path) -> None:
     """In place, so that tied weights stay tied and the device holds one copy."""
     targets = _distinct_tensors(pretrained)
     with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in weight_files(folder)]
+        # The default backend leaks a little with every tensor.
+        files = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in weight_files(folder)]
         holders = {name: file for file in files for name in list(file.keys())}
         if holders.keys() == targets.keys() and not _is_converted(pretrained):
             for name, target in targets.items():

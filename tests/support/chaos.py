@@ -3,10 +3,12 @@
 import os
 import random
 import signal
+import sys
 import time
 from collections import Counter
 from pathlib import Path
 
+from areal_bus.launch import role as launching
 from tests.support.audit import audit
 from tests.support.processes import until
 from tests.support.runs import questions
@@ -54,6 +56,13 @@ def hold_steps_back(folder):
 
     Learner.publish = publish_when_allowed
     die_in_a_write_when_told(folder)
+    # A rank that starts over is a new process, which needs all this again.
+    again = f"""
+import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+import {__name__} as chaos; chaos.hold_steps_back({str(folder)!r})
+from areal_bus.cli.app import main; main()
+"""
+    launching.python_module = lambda _, *arguments: [sys.executable, "-c", again, *arguments]
 
 
 class Chaos:

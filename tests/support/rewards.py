@@ -1,6 +1,7 @@
 """Reward functions for runs of tiny models."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -17,6 +18,8 @@ def vowels(response, **row):
                 pass
         case "die":
             os._exit(1)
+        case "kill_the_worker":
+            os.kill(os.getppid(), signal.SIGKILL)
         case "nan":
             return float("nan")
         case "print":

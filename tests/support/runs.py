@@ -6,6 +6,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+import transformers
 import uvloop
 import yaml
 
@@ -124,6 +126,8 @@ def scratch_run():
     with tempfile.TemporaryDirectory() as name, commands_in(folder := Path(name)) as command:
         os.environ.update(XDG_CONFIG_HOME=name, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
         os.environ.pop("AREAL_BUS_KEY_FILE", None)
+        torch.set_num_threads(1)  # as in the roles, or sums would round differently
+        transformers.logging.disable_progress_bar()
         yield Run(command, folder / "run", make_model(folder / "model", tie_word_embeddings=True))
 
 
