@@ -212,6 +212,18 @@ def test_progress_renews_a_lease_and_heartbeats_alone_do_not():
     assert expired == {"a long answer": 114}
 
 
+def test_a_restored_lease_lasts_only_if_its_generator_comes_back_with_it():
+    now = 0
+    fleet = Fleet(lambda: now, lease_s=30, stall_s=99)
+    for name, lease in (("back", "held"), ("back", "never sent"), ("gone", "orphan")):
+        fleet.expect(name, lease, lease, 1, within_s=10)
+    fleet.join(Worker("back", "generator"))
+    fleet.hear("back", Heartbeat(leases=["held"]))
+    assert fleet.expire() == ["never sent"]
+    now = 11
+    assert (fleet.silent(), fleet.expire()) == (["gone"], ["orphan"])
+
+
 def test_each_epoch_takes_every_row_once_in_its_own_seeded_order():
     order = DataOrder(20, seed=1, shuffle=True)
     first, second = ([order.locate(20 * epoch + index) for index in range(20)] for epoch in range(2))

@@ -56,7 +56,7 @@ class Supervisor:
         """Returns when all have ended for good. With `restart`, one that fails for good fails the run."""
 
         async def tell(event: Event, child: Child) -> Status | None:
-            """The controller may be restarting too. After a `Fatal` error it has most likely gone for good."""
+            """The controller may be restarting too. After a `Fatal` error it is likely gone for good."""
             patient = restart and child.status != DO_NOT_RESTART
             deadline = time.monotonic() + (self._config.bus.controller_timeout_s if patient else 0)
             while True:

@@ -1,5 +1,6 @@
 """Who is in the run, and what work each one holds."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -15,6 +16,7 @@ class Lease(Generic[Work]):
     work: Work
     weight: int
     renewed_at: float
+    restored: bool = False  # from the ledger, and not yet confirmed
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Fleet(Generic[Work]):
             self.join(Worker(name, "generator", joined=False))
         worker = self.workers[name]
         self.grant(worker, lease, work, weight)
+        worker.leases[lease].restored = True
         worker.heard_at = worker.leases[lease].renewed_at = self._clock() + within_s - self._lease_s
 
     def excuse(self, seconds: float) -> None:
@@ -103,6 +106,10 @@ class Fleet(Generic[Work]):
         if now - worker.progressed_at <= self._stall_s:
             for lease in worker.leases.keys() & beat.leases:
                 worker.leases[lease].renewed_at = now
+        for name, held in worker.leases.items():
+            if held.restored and name not in beat.leases:  # the last controller died before it was sent
+                held.renewed_at = -math.inf
+            held.restored = False
         return [lease for lease in beat.leases if lease not in worker.leases]
 
     def least_loaded(

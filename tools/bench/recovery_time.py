@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Seconds from SIGKILL until `train` has completed a step with the role's replacement. Default timeouts.
 
-usage: python -m tools.bench.recovery_time
+usage: python -m tools.bench.recovery_time [ROLE...]
 """
 
 import os
 import signal
 import statistics
+import sys
 import time
 from typing import Any
 
@@ -29,7 +30,7 @@ if __name__ == "__main__":
     with scratch_run() as run:
         run.command("train", run.config, "train.steps=999999", "bus.heartbeat_s=1", "keep={weights: 2}")
         until(lambda: len(run.metrics()) > 5)
-        for role in ("controller", "reward", "generator", "trainer"):
+        for role in sys.argv[1:] or ("controller", "reward", "generator", "trainer"):
             times = [seconds_to_recover(run, role) for _ in range(KILLS)]
             print(
                 f"{role}: {statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f})", flush=True
