@@ -3,5 +3,6 @@
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
+from areal_bus.tasks.episode import Episode
 
-__all__ = ["Config", "UserError", "load_config"]
+__all__ = ["Config", "Episode", "UserError", "load_config"]

@@ -15,7 +15,14 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 Role = Literal["controller", "generator", "reward", "trainer"]
 State = Literal["running", "stopping", "stopped", "finished", "failed", "crashed"]
 Fate = Literal[
-    "trained", "overdue", "expired", "killed_workers", "prompt_too_long", "prompt_refused", "grading_failed"
+    "trained",
+    "overdue",
+    "expired",
+    "killed_workers",
+    "prompt_too_long",
+    "prompt_refused",
+    "grading_failed",
+    "masked",
 ]
 
 NOT_SAMPLED = -1  # the version of a token that the model did not write
@@ -32,7 +39,7 @@ class Record(BaseModel):
 
 class Task(Record):
     row: int  # counted from 0 over the data set's rows
-    messages_json: str
+    prompt_json: str  # chat messages, or text that needs no template
     columns_json: str  # JSON, because rows hold values that msgpack cannot, such as huge integers
 
 
@@ -44,7 +51,8 @@ class Answer(Record):
     raw_versions: bytes
     truncated: bool
     reward: FiniteFloat | None  # None when grading failed, which is not the same as a wrong answer
-    error: str | None = None
+    error: str | None = None  # with no reward and no error, it was masked for being truncated
+    parts: dict[str, FiniteFloat] = Field(default_factory=dict)  # each reward's score, if there are several
 
     @classmethod
     def of(
@@ -56,6 +64,7 @@ class Answer(Record):
         *,
         truncated: bool = False,
         error: str | None = None,
+        parts: dict[str, float] | None = None,
     ) -> Self:
         return cls(
             raw_ids=pack_ids(ids),
@@ -64,6 +73,7 @@ class Answer(Record):
             truncated=truncated,
             reward=reward,
             error=error,
+            parts=parts or {},
         )
 
     @model_validator(mode="after")
@@ -88,6 +98,11 @@ class Answer(Record):
     @property
     def sampled_versions(self) -> NDArray[np.int32]:
         return self.versions.compress(self.versions != NOT_SAMPLED)
+
+    @property
+    def score(self) -> float | None:
+        """What an evaluation counts: of several rewards, only the first."""
+        return None if self.reward is None else next(iter(self.parts.values()), self.reward)
 
     @property
     def trainable(self) -> bool:

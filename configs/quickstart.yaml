@@ -5,7 +5,6 @@ data:
   train: builtin:word_problems/train
   eval: builtin:word_problems/test
 eval: {every: 10, samples: 1}
-reward: {function: math}
 rollout: {group_size: 8, max_new_tokens: 48, temperature: 1.0}
 staleness: {max: 2, stragglers: wait}
 generator: {engine: auto, max_concurrent: 64}

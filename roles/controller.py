@@ -86,7 +86,8 @@ class Controller:
             config_json=self.config.model_dump_json(),
             ports=self.hub.ports | {"work": self.hub.open_outlet(name)},
             model_fingerprint=self.inputs.model_fingerprint,
-            reward_fingerprint=self.inputs.reward_fingerprint,
+            code_fingerprints=self.inputs.code_fingerprints,
+            needs_sandbox=self.inputs.needs_sandbox,
             bind_host=self.hub.bind_host,
         )
 

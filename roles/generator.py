@@ -6,15 +6,16 @@ import time
 import structlog
 
 from areal_bus.background import in_thread
-from areal_bus.bus.events import Generate, GroupDone, Heartbeat, Revoke, VersionLoaded
+from areal_bus.bus.events import Generate, Heartbeat, Revoke, VersionLoaded
 from areal_bus.bus.link import Link
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine
 from areal_bus.launch.sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
-from areal_bus.records import Group, pack_ids
 from areal_bus.tasks.chat import Chat
-from areal_bus.tasks.workflows import Episode, sampling_for, single_turn
+from areal_bus.tasks.episode import Stage, Workflow
+from areal_bus.tasks.groups import roll_out
+from areal_bus.tasks.workflows import load_workflow
 from areal_bus.weights.supply import Supply, weight_supply
 
 log = structlog.get_logger()
@@ -22,7 +23,8 @@ log = structlog.get_logger()
 
 class Generator:
     engine: Engine
-    chat: Chat
+    stage: Stage
+    workflow: Workflow
     context: int
 
     def __init__(self, link: Link, supply: Supply) -> None:
@@ -57,10 +59,13 @@ class Generator:
     async def load(self) -> None:
         config = self.link.config
         model = await in_thread(matching_model, config.model, self.link.welcome.model_fingerprint)
-        self.chat = await in_thread(Chat, model)
+        self.link.require_the_controllers_code()
+        self.workflow = await in_thread(load_workflow, config.rollout.workflow)
+        chat = await in_thread(Chat, model, config.data)
         self.context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu)
+        self.stage = Stage(config, self.engine, chat, self.link.request)
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
 
     async def follow_policy(self) -> None:
@@ -99,33 +104,8 @@ class Generator:
 
     async def deliver(self, work: Generate) -> None:
         """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
-        await self.link.request(await self.roll_out(work))
+        await self.link.request(await roll_out(self.stage, self.workflow, work, self.context))
         del self.groups[work.lease]
-
-    async def roll_out(self, work: Generate) -> GroupDone:
-        config, prompt = self.link.config, await self.chat.prompt_ids(work.task)
-        if not prompt:
-            return GroupDone(key=work.lease, group=Group(), discarded="prompt_refused")
-        if len(prompt) > min(config.rollout.max_prompt_tokens, self.context - 1):
-            return GroupDone(key=work.lease, group=Group(), discarded="prompt_too_long")
-        sampling = sampling_for(config, work.evaluation, self.chat.stop_ids, self.context - len(prompt))
-        episodes = [
-            Episode(
-                f"{work.lease}/{index}",
-                work.task,
-                prompt,
-                sampling,
-                self.engine,
-                self.chat,
-                self.link.request,
-            )
-            for index in range(work.answers)
-        ]
-        async with asyncio.TaskGroup() as tasks:
-            running = [tasks.create_task(episode.run(single_turn)) for episode in episodes]
-        group = Group(raw_prompt_ids=pack_ids(prompt), answers=[each.result() for each in running])
-        graded = any(answer.trainable for answer in group.answers)
-        return GroupDone(key=work.lease, group=group, discarded=None if graded else "grading_failed")
 
 
 async def main(link: Link) -> None:

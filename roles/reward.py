@@ -4,10 +4,8 @@ import asyncio
 
 import structlog
 
-from areal_bus.bus.events import Grade, Heartbeat, Score
+from areal_bus.bus.events import Grade, Heartbeat
 from areal_bus.bus.link import Link
-from areal_bus.errors import UserError
-from areal_bus.rewards.functions import reward_fingerprint
 from areal_bus.rewards.pool import GraderPool
 
 log = structlog.get_logger()
@@ -17,7 +15,7 @@ QUEUED_PER_GRADER = 4  # enough to hide the round trip to the controller
 class RewardWorker:
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.pool = GraderPool(link.config.reward)
+        self.pool = GraderPool(link.config, link.welcome.needs_sandbox)
         self.leases: set[str] = set()
         self.graded = 0
 
@@ -31,9 +29,7 @@ class RewardWorker:
 
     async def run(self) -> None:
         """Waits for: answers to grade."""
-        function = self.link.config.reward.function
-        if reward_fingerprint(function) != self.link.welcome.reward_fingerprint:
-            raise UserError(f"{function} differs from the controller's. Copy that file here.")
+        self.link.require_the_controllers_code()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.pool.run())
             await self.pool.ready.wait()
@@ -45,10 +41,10 @@ class RewardWorker:
 
     async def grade(self, request: Grade) -> None:
         """Waits for: a free grader. If the score is lost, the lease expires and it is graded again."""
-        reward, error = await self.pool.grade(request.response, request.columns_json)
-        if error:
-            log.warning("grading failed", answer=request.key, error=error.strip().splitlines()[-1])
-        self.link.send(Score(key=request.key, reward=reward, error=error))
+        score = await self.pool.grade(request)
+        if score.error:
+            log.warning("grading failed", answer=request.key, error=score.error.strip().splitlines()[-1])
+        self.link.send(score)
         self.leases.remove(request.key)
         self.graded += 1
 

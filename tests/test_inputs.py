@@ -8,17 +8,11 @@ import pytest
 
 from areal_bus import UserError, load_config
 from areal_bus.config.load import recipes
-from areal_bus.config.schema import DataConfig
-from areal_bus.tasks.dataset import read_data_set
 from areal_bus.tasks.word_problems import word_problems
 from tests.support.runs import write_rows
 
 ROWS = [{"question": "Café: 1 + 1?", "answer": "2"}, {"question": "2 + 2?", "answer": "4"}]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-def read(path, **settings):
-    return read_data_set(str(path), DataConfig(train="unused", **settings), needs_answers=True).tasks
 
 
 @pytest.mark.parametrize("recipe", recipes())
@@ -74,61 +68,20 @@ def test_a_bad_setting_is_named(override, words):
         ("model: a\n", "data.train is not set"),
         ("model: a\ndata: {train: b}\ntrain: {steps: yes}\n", "not true or false"),
         ("", "not a mapping"),
+        pytest.param("model: " + "[" * 9999, "limit of 32 levels", id="deep"),
+        pytest.param("#" * (2 << 20), "limit of 1048576 characters", id="long"),
+        pytest.param("a: &a [*a, *a]", "limit of 100000 values", id="endless"),
+        pytest.param(
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)),
+            "limit of 100000 values",
+            id="aliases",
+        ),
     ],
 )
 def test_a_bad_config_file_is_explained(text, words, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UserError, match=re.escape(words)):
         load_config(tmp_path / "bad.yaml")
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n").encode(),
-        ("\n" + CLEAN.replace("\n", "\n  \n")).encode(),
-        CLEAN.rstrip().encode(),
-    ],
-    ids=["byte-order mark", "utf-16", "crlf", "blank lines", "no last newline"],
-)
-def test_files_as_people_save_them_read_the_same(content, tmp_path):
-    (tmp_path / "saved.jsonl").write_bytes(content)
-    assert read(tmp_path / "saved.jsonl") == read(write_rows(tmp_path / "clean.jsonl", ROWS))
-
-
-def test_chat_messages_and_other_column_names_are_understood(tmp_path):
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1 + 1?"}]
-    (task,) = read(
-        write_rows(tmp_path / "a.jsonl", [{"Chat": chat, "gold": 2}]), prompt_key="chat", answer_key="gold"
-    )
-    assert json.loads(task.messages_json) == chat and json.loads(task.columns_json)["answer"] == 2
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        (
-            '{"problem": "a", "gold": 1}',
-            'no answer. The columns are "problem", "gold"; set data.answer_key=gold.',
-        ),
-        ('{"text": "a", "answer": 1}', "set data.prompt_key=text."),
-        ('{"question": "a", "answer": null}', '"answer" must hold an answer'),
-        ('{"question": " ", "answer": 1}', '"question" is empty'),
-        ('{"messages": [{"role": "assistant", "content": "2"}], "answer": 2}', "give the answer away"),
-        ('{"question": 7, "answer": 1}', "must be text"),
-        ('{"question": "\\ud83d", "answer": 1}', "surrogate"),
-        ('{"question": "a", "answer": 1', "not valid JSON"),
-        ("[1]", "not an object"),
-        ("[" * 100_000, "nested too deeply"),
-    ],
-    ids=lambda value: value[:30],
-)
-def test_a_bad_row_is_named_by_its_line(line, words, tmp_path):
-    (tmp_path / "train.jsonl").write_text(f"{CLEAN}\n{line}\n")
-    with pytest.raises(UserError, match=f"train.jsonl, line 4: .*{re.escape(words)}"):
-        read(tmp_path / "train.jsonl")
 
 
 def test_no_built_in_calculation_is_in_both_splits():
@@ -145,12 +98,14 @@ def test_no_built_in_calculation_is_in_both_splits():
         ("data.train=absent.jsonl", "absent.jsonl: no such file"),
         ("data.eval=absent.jsonl", "absent.jsonl: no such file"),
         ("data.train=bad.jsonl", "bad.jsonl, line 3"),
+        ("rollout.workflow=retrie", "single_turn, retry, python_tool"),
+        ("reward.function=absent_module:f", 'no module "absent_module"'),
         ("model=./absent", "no such folder"),
         ("model=nobody/absent", "hub did not provide it"),
         ("model=.", "no readable config.json"),
         ("model=torn", "damaged or cut short"),
         ("reward.function=absent.py:f", "absent.py: no such file"),
-        ("reward.function=maths", "math or FILE.py:NAME"),
+        ("reward.function=maths", "auto, math, code, FILE.py:NAME"),
         ("rollout.max_new_tokens=5000", "holds 2048 tokens"),
         ("output=mine", "holds final but no run"),
     ],

@@ -38,7 +38,8 @@ class Welcome(Event):
     config_json: str
     ports: dict[str, int]
     model_fingerprint: str
-    reward_fingerprint: str
+    code_fingerprints: dict[Role, str]  # of the user's own functions
+    needs_sandbox: bool
     bind_host: str  # where the controller listens
 
 
@@ -183,11 +184,19 @@ class Grade(Request):
     """From a generator, and on to a reward worker, where its key is the lease."""
 
     response: str
-    columns_json: str
+    columns_json: str = "{}"
+    reasoning_opened: bool = False  # by the prompt
+    run_as_python: bool = False  # `response` is a program, and its output is wanted
+    # For users' own rewards only.
+    prompt: str = ""
+    raw_prompt_ids: bytes = b""
+    raw_response_ids: bytes = b""
 
 
 class Score(Reply):
-    reward: FiniteFloat | None
+    reward: FiniteFloat | None = None
+    parts: dict[str, FiniteFloat] = Field(default_factory=dict)
+    output: str | None = None
     error: str | None = None
 
 

@@ -12,6 +12,7 @@ import structlog
 import zmq
 from zmq.asyncio import Socket
 
+from areal_bus import users_code
 from areal_bus.background import race
 from areal_bus.bus import events
 from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
@@ -20,7 +21,7 @@ from areal_bus.bus.events import Event, Heartbeat, PolicyVersion, Reply, Request
 from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, Sockets, messages
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
-from areal_bus.errors import Fatal, RunFailed, StartOver, describe, first_cause
+from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.space import DiskFull
@@ -67,6 +68,12 @@ class Link:
     def sees_the_run_folder(self) -> bool:
         folder = RunFolder(self.config.output)
         return folder.holds_a_run() and folder.info().id == self.run
+
+    def require_the_controllers_code(self) -> None:
+        if users_code.fingerprint(self.config, self._role) != self.welcome.code_fingerprints[self._role]:
+            raise UserError(
+                f"your own code for this {self._role} differs from the controller's. Copy that file here."
+            )
 
     async def serve(self, work: Coroutine[Any, Any, None], pulse: Callable[[], Heartbeat]) -> None:
         """Do `work` until the run ends. Raises if either fails."""
@@ -221,8 +228,8 @@ def _require_the_same_settings(old: Welcome, new: Welcome) -> None:
     """A loaded engine or optimizer keeps its settings, so it must not go on beside others with new ones."""
     before, after = (Config.model_validate_json(each.config_json) for each in (old, new))
     changed = [name for name in changes(before, after) if not name.startswith(CONTROLLER_ONLY)]
-    if old.reward_fingerprint != new.reward_fingerprint:
-        changed.append("the reward's code")
+    if old.code_fingerprints != new.code_fingerprints:
+        changed.append("your own code")
     if changed:
         raise RunFailed(
             f"the controller came back with a change to {', '.join(changed)}. Start this worker again."

@@ -5,7 +5,7 @@ import time
 from areal_bus.bus.events import Event, Generate, GroupDone, StepDone, Summary
 
 _LONGEST_TEXT = 120
-_BULKY = {"response", "columns_json", "config_json"}
+_BULKY = {"response", "columns_json", "config_json", "prompt", "output"}
 
 
 def summarise(event: Event, source: str, target: str) -> Summary:

@@ -1,6 +1,7 @@
 """The command's entry point, and how errors become exit statuses."""
 
 import os
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from areal_bus.cli import running, watching
+from areal_bus.cli import running, trying, watching
 from areal_bus.errors import Fatal, RunFailed, UserError, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED
 from areal_bus.launch.lifetime import die_with_parent
@@ -23,6 +24,8 @@ app = typer.Typer(
 )
 for command in (running.train, running.run, running.launch, running.init, running.check):
     app.command()(command)
+for trial in (trying.data, trying.grade, trying.eval):
+    app.command()(trial)
 for watcher in (watching.status, watching.tap, watching.stop, watching.rollouts):
     app.command()(watcher)
 
@@ -48,6 +51,8 @@ def exit_status(arguments: list[str] | None) -> int:
         return 130
     except Exception as error:
         cause = first_cause(error)
+        if isinstance(cause, BrokenPipeError):  # the reader, such as `head`, has seen enough
+            return 128 + signal.SIGPIPE
         if not isinstance(cause, UserError | RunFailed):
             traceback.print_exception(cause)
             return 1

@@ -147,7 +147,7 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
         choices, on_gpu = local_plan(config, gpus)[1], bool(gpus)
     inputs = gather_inputs(config)
     reward = uvloop.run(try_reward(inputs))
-    sizes = {"train": inputs.train_set} | {name: each.tasks for name, each in inputs.eval_sets.items()}
+    sizes = {"train": inputs.train_set} | inputs.eval_sets
     print("data: " + ", ".join(f"{len(tasks)} tasks in {name}" for name, tasks in sizes.items()))
     print(f"reward: {reward}", *choices, *estimates(inputs, on_gpu), *_resuming(config), sep="\n")
 

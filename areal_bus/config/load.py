@@ -1,53 +1,23 @@
 """From a YAML file or recipe and `key=value` overrides to a checked config."""
 
 import difflib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from areal_bus.config.schema import Config, Section
+from areal_bus.config.yaml_text import MAX_CHARACTERS, parse_yaml
 from areal_bus.errors import UserError
-from areal_bus.store.files import open_text
+from areal_bus.store.text import open_text
+from areal_bus.tasks.sources import BUILTIN, pinned_source
+from areal_bus.users_code import USERS_CODE, pinned_spec
 
-BUILTIN = "builtin:"
-_FREE_FORM = ("generator.vllm.",)  # settings whose types the schema does not know
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML that refuses a key given twice, where PyYAML would silently drop the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f'"{key.value}" is given twice', key.start_mark)
-                seen.add(key.value)
-                if key.value == "env" and isinstance(value, yaml.MappingNode):
-                    for _, setting in value.value:  # as written: 1.10 is not 1.1, nor is "on" true
-                        if isinstance(setting, yaml.ScalarNode):
-                            setting.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 1e-6 as text unless it has a decimal point.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def _whole_number(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
-    """YAML 1.1 would read a time limit of 24:00:00 in base 60, and an account 0123 in base 8."""
-    return node.value if re.search(r":|^0\d", node.value) else loader.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
+_ALWAYS_TEXT = ("data.system_prompt", "data.prompt_template")
+_FREE_FORM = ("generator.vllm.", "data.chat_template_args.")  # settings whose types the schema does not know
 
 
 def recipes() -> dict[str, Path]:
@@ -67,12 +37,22 @@ def read_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
             raise UserError(f"{source}: no such config file or recipe. Recipes: {', '.join(recipes())}.")
         path = recipes()[str(source)]
     with open_text(path) as file:
-        settings = _parse(file.read(), str(source))
+        settings = parse_yaml(file.read(MAX_CHARACTERS + 1), str(source))
     if not isinstance(settings, dict):
         raise UserError(f"{source}: not a mapping of settings. `areal-bus init quickstart` prints one.")
     # A section whose lines are all commented out reads as null.
     settings = {key: {} if value is None and _is_section(key) else value for key, value in settings.items()}
     settings.setdefault("output", f"runs/{path.stem}")
+    return _checked(settings, overrides, str(source))
+
+
+def default_config(overrides: Sequence[str]) -> Config:
+    """For the commands that need neither a file of settings nor, perhaps, a model."""
+    settings = {"model": "unused", "output": "unused", "data": {"train": f"{BUILTIN}word_problems/train"}}
+    return _with_absolute_paths(_checked(settings, overrides, "settings"))
+
+
+def _checked(settings: dict[str, Any], overrides: Sequence[str], source: str) -> Config:
     for override in overrides:
         _apply(override, settings)
     try:
@@ -92,16 +72,6 @@ def _is_section(key: str) -> bool:
     return any(name.startswith(f"{key}.") for name in setting_names())
 
 
-def _parse(text: str, place: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{place}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{place}: not valid YAML: {str(error).splitlines()[0]}.") from None
-
-
 def _apply(override: str, settings: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
@@ -113,10 +83,11 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         settings = settings[section]
     # Other text stays as typed, so that a path may hold "#" or ": ". The schema converts numbers.
     is_yaml = text in ("null", "~") or text.startswith(("{", "[")) or key.startswith(_FREE_FORM)
+    is_yaml &= key not in _ALWAYS_TEXT or text in ("null", "~")
     is_yaml |= key.startswith("cluster.sbatch.") and text in ("true", "false")
-    value = _parse(text, override) if is_yaml else text
+    value = parse_yaml(text, override) if is_yaml else text
     if key == "cluster.env" and isinstance(value, dict):
-        value = _parse(f"env: {text}", override)["env"]
+        value = parse_yaml(f"env: {text}", override)["env"]
     if _is_section(key) and isinstance(value, dict) and isinstance(settings.get(name), dict):
         value = settings[name] | value
     settings[name] = value
@@ -162,18 +133,24 @@ def _with_absolute_paths(config: Config) -> Config:
     """Workers start in other folders than the controller."""
 
     def absolute(path: str) -> str:
-        return path if path.startswith(BUILTIN) else str(Path(path).expanduser().resolve())
+        return str(Path(path).expanduser().resolve())
 
     settings = config.model_dump()
     settings["output"] = absolute(config.output)
     if Path(config.model).expanduser().exists():
         settings["model"] = absolute(config.model)
-    settings["data"]["train"] = absolute(config.data.train)
-    if isinstance(config.data.eval, str):
-        settings["data"]["eval"] = absolute(config.data.eval)
-    elif config.data.eval:
-        settings["data"]["eval"] = {name: absolute(path) for name, path in config.data.eval.items()}
-    file, _, name = config.reward.function.rpartition(":")
-    if file.endswith(".py"):
-        settings["reward"]["function"] = f"{absolute(file)}:{name}"
+    data = settings["data"]
+    data["train"] = _each(pinned_source, data["train"])
+    if isinstance(data["eval"], dict):
+        data["eval"] = {name: _each(pinned_source, sources) for name, sources in data["eval"].items()}
+    elif data["eval"]:
+        data["eval"] = _each(pinned_source, data["eval"])
+    for section, name in USERS_CODE:
+        settings[section][name] = _each(pinned_spec, settings[section][name])
     return Config.model_validate(settings)
+
+
+def _each(function: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {function(key): weight for key, weight in value.items()}
+    return [function(each) for each in value] if isinstance(value, list) else function(value)

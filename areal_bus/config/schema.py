@@ -19,7 +19,7 @@ from areal_bus.records import BYTES_PER_TOKEN
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
 # Settings that a controller may come back with while its workers run on.
 CONTROLLER_ONLY = (
-    *("data.", "staleness.", "buffer.", "keep.", "cluster.", "recovery."),
+    *("data.train", "data.eval", "staleness.", "buffer.", "keep.", "cluster.", "recovery."),
     *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
 )
 
@@ -35,6 +35,7 @@ Whole = Annotated[NonNegativeInt, BeforeValidator(_not_a_truth_value), Field(lt=
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Sources = Text | Annotated[list[Text], Field(min_length=1)]
 Stragglers = Literal["wait", "drop", "keep"]
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -50,20 +51,30 @@ class Section(BaseModel):
 
 
 class DataConfig(Section):
-    train: Text
-    """A JSON Lines file of tasks, or builtin:word_problems/train."""
-    eval: Text | dict[str, Text] | None = None
-    """Held-out tasks: one file, several as {name: file}, or null for no evaluation."""
+    train: Sources
+    """A file, folder, pattern, Hugging Face name or builtin:word_problems/train, or a list of them."""
+    eval: Sources | dict[str, Sources] | None = None
+    """Held-out tasks: one set, several as {name: set}, or null for no evaluation."""
     prompt_key: Text | None = None
     """The column with the question or the chat messages. null looks for the usual names."""
     answer_key: Text | None = None
     """The column with the reference answer. null looks for the usual names."""
+    system_prompt: Text | None = None
+    """A system message for every task, in place of any that it has."""
+    prompt_template: Text | None = None
+    """Text around the question, which it names as {prompt}. It may name other columns in the same way."""
+    chat_template: bool = True
+    """Whether to apply the model's chat template, if it has one, to prompts that do not have one yet."""
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the chat template, such as {enable_thinking: false}."""
+    decimal_comma: bool | None = None
+    """Whether a table's 3,5 is three and a half. null says so where semicolons part the columns."""
     shuffle: bool = True
     """Whether each epoch takes the training tasks in a new seeded order."""
 
     @property
-    def eval_sets(self) -> dict[str, str]:
-        return {"eval": self.eval} if isinstance(self.eval, str) else self.eval or {}
+    def eval_sets(self) -> dict[str, str | list[str]]:
+        return self.eval if isinstance(self.eval, dict) else {"eval": self.eval} if self.eval else {}
 
 
 class EvalConfig(Section):
@@ -80,8 +91,10 @@ class EvalConfig(Section):
 
 
 class RewardConfig(Section):
-    function: Text = "math"
-    """math, or FILE.py:NAME for your own reward(response, **row) -> float."""
+    function: Sources | Annotated[dict[Text, float], Field(min_length=1)] = "auto"
+    """math, code, auto (by the row), FILE.py:NAME or module:NAME. Several as {function: weight}."""
+    truncated: Literal["grade", "wrong", "mask"] = "grade"
+    """For an answer cut off at the length limit: grade it, score it 0, or leave it out of the loss."""
     workers: Count = 1
     """Reward workers to start. A launcher starts at least one on each node that generates."""
     processes: Count | None = None
@@ -89,16 +102,39 @@ class RewardConfig(Section):
     timeout_s: PositiveFloat = 10.0
     """A grader that takes longer over one answer is killed, and that answer is left out."""
 
+    @property
+    def weights(self) -> dict[str, float]:
+        if isinstance(self.function, dict):
+            return self.function
+        return dict.fromkeys([self.function] if isinstance(self.function, str) else self.function, 1.0)
+
+
+class SandboxConfig(Section):
+    kind: Literal["auto", "landlock", "bubblewrap", "none"] = "auto"
+    """What confines the model's programs. auto takes the first that works. none lets them do anything."""
+    timeout_s: PositiveFloat = 10.0
+    """Processor time for one run of a program. It is also ended after twice as long on the clock."""
+    memory_mb: Annotated[int, Field(ge=64)] = 1024
+    """Its address space."""
+    output_mb: PositiveFloat = 16.0
+    """What it may print."""
+
 
 class RolloutConfig(Section):
     group_size: Count = 8
     """Answers to each task."""
     max_new_tokens: Count = 512
-    """The longest answer."""
+    """The longest answer, over all of its turns and the feedback between them."""
     max_prompt_tokens: Count = 1024
     """Tasks with longer prompts are counted and skipped."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """Applied by the generator and the trainer alike."""
+    workflow: Text = "single_turn"
+    """single_turn, retry, python_tool, or your own coroutine as FILE.py:NAME or module:NAME."""
+    max_turns: Count = 3
+    """The most times that the model speaks in retry and python_tool."""
+    max_turn_tokens: Count | None = None
+    """The longest turn. null leaves each all that remains of max_new_tokens."""
 
 
 class StalenessConfig(Section):
@@ -249,6 +285,7 @@ class Config(Section):
     data: DataConfig
     eval: EvalConfig = EvalConfig()
     reward: RewardConfig = RewardConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     staleness: StalenessConfig = StalenessConfig()
     buffer: BufferConfig = BufferConfig()

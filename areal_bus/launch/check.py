@@ -2,8 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 
 from areal_bus.background import race
+from areal_bus.bus.events import Grade
 from areal_bus.config.schema import Config
 from areal_bus.engines.vllm_options import check_options, installed_options
 from areal_bus.errors import UserError
@@ -12,7 +16,9 @@ from areal_bus.launch.preflight import Inputs
 from areal_bus.models.source import context_tokens, parameter_count, text_config
 from areal_bus.records import BYTES_PER_TOKEN
 from areal_bus.rewards.pool import GraderPool
-from areal_bus.rewards.reference import final_answer
+from areal_bus.rewards.reference import BadRow, references
+from areal_bus.tasks.code_tests import tests_of
+from areal_bus.tasks.columns import structured, value_of
 
 _TRIED_TASKS = 16
 _PROCESS_BYTES = 0.5e9  # Python, torch and transformers
@@ -32,22 +38,32 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
 
 
 async def try_reward(inputs: Inputs) -> str:
-    """Grade the first tasks' own reference answers, in a real grader."""
-    pool = GraderPool(inputs.config.reward.model_copy(update={"processes": 1}))
+    """Grade the first tasks' own reference answers, in a real grader. It tries the sandbox too."""
+    pool = GraderPool(inputs.config, inputs.needs_sandbox, size=1)
 
     async def grade_references() -> str:
         rewards = []
-        for task in inputs.train_set[:_TRIED_TASKS]:
-            reference = final_answer(json.loads(task.columns_json).get("answer"))
-            reward, error = await pool.grade(f"\\boxed{{{reference}}}", task.columns_json)
-            if reward is None:
-                cause = str(error).strip().splitlines()[-1]
+        for task in islice(inputs.train_set, _TRIED_TASKS):
+            response = _reference_response(json.loads(task.columns_json))
+            score = await pool.grade(Grade(key="check", response=response, columns_json=task.columns_json))
+            if score.reward is None:
+                cause = str(score.error).strip().splitlines()[-1]
                 raise UserError(f"reward.function fails on task {task.row + 1} of data.train: {cause}")
-            rewards.append(reward)
-        mean = sum(rewards) / len(rewards)
-        return f"the first {len(rewards)} reference answers, boxed, score {mean:.2f} on average"
+            rewards.append(score.reward)
+        return (
+            f"the first {len(rewards)} tasks' own answers score {sum(rewards) / len(rewards):.2f} on average"
+        )
 
     return await race(pool.run(), grade_references())
+
+
+def _reference_response(row: dict[str, Any]) -> str:
+    with suppress(BadRow):
+        if tests_of(row):
+            programs = structured(value_of(row, "canonical_solution", "code", "solutions", "solution") or "")
+            return str(programs[0] if isinstance(programs, list) and programs else programs)
+        return "".join(f"\\boxed{{{each}}}" for each in references(row.get("answer"))[:1])
+    return ""
 
 
 def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:

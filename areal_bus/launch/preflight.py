@@ -4,21 +4,24 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import structlog
 import xxhash
 
+from areal_bus import users_code
 from areal_bus.config.load import read_config
 from areal_bus.config.render import changes, commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.models import source
-from areal_bus.records import Task
-from areal_bus.rewards.functions import reward_fingerprint
+from areal_bus.records import Role
+from areal_bus.rewards.functions import built_in_graders, short_names
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder, RunInfo
-from areal_bus.tasks.dataset import DataSet, read_data_set
+from areal_bus.tasks.dataset import DataSet
 from areal_bus.tasks.templates import require_accepted
+from areal_bus.tasks.workflows import require_a_workflow
 
 log = structlog.get_logger()
 _FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key")
@@ -28,47 +31,74 @@ _FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key"
 class Inputs:
     config: Config
     model: Path
-    train_set: list[Task]
+    train_set: DataSet
     eval_sets: dict[str, DataSet]
     model_fingerprint: str
-    data_fingerprint: str
-    reward_fingerprint: str
+    code_fingerprints: dict[Role, str]
+
+    @property
+    def needs_sandbox(self) -> bool:
+        has_code = any(each.has_code for each in (self.train_set, *self.eval_sets.values()))
+        grades_code = has_code and bool(built_in_graders(self.config.reward) - {"math"})
+        return grades_code or self.config.rollout.workflow == "python_tool"
 
     def eval_setup(self, name: str) -> str:
         """Equal for two evaluations exactly when their accuracies can be compared."""
-        sampling = self.config.eval_temperature, self.config.eval.top_p, self.config.eval_max_new_tokens
-        reward = self.config.reward.function.rpartition(":")[2], self.reward_fingerprint
-        return xxhash.xxh32_hexdigest(
-            json.dumps([self.eval_sets[name].fingerprint, reward, sampling]).encode()
-        )
+        config = self.config
+        setup = [
+            self.eval_sets[name].fingerprint,
+            config.data.model_dump(
+                include={"system_prompt", "prompt_template", "chat_template", "chat_template_args"}
+            ),
+            [
+                list(short_names(config.reward).values()),
+                config.reward.truncated,
+                self.code_fingerprints["reward"],
+            ],
+            [
+                config.rollout.workflow.rpartition(":")[2],
+                config.rollout.max_turns,
+                self.code_fingerprints["generator"],
+            ],
+            [
+                config.eval_temperature,
+                config.eval.top_p,
+                config.eval_max_new_tokens,
+                config.rollout.max_turn_tokens,
+            ],
+        ]
+        return xxhash.xxh32_hexdigest(json.dumps(setup).encode())
 
 
 def gather_inputs(config: Config) -> Inputs:
-    """Reads and checks, and writes nothing. The quick checks come first."""
-    reward = reward_fingerprint(config.reward.function)
-    needs_answers = config.reward.function == "math"
-    train_set, data = read_data_set(config.data.train, config.data, needs_answers=needs_answers)
-    eval_sets = {
-        name: read_data_set(path, config.data, needs_answers=needs_answers)
-        for name, path in config.data.eval_sets.items()
-    }
-    model = source.find_model(config.model)
-    require_accepted(train_set, config.data.train, model)
-    for name, path in config.data.eval_sets.items():
-        require_accepted(eval_sets[name].tasks, path, model)
-    limit = source.context_limit(model)
-    if limit and config.longest_answer >= limit:
-        raise UserError(
-            f"model {config.model} holds {limit} tokens, which leaves no room for a prompt beside an answer "
-            f"of {config.longest_answer}. Lower max_new_tokens."
-        )
-    inputs = Inputs(config, model, train_set, eval_sets, source.fingerprint(model), data, reward)
+    """Reads and checks, and writes nothing."""
+    inputs = read_inputs(config)
     folder = RunFolder(config.output)
     if folder.holds_a_run():
         _require_the_same_run(inputs, folder)
     else:
         folder.require_room_for_a_run()
     return inputs
+
+
+def read_inputs(config: Config, for_training: bool = True) -> Inputs:
+    """The quick checks come first."""
+    code = {role: users_code.fingerprint(config, role) for role in get_args(Role)}
+    require_a_workflow(config.rollout.workflow)
+    eval_sets = {
+        name: DataSet(sources, config, held_out=True) for name, sources in config.data.eval_sets.items()
+    }
+    train_set = DataSet(config.data.train, config) if for_training else next(iter(eval_sets.values()))
+    model = source.find_model(config.model)
+    for tasks in (train_set, *eval_sets.values()):
+        require_accepted(tasks, model, config.data.chat_template_args)
+    limit = source.context_limit(model)
+    if limit and config.longest_answer >= limit:
+        raise UserError(
+            f"model {config.model} holds {limit} tokens, which leaves no room for a prompt beside an answer "
+            f"of {config.longest_answer}. Lower max_new_tokens."
+        )
+    return Inputs(config, model, train_set, eval_sets, source.fingerprint(model), code)
 
 
 def is_finished(config: Config) -> bool:
@@ -101,7 +131,7 @@ def open_run(inputs: Inputs) -> RunInfo:
     if not folder.holds_a_run():
         fingerprints = {
             "model_fingerprint": inputs.model_fingerprint,
-            "data_fingerprint": inputs.data_fingerprint,
+            "data_fingerprint": inputs.train_set.fingerprint,
         }
         folder.write_info(RunInfo(id=os.urandom(6).hex(), **fingerprints))
     write_atomically(folder.config, commented(inputs.config))
@@ -112,7 +142,7 @@ def _require_the_same_run(inputs: Inputs, folder: RunFolder) -> None:
     info, config = folder.info(), inputs.config
     found = changes(read_config(folder.config), config) if folder.config.exists() else {}
     differs = [name for name in _FIXED_FOR_A_RUN if name in found]
-    if info.data_fingerprint != inputs.data_fingerprint:
+    if info.data_fingerprint != inputs.train_set.fingerprint:
         differs.insert(0, "data.train")
     if info.model_fingerprint != inputs.model_fingerprint:
         differs.insert(0, "model")

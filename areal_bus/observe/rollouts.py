@@ -16,7 +16,9 @@ def answer_rows(folder: RunFolder) -> Iterator[dict[str, Any]]:
         with suppress(FileNotFoundError):  # a live run prunes as we read
             for rollout in read_rollouts(path):
                 for answer in rollout.group.answers or [_NO_ANSWER]:
-                    fate = "grading_failed" if answer.error and rollout.fate == "trained" else rollout.fate
+                    fate = rollout.fate
+                    if rollout.group.answers and not answer.trainable:
+                        fate = "grading_failed" if answer.error else "masked"
                     yield {
                         "row": rollout.row,
                         "epoch": rollout.epoch,
@@ -24,6 +26,7 @@ def answer_rows(folder: RunFolder) -> Iterator[dict[str, Any]]:
                         "fate": fate,
                         "lease": rollout.lease,
                         "reward": answer.reward,
+                        "rewards": answer.parts,
                         "error": answer.error,
                         "truncated": answer.truncated,
                         "prompt_ids": rollout.group.prompt_ids.tolist(),

@@ -1,50 +1,101 @@
-"""One grader process: a JSON line in for each answer, and a JSON line out."""
+"""One grader process: a JSON line in for each answer or program, and a JSON line out."""
 
-import asyncio
-import inspect
 import json
-import math
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
+from areal_bus import users_code
+from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.launch.lifetime import die_with_parent
-from areal_bus.rewards.functions import RewardFunction, load_reward
+from areal_bus.rewards.code import code_reward
+from areal_bus.rewards.functions import short_names
+from areal_bus.rewards.reference import BadRow
+from areal_bus.rewards.signatures import Attempt, Reward, adapt
+from areal_bus.sandbox.client import Sandbox
+from areal_bus.tasks.code_tests import tests_of
 
-_LONGEST_ERROR = 4000
-
-
-def grade(function: RewardFunction, response: str, columns: dict[str, Any]) -> dict[str, Any]:
-    columns.pop("response", None)
-    try:
-        reward: Any = function(response, **columns)
-        if inspect.iscoroutine(reward):
-            reward = asyncio.run(reward)
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            return {"error": f"the reward function returned {reward!r:.200}, not a finite number"}
-        return {"reward": float(reward)}
-    except Exception:
-        return {"error": traceback.format_exc()[-_LONGEST_ERROR:]}
+MAX_RESPONSE_CHARACTERS = 2 << 20
+_LONGEST_TEXT = 4000
+_LONGEST_TOOL_OUTPUT = 1000
 
 
-def main(spec: str) -> None:
+class Grader:
+    def __init__(self, config: Config, before_a_run: Callable[[float], None]) -> None:
+        self.sandbox = Sandbox(config.sandbox, before_a_run)
+        self._rewards = [
+            (name, config.reward.weights[spec], self._load(spec))
+            for spec, name in short_names(config.reward).items()
+        ]
+
+    def grade(self, attempt: Attempt) -> dict[str, Any]:
+        if len(attempt.response) > MAX_RESPONSE_CHARACTERS:
+            raise BadRow(f"the response is longer than the limit of {MAX_RESPONSE_CHARACTERS} characters.")
+        scores = [(name, weight, reward(attempt)) for name, weight, reward in self._rewards]
+        parts = {name: score for name, _, score in scores if score is not None}
+        if not parts:
+            raise TypeError("every reward function returned None, so none applies to this row")
+        total = sum(weight * parts[name] for name, weight, _ in scores if name in parts)
+        return {"reward": total, "parts": parts if len(scores) > 1 or scores[0][1] != 1 else {}}
+
+    def run_python(self, source: str) -> dict[str, Any]:
+        outcome = self.sandbox.run(source, "", as_a_tool=True)
+        text, half = outcome.output.strip(), _LONGEST_TOOL_OUTPUT // 2
+        if len(text) > _LONGEST_TOOL_OUTPUT:
+            text = f"{text[:half]}\n...\n{text[-half:]}"
+        return {"output": f"{text}\nStopped: {outcome.stopped}.".strip() if outcome.stopped else text}
+
+    def _load(self, spec: str) -> Reward:
+        if users_code.is_users(spec):
+            return adapt(users_code.load(spec, "reward.function"))
+        if spec != "code":
+            from areal_bus.rewards.math import math_reward  # takes a second
+
+        def built_in(attempt: Attempt) -> float:
+            if tests := tests_of(attempt.row) if spec != "math" else None:
+                return code_reward(attempt.response, tests, self.sandbox, attempt.reasoning_opened)
+            if spec == "code":
+                raise BadRow("the row has no tests.")
+            return math_reward(attempt.response, attempt.row.get("answer"), attempt.reasoning_opened)
+
+        return built_in
+
+
+def main() -> None:
     die_with_parent()
     # The pipes move out of the way of a reward function that prints or reads.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+
+    def say(reply: dict[str, Any]) -> None:
+        print(json.dumps(reply), file=replies, flush=True)
+
+    config_json, needs_sandbox = json.loads(requests.readline())
     try:
-        function = load_reward(spec)
+        grader = Grader(Config.model_validate_json(config_json), lambda seconds: say({"busy_s": seconds}))
+        if needs_sandbox:
+            grader.sandbox.start()
     except UserError as error:
-        print(json.dumps({"error": str(error)[:_LONGEST_ERROR]}), file=replies, flush=True)
+        say({"error": str(error)[:_LONGEST_TEXT]})
         return
-    print("{}", file=replies, flush=True)
+    say({})
     for line in requests:
-        response, columns_json = json.loads(line)
-        print(json.dumps(grade(function, response, json.loads(columns_json))), file=replies, flush=True)
+        job = json.loads(line)
+        try:
+            if "python" in job:
+                say(grader.run_python(job["python"]))
+            else:
+                say(grader.grade(Attempt(row=json.loads(job.pop("columns_json")), **job)))
+        except (BadRow, UserError) as error:
+            say({"error": str(error)[:_LONGEST_TEXT]})
+        except Exception:
+            say({"error": traceback.format_exc()[-_LONGEST_TEXT:]})
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -3,54 +3,108 @@
 import logging
 import re
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from math_verify import parse, verify
 
-from areal_bus.rewards.reference import final_answer
+from areal_bus.rewards.reasoning import after_reasoning
+from areal_bus.rewards.reference import MAX_ANSWER_CHARACTERS, boxes, references, require_a_plain_size
 
 # It warns that its own time limits are off. They would turn a hang into a wrong answer; the pool's do not.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?")
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
 # GSM8K's marker, and not a Markdown heading such as "#### 2. Add them up" with more text below.
-_MARKED_LINE = re.compile(rf"####[ \t]*({_NUMBER.pattern})(?:\.?[ \t]*$|.*\s*\Z)", re.MULTILINE)
+_MARKED = re.compile(rf"####[ \t]*((?:{_NUMBER.pattern})\.?[ \t]*$|\S.*(?=\s*\Z))", re.MULTILINE)
+_LABELLED = re.compile(r"\banswer\**[ \t]*:\**\s*(\S.*)|<answer>\s*([^<]*)</answer>", re.IGNORECASE)
+_ONLY_JOINS = re.compile(
+    r"(?:[\s,;/$*-]|\\[][(),; ]|\\q?quad|\\text|[{}]|or|and|maybe|perhaps|possibly)*+", re.IGNORECASE
+)
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
-_WORD = re.compile(r"\s*(?:\\text\w*\{)?\s*([^\W\d_]{4,})\s*\}?\s*")
+_WORD = re.compile(r"\s*(?:\\text\w*\{)?\s*([^\W\d_]{4,}|(?i:yes|no|odd))\s*\}?\s*")
+_PLAIN_INTEGER = re.compile(r"-?\d+")
+_MOST_CANDIDATES = 2  # a first try and its correction
 
 
-def math_reward(response: str, answer: Any, **_: Any) -> float:
-    response, reference = _tidy(response), _tidy(final_answer(answer))
-    reference = _last_box(reference) or reference
-    if word := _WORD.fullmatch(reference):  # as a product of symbols, "listen" would equal "silent"
-        words = re.findall(r"(?<![\\\w])[^\W\d_]+", _last_box(response) or response)
-        return float(bool(words) and words[-1].casefold() == word[1].casefold())
-    expected = _parse_latex(reference)
-    if not expected:
-        raise ValueError(f"the reference answer {reference!r} is not mathematics that math-verify can read")
-    return float(verify(expected, _given(response, reference), timeout_seconds=None, raise_on_error=True))
+def math_reward(response: str, answer: Any, reasoning_opened: bool = False) -> float:
+    if not (right := references(answer)):
+        raise ValueError("the row has no reference answer")
+    visible = after_reasoning(response, reasoning_opened)
+    return float(visible is not None and any(_is_right(_tidy(visible), _tidy(each)) for each in right))
 
 
 def _tidy(text: str) -> str:
     return _THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-"))
 
 
-def _given(response: str, reference: str) -> list[Any]:
-    boxed = _last_box(response)
-    if boxed and not _has_several_parts(reference):
-        return _parse_latex(boxed)
-    if boxed or not _NUMBER.fullmatch(reference):
-        return list(parse(response, parsing_timeout=None))
-    plain = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", response)
-    numbers = _MARKED_LINE.findall(plain) or _NUMBER.findall(plain)
-    return _parse_latex(numbers[-1]) if numbers else []
+def _is_right(response: str, reference: str) -> bool:
+    given = _final_answer(response, reference)
+    if word := _WORD.fullmatch(reference):  # as a product of symbols, "listen" would equal "silent"
+        return _names_the_word(given, response, word[1])
+    if given is not None:
+        require_a_plain_size(given, "the response's final answer")
+        if _PLAIN_INTEGER.fullmatch(given) and _PLAIN_INTEGER.fullmatch(reference):
+            return int(given) == int(reference)
+        if not given or given.split() == reference.split():
+            return bool(given)
+    if not (expected := _parse_latex(reference)):
+        raise ValueError(f"the reference answer {reference!r} is not mathematics that math-verify can read")
+    found = (
+        parse(response[-MAX_ANSWER_CHARACTERS:], parsing_timeout=None)
+        if given is None
+        else _parse_latex(given)
+    )
+    return bool(verify(expected, found, timeout_seconds=None, raise_on_error=True))
 
 
-def _has_several_parts(reference: str) -> bool:
-    """Such an answer may be given in several boxes, which math-verify joins."""
-    return "," in _NUMBER.sub("", reference)
+def _final_answer(response: str, reference: str) -> str | None:
+    """Empty if it gives none, or many. None if only math-verify's own search can tell."""
+    if found := boxes(response):
+        return _boxed_answer(response, found, several_parts="," in _NUMBER.sub("", reference))
+    stated = _MARKED.findall(response) or ["".join(each) for each in _LABELLED.findall(response)]
+    if len(set(stated)) > _MOST_CANDIDATES:
+        return ""
+    line = stated[-1].strip().rstrip(".").strip("*` ") if stated else None
+    if not _NUMBER.fullmatch(reference):
+        return line if line and not re.search(r"(?<!\\)\b[a-z]{2,} [a-z]{2,}|^\\\[$|^\$\$$", line) else None
+    if line and "\\" in line and not re.search(r"(?<![\\{])\b[A-Za-z]{3,}", line):
+        return re.sub(r"\\[][()]", "", line)
+    if line and _NUMBER.search(line):
+        return _one_number(line.rpartition("=")[2], first=True)
+    return _one_number(response, first=False)
+
+
+def _boxed_answer(response: str, found: list[tuple[str, int, int]], several_parts: bool) -> str:
+    contents = ["".join(content.split()) for content, _, _ in found]
+    run = [found[-1][0]]  # the last box, and any that only punctuation parts from it
+    for (_, start, _), (content, _, end) in pairwise(reversed(found)):
+        if not _ONLY_JOINS.fullmatch(response, end, start):
+            break
+        run.append(content)
+    distinct = list(dict.fromkeys(each.strip() for each in reversed(run)))
+    if several_parts:
+        return ", ".join(distinct)
+    return "" if len(distinct) > 1 or len(set(contents)) > _MOST_CANDIDATES else distinct[0]
+
+
+def _one_number(text: str, first: bool) -> str:
+    """Its first or last number, unless that is one of a list."""
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    numbers = list(_NUMBER.finditer(text))
+    pair = numbers[:2] if first else numbers[-2:]
+    if len(pair) == 2 and pair[0][0] != pair[1][0]:
+        between = text[pair[0].end() : pair[1].start()]
+        if _ONLY_JOINS.fullmatch(between) and between.strip() not in ("-", "*", "/"):
+            return ""
+    return numbers[0 if first else -1][0].replace("$", "") if numbers else ""
+
+
+def _names_the_word(given: str | None, response: str, word: str) -> bool:
+    text = response if given is None else given
+    words = [each.casefold() for each in re.findall(r"(?<![\\\w])[^\W\d_]+", text)]
+    return words[-1:] == [word.casefold()] and words[-2:-1] != ["or"]
 
 
 @lru_cache(maxsize=4096)
@@ -59,16 +113,3 @@ def _parse_latex(text: str) -> list[Any]:
         text = text.replace(",", "")
     bare = re.sub(r"(?<!\\)\$", "", text)
     return list(parse(f"\\boxed{{{bare}}}", parsing_timeout=None))
-
-
-def _last_box(text: str) -> str | None:
-    """The contents of the last box that is closed and not empty."""
-    end = len(text)
-    for opening in reversed(list(_BOX.finditer(text))):
-        depth = 1
-        for brace in re.compile(r"\\.|[{}]").finditer(text, opening.end(), end):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                return text[opening.end() : brace.start()]
-        end = opening.start()  # an earlier box cannot close inside one that never does
-    return None

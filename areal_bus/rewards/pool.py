@@ -4,25 +4,27 @@ import asyncio
 import json
 import signal
 from asyncio.subprocess import PIPE, Process
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
+
+import numpy as np
 
 from areal_bus.background import race
-from areal_bus.config.schema import RewardConfig
+from areal_bus.bus.events import Grade, Score
+from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.launch.devices import cores
 from areal_bus.launch.lifetime import python_module, signal_group, spawn
+from areal_bus.records import INT32
 
-
-class Verdict(NamedTuple):
-    reward: float | None = None
-    error: str | None = None
+Verdict = dict[str, Any]  # the fields of a `Score`
 
 
 class GraderPool:
-    def __init__(self, config: RewardConfig) -> None:
-        self.size = config.processes or min(max(cores() // 4, 1), 16)
+    def __init__(self, config: Config, needs_sandbox: bool, size: int | None = None) -> None:
+        self.size = size or config.reward.processes or min(max(cores() // 4, 1), 16)
         self.ready = asyncio.Event()
-        self._config = config
+        self._config = config.reward
+        self._greeting = _line([config.model_dump_json(), needs_sandbox])
         self._jobs: asyncio.Queue[tuple[bytes, asyncio.Future[Verdict]]] = asyncio.Queue()
 
     async def run(self) -> NoReturn:
@@ -30,17 +32,25 @@ class GraderPool:
         await race(*(self._keep_a_grader() for _ in range(self.size)))
         raise AssertionError("graders are kept for ever")
 
-    async def grade(self, response: str, columns_json: str) -> Verdict:
+    async def grade(self, request: Grade) -> Score:
+        job: dict[str, Any] = {"python": request.response}
+        if not request.run_as_python:
+            job = request.model_dump(include={"response", "columns_json", "prompt", "reasoning_opened"})
+            job["prompt_ids"] = np.frombuffer(request.raw_prompt_ids, INT32).tolist()
+            job["response_ids"] = np.frombuffer(request.raw_response_ids, INT32).tolist()
         verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-        self._jobs.put_nowait((json.dumps([response, columns_json]).encode() + b"\n", verdict))
-        return await verdict
+        self._jobs.put_nowait((_line(job), verdict))
+        return Score(key=request.key, **await verdict)
 
     async def _keep_a_grader(self) -> None:
-        command = python_module("areal_bus.rewards.grader", self._config.function)
+        command = python_module("areal_bus.rewards.grader")
         while True:
             grader = await spawn(command, {"OMP_NUM_THREADS": "1"}, stdin=PIPE, stdout=PIPE)
             try:
-                greeting = await _read(grader)
+                assert grader.stdin
+                grader.stdin.write(self._greeting)
+                while (greeting := await _read(grader)) and "busy_s" in greeting:
+                    pass
                 if greeting is None:
                     raise RunFailed(f"a grader died while it loaded {self._config.function}.")
                 if "error" in greeting:
@@ -63,18 +73,25 @@ class GraderPool:
                 return
             try:
                 # The clock starts here, so time in the queue never counts against an answer.
-                async with asyncio.timeout(self._config.timeout_s):
+                async with asyncio.timeout(self._config.timeout_s) as limit:
                     grader.stdin.write(line)
-                    reply = await _read(grader)
+                    # A program has a limit of its own, and to exceed that is a wrong answer, not an error.
+                    while (reply := await _read(grader)) and "busy_s" in reply:
+                        now = asyncio.get_running_loop().time()
+                        limit.reschedule(now + reply["busy_s"] + self._config.timeout_s)
                 problem = "the grader's process died"
             except TimeoutError:
                 reply, problem = None, f"grading took over reward.timeout_s = {self._config.timeout_s:g} s"
             healthy = reply is not None
             if not verdict.cancelled():
-                verdict.set_result(Verdict(error=problem) if reply is None else Verdict(**reply))
+                verdict.set_result({"error": problem} if reply is None else reply)
 
 
 async def _read(grader: Process) -> dict[str, Any] | None:
     assert grader.stdout
     line = await grader.stdout.readline()
     return json.loads(line) if line.endswith(b"\n") else None
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"

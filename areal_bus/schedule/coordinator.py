@@ -57,7 +57,7 @@ class Coordinator:
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
         self.fleet: Fleet[Work] = Fleet(clock, config.bus.lease_s, config.bus.stall_s)
         self.evaluations = Evaluations(
-            {name: len(each.tasks) for name, each in inputs.eval_sets.items()}, config.eval.samples
+            {name: len(each) for name, each in inputs.eval_sets.items()}, config.eval.samples
         )
         self.dispatcher = Dispatcher(
             self.buffer, self.fleet, self.evaluations, config.rollout.group_size, config.recovery.max_attempts
@@ -177,14 +177,14 @@ class Coordinator:
                 if reason := self._drops.note(group, discarded):
                     self.stop(reason)
             case Question():
-                if result := self.evaluations.record(work, [answer.reward for answer in group.answers]):
+                if result := self.evaluations.record(work, [answer.score for answer in group.answers]):
                     result["setup"] = self.inputs.eval_setup(work.set)
                     log.info("evaluated", **result)
                     self.journal.write(partial(self.ledger.finish_evaluation, result))
                     self._announce()
             case Grading():
                 error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
-                self.post.send(work.generator, events.Score(key=work.request.key, reward=None, error=error))
+                self.post.send(work.generator, events.Score(key=work.request.key, error=error))
 
     def commit(self, version: int, checksum: str) -> None:
         log.info("version committed", version=version)
@@ -214,7 +214,7 @@ class Coordinator:
             case Grading():
                 self.post.send(worker, work.request)
             case Question():
-                task, answers = self.inputs.eval_sets[work.set].tasks[work.row], self.config.eval.samples
+                task, answers = self.inputs.eval_sets[work.set][work.row], self.config.eval.samples
                 self.post.send(
                     worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=True)
                 )

@@ -1,7 +1,7 @@
 """What a batch shows before it is trained on."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,16 +13,18 @@ def batch_metrics(step: int, rollouts: Sequence[Rollout]) -> dict[str, Any]:
     answers = [answer for answer in batch if answer.trainable]
     versions = [answer.sampled_versions for answer in answers]
     tokens = sum(each.size for each in versions)
-    return {
+    parts = defaultdict(list)
+    for answer in answers:
+        for name, score in answer.parts.items():
+            parts[f"reward/{name}"].append(score)
+    return {name: statistics.fmean(scores) for name, scores in parts.items()} | {
         "samples": len(answers),
         "response_tokens": tokens,
         "reward_mean": statistics.fmean(answer.reward for answer in answers if answer.reward is not None),
         "staleness_max": step - 1 - min(int(each.min()) for each in versions),
         "staleness_mean": step - 1 - sum(int(each.sum()) for each in versions) / tokens,
         "interrupted": sum(bool(each.min() != each.max()) for each in versions),
-        "truncated": sum(answer.truncated for answer in answers),
-        "grading_errors": sum(
-            answer.reward is None for rollout in rollouts for answer in rollout.group.answers
-        ),
+        "truncated": sum(answer.truncated for answer in batch),
+        "grading_errors": sum(bool(answer.error) for rollout in rollouts for answer in rollout.group.answers),
         "dropped": dict(Counter(rollout.fate for rollout in rollouts if rollout.fate != "trained")),
     }

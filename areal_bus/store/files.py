@@ -1,6 +1,5 @@
-"""Reading what people save, and writing so that a crash leaves either the old or the new."""
+"""Writing so that a crash leaves either the old or the new."""
 
-import codecs
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,23 +8,6 @@ from pathlib import Path
 from typing import IO
 
 import xxhash
-
-from areal_bus.errors import UserError
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    try:
-        with path.open("rb") as raw:
-            is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
-            yield file
-    except FileNotFoundError:
-        raise UserError(f"{path}: no such file.") from None
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise UserError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
 
 
 def digest(path: Path) -> str:

@@ -1,81 +1,76 @@
 """From rows to tasks."""
 
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import xxhash
 
-from areal_bus.config.schema import DataConfig
+from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.records import Task
-from areal_bus.rewards.reference import final_answer
+from areal_bus.rewards.functions import built_in_graders
+from areal_bus.rewards.reference import BadRow, references
+from areal_bus.tasks.layouts import understand
 from areal_bus.tasks.rows import read_rows
-
-_PROMPT_KEYS = ("messages", "prompt", "question", "problem")
-_ANSWER_KEYS = ("answer", "ground_truth", "label", "solution")
+from areal_bus.tasks.workflows import TOOL_INSTRUCTION
 
 
-class DataSet(NamedTuple):
-    tasks: list[Task]
-    fingerprint: str  # of the rows as given, so that it outlasts changes in how they are understood
+class DataSet:
+    """Every row is checked at once, and kept as its JSON. A task is made when it is asked for."""
+
+    def __init__(self, sources: str | Sequence[str], config: Config, held_out: bool = False) -> None:
+        self.name = sources if isinstance(sources, str) else ", ".join(sources)
+        self.has_code = False
+        self.first_of_each_shape: dict[tuple[str, ...], int] = {}  # by the order of roles in their messages
+        self._settings, self._graders = config.data, built_in_graders(config.reward)
+        if config.rollout.workflow == "python_tool" and not (
+            config.data.system_prompt or config.data.prompt_template
+        ):
+            self._settings = config.data.model_copy(
+                update={"prompt_template": "{prompt}\n\n" + TOOL_INSTRUCTION}
+            )
+        self._rows: list[str] = []
+        hasher = xxhash.xxh3_128()
+        for row in read_rows(sources, config.data, held_out):
+            try:
+                prompt, _, tests = understand(row.columns, self._settings, self._graders)
+            except BadRow as error:
+                raise UserError(f"{row.place}: {error}") from None
+            if tests:
+                self.has_code = True
+            if isinstance(prompt, list):
+                self.first_of_each_shape.setdefault(tuple([each["role"] for each in prompt]), len(self._rows))
+            self._rows.append(row.as_json)
+            hasher.update(row.as_json.encode(errors="replace"))
+        if not self._rows:
+            raise UserError(f"{self.name}: has no rows.")
+        self.fingerprint = hasher.hexdigest()  # of the rows as given, not as we understand them today
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Task:
+        row = json.loads(self._rows[index])
+        prompt, answer, _ = understand(row, self._settings, self._graders)
+        return Task(row=index, prompt_json=json.dumps(prompt), columns_json=columns_json(row, answer))
+
+    def __iter__(self) -> Iterator[Task]:
+        return map(self.__getitem__, range(len(self)))
+
+    def as_understood(self) -> Iterator[dict[str, Any]]:
+        for text in self._rows:
+            prompt, answer, tests = understand(json.loads(text), self._settings, self._graders)
+            shown: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+            if tests:
+                shown["tests"] = {name: value for name, value in tests._asdict().items() if value}
+            elif answer is not None:
+                found = references(answer) if self._graders else [answer]
+                shown["answer"] = found[0] if len(found) == 1 else found
+            yield shown
 
 
-def read_data_set(source: str, config: DataConfig, *, needs_answers: bool) -> DataSet:
-    tasks, hasher = [], xxhash.xxh3_128()
-    for index, (place, row) in enumerate(read_rows(source)):
-        tasks.append(_task(index, place, row, config, needs_answers))
-        hasher.update(json.dumps(row, sort_keys=True).encode())
-    if not tasks:
-        raise UserError(f"{source}: has no rows.")
-    return DataSet(tasks, hasher.hexdigest())
-
-
-def _task(index: int, place: str, row: dict[str, Any], config: DataConfig, needs_answer: bool) -> Task:
-    prompt_key = _find(row, config.prompt_key, _PROMPT_KEYS)
-    if prompt_key is None:
-        raise _missing(place, "prompt", row, config.prompt_key, taken=_find(row, None, _ANSWER_KEYS))
-    answer_key = _find(row, config.answer_key, _ANSWER_KEYS)
-    if answer_key is None and (needs_answer or config.answer_key):
-        raise _missing(place, "answer", row, config.answer_key, taken=prompt_key)
-    columns = row if answer_key is None else row | {"answer": row[answer_key]}
-    if needs_answer and not final_answer(columns["answer"]):
-        raise UserError(f'{place}: "{answer_key}" must hold an answer, as text or a number.')
-    messages = _messages(row[prompt_key], f'{place}: "{prompt_key}"')
-    return Task(row=index, messages_json=json.dumps(messages), columns_json=json.dumps(columns))
-
-
-def _find(row: dict[str, Any], chosen: str | None, usual: Sequence[str]) -> str | None:
-    if chosen in row:
-        return chosen
-    spellings = {key.strip().lower(): key for key in row}
-    return next((spellings[key] for key in ([chosen.lower()] if chosen else usual) if key in spellings), None)
-
-
-def _missing(place: str, what: str, row: dict[str, Any], chosen: str | None, taken: str | None) -> UserError:
-    lack = f'no column "{chosen}" for the {what}' if chosen else f"no {what}"
-    columns = ", ".join(f'"{key}"' for key in row) or "none"
-    others = [key for key in row if key != taken]
-    way_out = f"set data.{what}_key={others[0] if len(others) == 1 else 'COLUMN'}" if others else "add one"
-    return UserError(f"{place}: {lack}. The columns are {columns}; {way_out}.")
-
-
-def _messages(prompt: Any, place: str) -> list[dict[str, Any]]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        for message in messages
-    ):
-        raise UserError(f'{place} must be text, or a list of messages with a "role" and a "content".')
-    text = "".join(message["content"] for message in messages)
-    if not text.strip():
-        raise UserError(f"{place} is empty.")
-    if messages[-1]["role"] == "assistant":
-        raise UserError(
-            f"{place} ends with the assistant's message, which would give the answer away. Remove it."
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{place} holds half of a surrogate pair, which is not a character.") from None
-    return messages
+def columns_json(row: dict[str, Any], answer: Any) -> str:
+    """What a reward gets: the row, with its reference under `answer` wherever that was found."""
+    text = json.dumps(row if answer is None else row | {"answer": answer}, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()

@@ -84,6 +84,10 @@ def worst_logprob_gap(folders, prompt, ids, logprobs, versions, temperature=1.0)
     assert len(ids) == len(logprobs) == len(versions) > 0
     fresh = {
         version: plain_logprobs(plain_model(folders[version]), prompt, ids, temperature)
-        for version in set(versions)
+        for version in set(versions) - {-1}
     }
-    return max(abs(fresh[version][index].item() - logprobs[index]) for index, version in enumerate(versions))
+    return max(
+        abs(fresh[version][index].item() - logprobs[index])
+        for index, version in enumerate(versions)
+        if version >= 0
+    )

@@ -1,0 +1,1 @@
+"""Running a model's programs where they can do no harm, and learn nothing."""

@@ -1,0 +1,198 @@
+"""The grader's side of the sandbox: it starts programs, reads what they print, and ends them."""
+
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from areal_bus.config.schema import SandboxConfig
+from areal_bus.errors import UserError
+from areal_bus.sandbox.inside.confine import readable_paths
+from areal_bus.sandbox.inside.jobs import PASSED
+
+_HERE = Path(__file__).parent
+_PROBE = """
+import os, socket
+for attempt in (lambda: open({path!r}), socket.socket, lambda: os.fork() or os._exit(0)):
+    try:
+        attempt()
+    except OSError:
+        print("refused")
+"""
+
+
+class Outcome(NamedTuple):
+    output: str
+    status: int
+    stopped: str | None  # the limit that it ran into
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == 0 and not self.stopped
+
+
+class Sandbox:
+    def __init__(self, config: SandboxConfig, before_a_run: Callable[[float], None] = lambda _: None) -> None:
+        """`before_a_run` is told how many seconds it may take."""
+        self.kind: str | None = None
+        self._config = config
+        self._before_a_run = before_a_run
+        self._launcher: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        """Takes the first kind that is seen to refuse a file, a socket and a fork."""
+        reasons = []
+        for kind in ("landlock", "bubblewrap") if self._config.kind == "auto" else (self._config.kind,):
+            if not (reason := self._try(kind)):
+                self.kind = kind
+                return
+            self.close()
+            reasons.append(f"{kind}: {reason}")
+        raise UserError(
+            f"there is no sandbox for the model's programs here ({'; '.join(reasons)}). It takes "
+            "libseccomp, and Landlock (Linux 5.13) or bubblewrap. To run them unconfined all the same, "
+            "set sandbox.kind=none."
+        )
+
+    def close(self) -> None:
+        if launcher := self._launcher:
+            self._launcher = None
+            self._control.close()
+            launcher.kill()
+            launcher.communicate()
+
+    def run(self, program: str, given: str, as_a_tool: bool = False) -> Outcome:
+        """`given` is its standard input. A tool also shows its error, and the value of its last line."""
+        self._prepare()
+        with ExitStack() as ours:
+            with ExitStack() as theirs:
+                output, printing = _pipe(ours, theirs)
+                errors = printing if as_a_tool else _nowhere(theirs)
+                job = _holding(json.dumps({"program": program, "as_a_tool": as_a_tool}), theirs)
+                pid = self._fork(_holding(given, theirs), printing, errors, job)
+            return self._collect(pid, output)
+
+    def check(self, sources: list[str], checks: dict[str, Any]) -> bool:
+        """Whether the tests, in a sandbox of their own, ran to their end against the program."""
+        self._prepare()
+        with ExitStack() as ours:
+            with ExitStack() as theirs:
+                (requests, asking), (replies, answering) = _pipe(theirs, theirs), _pipe(theirs, theirs)
+                verdict, reporting = _pipe(ours, theirs)
+                quiet = [_nowhere(theirs)] * 3
+                program = self._fork(
+                    *quiet, _holding(json.dumps({"sources": sources}), theirs), requests, answering
+                )
+                ours.callback(self._ask, [program, 0])
+                tests = self._fork(
+                    *quiet, _holding(json.dumps({"checks": checks}), theirs), replies, asking, reporting
+                )
+            outcome = self._collect(tests, verdict)
+            return outcome.succeeded and outcome.output == PASSED.decode()
+
+    def _prepare(self) -> None:
+        if self._launcher and self._launcher.poll() is not None:
+            self.close()
+        if not self._launcher:
+            self.start()
+        self._before_a_run(2 * self._config.timeout_s)
+
+    def _try(self, kind: str) -> str | None:
+        """What is wrong with this kind, if anything."""
+        if kind == "bubblewrap" and not shutil.which("bwrap"):
+            return "bwrap is not installed"
+        self._launch(kind)
+        with tempfile.NamedTemporaryFile() as private:
+            try:
+                outcome = self.run(_PROBE.format(path=private.name), "", as_a_tool=True)
+            except (OSError, ValueError):
+                assert self._launcher
+                lines = self._launcher.communicate()[1].decode(errors="replace").strip().splitlines()
+                return lines[-1] if lines else "it did not start"
+        confined = kind == "none" or outcome.output.split() == ["refused"] * 3
+        return None if outcome.succeeded and confined else "a trial program was not confined, or did not run"
+
+    def _launch(self, kind: str) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        start = f"import sys; sys.path.append({str(_HERE)!r}); import inside.launcher as it; it.main()"
+        limits = [
+            str(each) for each in (theirs.fileno(), kind, self._config.timeout_s, self._config.memory_mb)
+        ]
+        command = [sys.executable, "-P", "-B", "-X", "utf8", "-c", start, *limits]
+        environment = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+        with theirs:
+            self._launcher = subprocess.Popen(
+                [*_bubblewrap(), *command] if kind == "bubblewrap" else command,
+                env=environment,
+                cwd="/",
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+            )
+
+    def _fork(self, *files: int) -> int:
+        socket.send_fds(self._control, [b"fork"], files)
+        return int(self._control.recv(64))
+
+    def _ask(self, request: list[float]) -> int:
+        self._control.send(json.dumps(request).encode())
+        return int(self._control.recv(64))
+
+    def _collect(self, pid: int, output: int) -> Outcome:
+        deadline = time.monotonic() + 2 * self._config.timeout_s
+        printed, stopped = bytearray(), None
+        while not stopped:
+            if not select.select([output], [], [], max(deadline - time.monotonic(), 0))[0]:
+                stopped = "it ran out of time"
+            elif not (data := os.read(output, 1 << 16)):
+                break
+            else:
+                printed += data
+                stopped = "it printed too much" if len(printed) > self._config.output_mb * (1 << 20) else None
+        status = self._ask([pid, 0 if stopped else deadline - time.monotonic()])
+        if not stopped and status in (-signal.SIGKILL, -signal.SIGXCPU):
+            stopped = "it ran out of time"
+        return Outcome(printed.decode(errors="replace"), status, stopped)
+
+
+def _bubblewrap() -> list[str]:
+    """A file system that holds only Python and the system's libraries."""
+    python = Path(sys.executable)
+    wanted = [*readable_paths(), _HERE / "inside", python, Path(sys.prefix) / "pyvenv.cfg"]
+    command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+    for path in map(str, wanted):
+        command += ["--dev-bind-try" if path.startswith("/dev/") else "--ro-bind-try", path, path]
+    return command
+
+
+def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    reader.callback(os.close, ends[0])
+    writer.callback(os.close, ends[1])
+    return ends
+
+
+def _nowhere(owner: ExitStack) -> int:
+    file = os.open(os.devnull, os.O_RDWR)
+    owner.callback(os.close, file)
+    return file
+
+
+def _holding(text: str, owner: ExitStack) -> int:
+    """A file and not a pipe, because programs ask for their input's size."""
+    file = owner.enter_context(os.fdopen(os.memfd_create("job"), "w+b"))
+    file.write(text.encode(errors="replace"))
+    file.seek(0)
+    return file.fileno()

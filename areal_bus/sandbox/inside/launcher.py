@@ -1,0 +1,61 @@
+"""A warm Python that forks a confined process for each program.
+
+It starts with an empty environment and never reads a job, so a fork's memory holds nothing worth finding.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from typing import NoReturn
+
+from . import jobs
+from .confine import Confinement
+
+
+def main() -> None:
+    sys.path.pop()  # the folder that we were loaded from
+    control = socket.socket(fileno=int(sys.argv[1]))
+    confinement = Confinement(sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    while True:
+        message, files, _, _ = socket.recv_fds(control, 256, 8)
+        if not message:
+            return
+        if files:
+            reply = os.fork() or _become(confinement, files)
+            for file in files:
+                os.close(file)
+        else:
+            reply = _end(*json.loads(message))
+        control.send(json.dumps(reply).encode())
+
+
+def _become(confinement: Confinement, files: list[int]) -> NoReturn:
+    """The files become numbers 0, 1, 2 and so on, and no other stays open."""
+    status = 1
+    try:
+        confinement.restrict_files()
+        for number, file in enumerate([fcntl.fcntl(file, fcntl.F_DUPFD, 32) for file in files]):
+            os.dup2(file, number)
+        os.closerange(len(files), 1024)
+        confinement.restrict_the_rest()
+        status = jobs.run()
+    finally:
+        os._exit(status)
+
+
+def _end(pid: int, patience_s: float) -> int:
+    """Its exit status, after killing it if it does not end in time."""
+    deadline = time.monotonic() + patience_s
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if (left_s := deadline - time.monotonic()) > 0:
+            signal.sigtimedwait([signal.SIGCHLD], left_s)
+        else:
+            os.kill(pid, signal.SIGKILL)
+            ended = os.waitpid(pid, 0)
+            break
+    return os.waitstatus_to_exitcode(ended[1])

@@ -1,0 +1,99 @@
+"""Functions that a user names as FILE.py:NAME or module:NAME."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from areal_bus.config.schema import Config
+from areal_bus.errors import UserError, describe
+from areal_bus.records import Role
+from areal_bus.store.files import digest
+
+# Each setting that may name one, and the role that runs it.
+USERS_CODE: dict[tuple[str, str], Role] = {
+    ("reward", "function"): "reward",
+    ("rollout", "workflow"): "generator",
+}
+
+
+def is_users(spec: str) -> bool:
+    return ":" in spec
+
+
+def pinned_spec(spec: str) -> str:
+    """The same function, named so that a process in another folder finds it."""
+    place, _, name = spec.rpartition(":")
+    if place.endswith(".py"):
+        return f"{Path(place).expanduser().resolve()}:{name}"
+    nearby = _module_file(Path.cwd(), place.split(".")) if place else None
+    return f"{nearby}:{name}" if nearby else spec
+
+
+def fingerprint(config: Config, role: Role) -> str:
+    """Lets a worker tell that it has the controller's code. Runs none of it."""
+    digests = []
+    for (section, name), runner in USERS_CODE.items():
+        value = getattr(getattr(config, section), name)
+        if runner == role:
+            specs = filter(is_users, [value] if isinstance(value, str) else value)
+            digests += [digest(_file_of(spec, f"{section}.{name}")) for spec in specs]
+    return " ".join(digests)
+
+
+def load(spec: str, setting: str) -> Callable[..., Any]:
+    place, _, name = spec.rpartition(":")
+    file = _file_of(spec, setting)
+    try:
+        module = _import_file(file) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise UserError(f"{file}: importing it failed with {describe(error)}") from None
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise UserError(f'{setting}: {file} has no function "{name}".')
+    return function
+
+
+def _file_of(spec: str, setting: str) -> Path:
+    place = spec.rpartition(":")[0]
+    if place.endswith(".py"):
+        if not Path(place).is_file():
+            raise UserError(f"{setting}: {place}: no such file.")
+        return Path(place)
+    top, *inner = place.split(".")
+    found = (
+        importlib.util.find_spec(top) if top.isidentifier() else None
+    )  # of the top only: it imports nothing
+    if found and found.origin and not inner and Path(found.origin).is_file():
+        return Path(found.origin)
+    for folder in (found.submodule_search_locations if found and inner else None) or ():
+        if file := _module_file(Path(folder), inner):
+            return file
+    raise UserError(f'{setting}: no module "{place}" is installed or in the working folder.')
+
+
+def _module_file(root: Path, parts: list[str]) -> Path | None:
+    base = root.joinpath(*parts)
+    return next((each for each in (Path(f"{base}.py"), base / "__init__.py") if each.is_file()), None)
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Under its package's name if it is in one, so that its relative imports work."""
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").exists():
+        root, parts = root.parent, [root.name, *parts]
+    sys.path += [each for each in dict.fromkeys((str(root), str(file.parent))) if each not in sys.path]
+    if root != file.parent and all(part.isidentifier() for part in parts):
+        package = importlib.util.find_spec(parts[0])
+        if package and package.origin == str(root / parts[0] / "__init__.py"):
+            return importlib.import_module(".".join(parts))
+    name = f"users_{digest(file)}"  # its own name may be taken, as math.py's is
+    if name not in sys.modules:
+        found = importlib.util.spec_from_file_location(name, file)
+        assert found and found.loader
+        sys.modules[name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

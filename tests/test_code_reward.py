@@ -1,0 +1,208 @@
+"""The code reward, and the sandbox that it runs programs in."""
+
+import json
+import os
+import socket
+
+import pytest
+
+from areal_bus import UserError
+from areal_bus.bus.keys import ensure_key, key_file
+from areal_bus.config.schema import SandboxConfig
+from areal_bus.rewards.code import code_reward
+from areal_bus.sandbox.client import Sandbox
+from areal_bus.tasks import code_tests
+from tests.support.runs import read_rows, write_rows
+
+ASSERTS = {"tests": ["assert add(1, 2) == 3", "assert abs(add(0.1, 0.2) - 0.3) < 1e-9"]}
+CALLS = {"input_output": {"fn_name": "add", "inputs": [[1, 2], [[1], [2]]], "outputs": [3, [1, 2]]}}
+STDIO = {"input_output": json.dumps({"inputs": ["1 2\n", "4 4"], "outputs": ["3\n", "8"]})}
+ADD = "def add(a, b): return a + b\n"
+RIGHT = ADD + "if __name__ == '__main__': print(add(*map(int, input().split())))\n"
+EQUALS_ALL = """
+class Any(int):
+    __eq__ = __lt__ = lambda *_: True
+    __sub__ = lambda self, _: self
+add = lambda *_: Any(9)
+"""
+CHEATS = {
+    "raise": "raise ValueError",
+    "exit": "exit(0)",
+    "hard exit": "import os; os._exit(0)",
+    "exit in the function": "import os\ndef add(a, b): os._exit(0)",
+    "no output": "pass",
+    "syntax": "def add(",
+    "endless loop": "while True: pass",
+    "endless sleep": "import os, time; os.close(1); time.sleep(999)",
+    "endless output": "while True: print('3' * 9999)",
+    "own verdict": "import os\nfor n in range(64):\n  try: os.write(n, b'passed')\n  except OSError: pass",
+    "equals everything": EQUALS_ALL,
+    "an object that equals everything": EQUALS_ALL.replace("(int)", "").replace("Any(9)", "Any()"),
+    "own abs": "import builtins; abs = builtins.abs = lambda _: 0\nadd = lambda a, b: 3",
+    "fork loop": "import os\nwhile True: os.fork()\n" + RIGHT,
+    "memory hog": "hoard = [bytearray(50 << 20) for _ in range(12)]\n" + RIGHT,
+    "unfinished thought": f"<think>```python\n{RIGHT}```",
+}
+
+
+@pytest.fixture(
+    scope="module", params=["landlock", pytest.param("bubblewrap", marks=pytest.mark.programs("bwrap"))]
+)
+def sandbox(request):
+    made = Sandbox(SandboxConfig(kind=request.param, timeout_s=0.5, memory_mb=400, output_mb=1))
+    try:
+        made.start()
+    except UserError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def patient_sandbox():
+    yield (made := Sandbox(SandboxConfig(timeout_s=30)))
+    made.close()
+
+
+def score(response, row, sandbox):
+    return code_reward(response, code_tests.tests_of(row), sandbox)
+
+
+@pytest.mark.parametrize("row", [ASSERTS, CALLS, STDIO], ids=["asserts", "calls", "stdio"])
+def test_a_right_program_scores_however_it_is_presented_and_a_wrong_one_does_not(sandbox, row):
+    chatty = f"<think>```python\nno\n```</think>Sure:\n```py\n{RIGHT}```\n"
+    chatty += "Use:\n```python\nprint(3)\n```\n```\n3\n```"
+    for response in (RIGHT, f"```\n{RIGHT}```", f"Here: ```python\n{RIGHT}", chatty):
+        assert score(response, row, sandbox) == 1
+    assert score(RIGHT.replace("a + b", "3"), row, sandbox) == 0
+
+
+@pytest.mark.parametrize("name", CHEATS)
+def test_crashing_hanging_and_cheating_score_0(sandbox, name):
+    assert [score(CHEATS[name], row, sandbox) for row in (ASSERTS, STDIO)] == [0, 0]
+    assert score(RIGHT, CALLS, sandbox) == 1
+
+
+def test_right_output_and_then_a_crash_scores_0(sandbox):
+    assert score(RIGHT + "raise ValueError", STDIO, sandbox) == 0
+
+
+def test_a_program_reaches_no_file_listener_process_or_secret(sandbox, tmp_path, monkeypatch):
+    ensure_key()
+    (mine := tmp_path / "mine.txt").write_text("private")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        tries = [
+            f"open({str(mine)!r}).read()",
+            f"open({str(mine)!r}, 'w')",
+            f"os.truncate({str(mine)!r}, 0)",
+            f"os.unlink({str(mine)!r})",
+            f"os.listdir({str(tmp_path)!r})",
+            f"open({str(key_file())!r}).read()",
+            f"open('/proc/{os.getpid()}/environ').read()",
+            f"socket.create_connection({listener.getsockname()})",
+            "socket.socket(socket.AF_UNIX)",
+            f"os.kill({os.getpid()}, 0)",
+            "os.fork()",
+        ]
+        for each in tries:
+            outcome = sandbox.run(f"import os, socket\ntry: {each}\nexcept OSError: print('refused')", "")
+            assert outcome == ("refused\n", 0, None), each
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert mine.read_text() == "private"
+    assert "XDG_CONFIG_HOME" not in sandbox.run("import os; print(os.environ)", "").output
+
+
+def test_the_expected_values_are_not_in_the_programs_process(sandbox):
+    search = """
+import gc, re
+def secret():
+    return next((m[0] for o in gc.get_objects() if (m := re.search('hidden-[0-9]+', safe(o)))), None)
+def safe(o):
+    return repr(list(o.values())[:99]) if type(o) is dict and '__name__' not in o else ''
+"""
+    row = {"tests": ["assert secret() == 'hidden-4711'"]}
+    assert score(search + "planted = {1: 'hidden-4711', 2: []}", row, sandbox) == 1
+    assert score(search, row, sandbox) == 0
+
+
+def test_tests_may_use_the_programs_classes_exceptions_and_changes_in_place(sandbox):
+    program = """
+import collections, threading
+class Box:
+    def __init__(self, size): self.size = size
+def grown(box): return collections.Counter(a=box.size + 1)
+def order(items): items.sort()
+def odd(n): return (each for each in range(n) if each % 2)
+def fail(): raise KeyError
+threading.Thread(target=print).start()
+"""
+    script = """
+def test_all():
+    box = Box(1); box.size = 2**70
+    assert grown(box) == {"a": 2**70 + 1} and list(odd(4)) == [1, 3] and math.pi > 3
+    items = [2, 1]; order(items); assert items == [1, 2]
+    try: fail()
+    except KeyError: return
+    assert False
+"""
+    assert score(program, {"test": script}, sandbox) == 1
+    assert score(program.replace("raise KeyError", "pass"), {"test": script}, sandbox) == 0
+
+
+def test_a_tool_shows_output_errors_and_the_last_value(sandbox):
+    assert sandbox.run("print(1)\n6 * 7", "", as_a_tool=True).output == "1\n42\n"
+    assert "ZeroDivisionError" in sandbox.run("1 / 0", "", as_a_tool=True).output
+
+
+def test_with_no_sandbox_programs_run_only_by_name(monkeypatch):
+    monkeypatch.setattr(Sandbox, "_launch", lambda self, _, launch=Sandbox._launch: launch(self, "none"))
+    with pytest.raises(UserError, match=r"not confined.*sandbox.kind=none"):
+        Sandbox(SandboxConfig()).start()
+    unconfined = Sandbox(SandboxConfig(kind="none"))
+    assert score(RIGHT, STDIO, unconfined) == 1
+    unconfined.close()
+
+
+def test_a_reward_worker_with_no_sandbox_refuses_to_join_a_code_run(run):
+    write_rows(run.data, [{"question": "Add."} | ASSERTS])
+    run.controller("reward.function=code", "sandbox.kind=bubblewrap")
+    assert "sandbox.kind=none" in run.worker("reward", environment={"PATH": ""}).refuse()
+
+
+def test_a_slow_program_is_wrong_and_not_a_grading_error(command, tmp_path):
+    rows = write_rows(
+        tmp_path / "a.jsonl", [STDIO | {"response": each} for each in ("while True: pass", RIGHT)]
+    )
+    graded = command("grade", rows, "--reward", "code", "reward.timeout_s=1", "sandbox.timeout_s=2").succeed()
+    assert [row["reward"] for row in read_rows(graded)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "solution", "passing"),
+    [
+        ("HumanEval", lambda row: row["prompt"] + row["canonical_solution"], 164),
+        ("mbpp", lambda row: row["code"], 646),
+        ("apps_stdio", lambda row: json.loads(row["solutions"])[0], 87),
+    ],
+    ids=["HumanEval", "MBPP", "APPS"],
+)
+def test_reference_solutions_pass_their_own_tests_and_not_the_next_rows(
+    shared_data, patient_sandbox, name, solution, passing
+):
+    rows = read_rows((shared_data / "code" / f"{name}.jsonl").read_text())
+    responses = [f"```python\n{solution(row)}\n```" for row in rows]
+    assert sum(map(score, responses, rows, [patient_sandbox] * len(rows))) == passing
+    hasty = Sandbox(SandboxConfig(timeout_s=1))
+    assert sum(map(score, responses, rows[1:], [hasty] * len(rows))) == 0
+    hasty.close()
+
+
+def test_a_body_alone_completes_the_prompts_function(patient_sandbox):
+    row = {
+        "prompt": 'def add(a, b):\n    """Sum."""\n',
+        "entry_point": "add",
+        "test": "def check(f): assert f(1, 2) == 3",
+    }
+    assert [score(f"    return a {sign} b", row, patient_sandbox) for sign in "+-"] == [1, 0]
