@@ -36,6 +36,7 @@ SAVED = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "pandas.json": json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}),
     "plain.csv": TABLE,
+    "fenced.csv": f"```csv\n{TABLE}Total,5.5\n```\n",
     "excel.csv": TABLE.replace("\n", "\r\n").encode("cp1252"),
     "titled.csv": "My tasks, 2026\n\n" + TABLE.replace("question,answer", " Question , ANSWER") + ",\n",
     "german.csv": "sep=;\n" + TABLE.replace("n,a", "n;a").replace('",', '";').replace("3.5", "3,5"),
@@ -82,6 +83,17 @@ def save(path, content):
 @pytest.mark.parametrize("name", SAVED)
 def test_files_as_people_save_them_read_the_same(name, tmp_path):
     assert read(save(tmp_path / name, SAVED[name])) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["-1234.5", "−1234.5", "-1,234.5", "-1.234,5", "-1\xa0234,5", "1234.5-", "-１２３４.５", "-1.2345E+03"],
+)
+def test_a_number_reads_the_same_however_it_is_written(written, tmp_path):
+    assert (
+        read(write_rows(tmp_path / "a.jsonl", [{"question": "a", "answer": written}]))[0]["answer"]
+        == "-1234.5"
+    )
 
 
 def test_folders_patterns_lists_and_parquet(tmp_path):
@@ -175,6 +187,7 @@ def test_a_code_prompt_gives_the_signature_and_the_format_but_no_result(tmp_path
         ('{"text": "a", "answer": 1}', "set data.prompt_key=text."),
         ('{"question": "a", "answer": null}', '"answer" must hold an answer'),
         ('{"question": "a", "answer": [1, 2]}', '"answer" is a list'),
+        ('{"question": "a", "answer": "(2)"}', "may mean a negative number"),
         ('{"question": " ", "answer": 1}', '"question" is empty'),
         ('{"messages": [{"role": "assistant", "content": "2"}], "answer": 2}', "give the answer away"),
         ('{"question": 7, "answer": 1}', "must be text"),

@@ -23,6 +23,12 @@ def test_init_prints_a_config_that_loads_as_the_recipe_does(recipe, command, tmp
     assert "# None" not in text and "# Groups in a batch.\n  batch_size:" in text
 
 
+def test_a_config_pasted_with_a_fence_tabs_and_no_break_spaces_loads(tmp_path):
+    (tmp_path / "a.yaml").write_text("```yaml\nmodel:\xa0a/b\ndata:\n\ttrain: /t.jsonl\n```\n")
+    config = load_config(tmp_path / "a.yaml")
+    assert (config.model, config.data.train) == ("a/b", "/t.jsonl")
+
+
 def test_overrides_keep_text_as_typed_and_convert_the_rest(tmp_path):
     odd = f"{tmp_path}/a: b #1 $x='y'"
     overrides = [

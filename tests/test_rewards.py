@@ -104,6 +104,9 @@ async def pool_of(**settings):
         ("#### 3, 4", "3", 0),
         ("#### 2\n#### 3\n#### 4", "4", 0),
         ("Even or odd", "odd", 0),
+        ("\\boxed{0}", "$(-\\infty, 0) \\cup\\{1\\}$.", 0),
+        ("\\boxed{(x+1)^2}", "x^2+2x+1", 1),
+        ("\\boxed{10\\%}", "10", 1),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -123,7 +126,7 @@ def test_the_math_reward_agrees_with_published_labels(shared_data, name, least):
 def test_an_error_inside_math_verify_is_not_taken_for_a_wrong_answer(monkeypatch):
     monkeypatch.setattr("math_verify.grader.sympy_expr_eq", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        math_reward("\\boxed{3x}", answer="4")
+        math_reward("\\boxed{x}", answer="4")
 
 
 async def test_a_right_answer_scores_through_the_real_pool_and_an_error_is_not_wrong():

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from areal_bus.config.schema import Config, Section
-from areal_bus.config.yaml_text import MAX_CHARACTERS, parse_yaml
+from areal_bus.config.yaml_text import MAX_CHARACTERS, parse_yaml, tidied
 from areal_bus.errors import UserError
 from areal_bus.store.text import open_text
 from areal_bus.tasks.sources import BUILTIN, pinned_source
@@ -37,7 +37,7 @@ def read_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
             raise UserError(f"{source}: no such config file or recipe. Recipes: {', '.join(recipes())}.")
         path = recipes()[str(source)]
     with open_text(path) as file:
-        settings = parse_yaml(file.read(MAX_CHARACTERS + 1), str(source))
+        settings = parse_yaml(tidied(file.read(MAX_CHARACTERS + 1)), str(source))
     if not isinstance(settings, dict):
         raise UserError(f"{source}: not a mapping of settings. `areal-bus init quickstart` prints one.")
     # A section whose lines are all commented out reads as null.

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from areal_bus.errors import UserError
+from areal_bus.store.text import without_a_fence
 
 MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 32
@@ -57,6 +58,14 @@ def parse_yaml(text: str, place: str) -> Any:
     if len(documents) > 1:
         raise UserError(f"{place}: holds {len(documents)} YAML documents. Remove the --- between them.")
     return documents[0] if documents else None
+
+
+def tidied(text: str) -> str:
+    """A file's text without what copying and editors add: a fence, tabs to indent, no-break spaces."""
+    text = re.sub(r"(?m)^([ \t\xa0]*[\w.-]+:)\xa0", r"\1 ", without_a_fence(text))
+    if re.search(r"(?m)^ +\S", text):  # beside spaces, a tab's width is anybody's guess
+        return text
+    return re.sub(r"(?m)^[\t\xa0]+", lambda found: " " * len(found[0]), text)
 
 
 def _require_within_limits(text: str, place: str) -> None:

@@ -1,5 +1,6 @@
 """One grader process: a JSON line in for each answer or program, and a JSON line out."""
 
+import gc
 import json
 import os
 import sys
@@ -82,6 +83,8 @@ def main() -> None:
     except UserError as error:
         say({"error": str(error)[:_LONGEST_TEXT]})
         return
+    gc.freeze()  # or every collection would walk all of sympy
+    gc.set_threshold(50_000)
     say({})
     for line in requests:
         job = json.loads(line)

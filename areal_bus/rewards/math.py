@@ -2,11 +2,13 @@
 
 import logging
 import re
+from fractions import Fraction
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 from math_verify import parse, verify
+from sympy import Expr, Rational
 
 from areal_bus.rewards.reasoning import after_reasoning
 from areal_bus.rewards.reference import MAX_ANSWER_CHARACTERS, boxes, references, require_a_plain_size
@@ -24,7 +26,8 @@ _ONLY_JOINS = re.compile(
 )
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _WORD = re.compile(r"\s*(?:\\text\w*\{)?\s*([^\W\d_]{4,}|(?i:yes|no|odd))\s*\}?\s*")
-_PLAIN_INTEGER = re.compile(r"-?\d+")
+_LOOKS_ONLY = re.compile(r"\\(?:left|right)(?![a-z])|\\[!,; ]|\$|(?<!\d)\s+|\s+(?!\d)")
+_RATIONAL = re.compile(r"(?P<sign>-?)(?:(?P<whole>\d+(?:\.\d+)?)|\\frac\{(?P<above>\d+)\}\{(?P<below>\d+)\})")
 _MOST_CANDIDATES = 2  # a first try and its correction
 
 
@@ -45,9 +48,10 @@ def _is_right(response: str, reference: str) -> bool:
         return _names_the_word(given, response, word[1])
     if given is not None:
         require_a_plain_size(given, "the response's final answer")
-        if _PLAIN_INTEGER.fullmatch(given) and _PLAIN_INTEGER.fullmatch(reference):
-            return int(given) == int(reference)
-        if not given or given.split() == reference.split():
+        ours, theirs = _rational(given), _rational(reference)
+        if ours is not None and theirs is not None and not 0 < abs(ours - theirs) < 1e-5:
+            return ours == theirs  # nearer than that, math-verify's rounding decides
+        if not given or _spelling(given) == _spelling(reference):
             return bool(given)
     if not (expected := _parse_latex(reference)):
         raise ValueError(f"the reference answer {reference!r} is not mathematics that math-verify can read")
@@ -56,7 +60,38 @@ def _is_right(response: str, reference: str) -> bool:
         if given is None
         else _parse_latex(given)
     )
+    if found and "%" not in f"{given}{reference}" and _differ_in_value(expected[0], found[0]):
+        return False
     return bool(verify(expected, found, timeout_seconds=None, raise_on_error=True))
+
+
+def _spelling(latex: str) -> str:
+    return _LOOKS_ONLY.sub("", re.sub(r"\\[dt]frac", r"\\frac", latex))
+
+
+def _rational(latex: str) -> Fraction | None:
+    """Most answers are these, and need no LaTeX parser."""
+    found = _RATIONAL.fullmatch(_spelling(latex))
+    if not found or not int(found["below"] or 1):
+        return None
+    return Fraction(found["sign"] + (found["whole"] or found["above"])) / int(found["below"] or 1)
+
+
+def _differ_in_value(expected: Any, found: Any) -> bool:
+    """Most wrong answers show at one point, in a fraction of the time that simplifying them takes."""
+    if not all(
+        isinstance(each, Expr) and not each.is_Matrix and not each.is_Symbol for each in (expected, found)
+    ):
+        return False
+    symbols = sorted(expected.free_symbols | found.free_symbols, key=str)
+    if len({str(each).lower() for each in symbols}) < len(symbols):
+        return False
+    point = {symbol: Rational(13 + 6 * index, 7) for index, symbol in enumerate(symbols)}
+    try:
+        ours, theirs = (complex(each.evalf(subs=point)) for each in (expected, found))
+    except (TypeError, ValueError, ArithmeticError):
+        return False
+    return abs(ours - theirs) > 1e-3 * max(abs(ours), abs(theirs), 1)
 
 
 def _final_answer(response: str, reference: str) -> str | None:

@@ -8,7 +8,13 @@ MAX_ANSWER_CHARACTERS = 2000
 MAX_ANSWER_DEPTH = 32
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
 _BRACE = re.compile(r"\\.|[{}]")
-_EXPONENT = re.compile(r"-?\d+(\.\d+)?(E[-+]?|e[-+])\d{1,3}")
+_FULL_WIDTH = {chr(ord(each) + 0xFEE0): each for each in "0123456789.,-"}
+_WRITTEN_NUMBER = re.compile(
+    r"(?P<before>-)?(?:"
+    r"(?P<european>[1-9]\d{0,2}(?:[.\xa0\u202f]\d{3})+,\d+)|"
+    r"(?P<usual>(?:[1-9]\d{0,2}(?:[,\xa0\u202f]\d{3})+|\d+)(?:\.\d+)?(?:(?:E[-+]?|e[-+])\d{1,3})?)"
+    r")(?(before)|(?P<after>-)?)"
+)
 
 
 class BadRow(ValueError):
@@ -25,15 +31,27 @@ def references(answer: object) -> list[str]:
         answer = repr(answer).removesuffix(".0") if isinstance(answer, int) or math.isfinite(answer) else ""
     if not isinstance(answer, str):
         return []
-    if answer.isdigit() and len(answer) < MAX_ANSWER_CHARACTERS:
+    if answer.isascii() and answer.isdigit() and len(answer) < MAX_ANSWER_CHARACTERS:
         return [answer]
     final = answer.rpartition("####")[2].strip()
     if found := boxes(final):
         final = found[-1][0].strip()
-    if _EXPONENT.fullmatch(final):  # LaTeX would read the e of 1e-05 as Euler's number
-        final = format(Decimal(final), "f")
+    final = _plain_number(final.removesuffix(".")) if not final.endswith(("..", "right.")) else final
     require_a_plain_size(final, "the reference answer")
     return [final] if final else []
+
+
+def _plain_number(text: str) -> str:
+    """A number as people and spreadsheets write it, in one spelling. Anything else stays as it is."""
+    number = "".join(_FULL_WIDTH.get(each, each) for each in text[:64].replace("\N{MINUS SIGN}", "-"))
+    if len(text) > 64 or not (found := _WRITTEN_NUMBER.fullmatch(number)):
+        return text
+    if found["european"]:
+        digits = re.sub(r"[.\s]", "", found["european"]).replace(",", ".")
+    else:
+        digits = re.sub(r"[,\s]", "", found["usual"])
+    digits = format(Decimal(digits), "f") if "e" in digits.lower() else digits  # LaTeX's e is Euler's number
+    return ("-" if found["before"] or found["after"] else "") + re.sub(r"\.0+$", "", digits)
 
 
 def require_a_plain_size(answer: str, what: str) -> None:

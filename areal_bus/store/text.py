@@ -62,3 +62,10 @@ def _encoding(file: Any, path: Path) -> str:
             raise
         log.warning("not UTF-8, so it is read as Windows-1252", file=str(path))
         return "cp1252"
+
+
+def without_a_fence(text: str) -> str:
+    """For text that was copied from a chat or a README with its ``` lines. Line numbers stay as they are."""
+    if not re.match(r"\s*```", text):
+        return text
+    return re.sub(r"```\s*\Z", "", re.sub(r"```.*", "", text, count=1))

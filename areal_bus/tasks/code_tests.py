@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from areal_bus.rewards.reference import BadRow
 from areal_bus.tasks.columns import lookup, structured, value_of
 
-_TEST_KEYS = ("test_list", "input_output", "tests", "test_cases", "test")
+TEST_KEYS = ("test_list", "input_output", "tests", "test_cases", "test")
 _FORMAT = "Give the whole program in one ```python code block."
 
 
@@ -25,7 +25,7 @@ class CodeTests(NamedTuple):
 
 
 def tests_of(row: dict[str, Any]) -> CodeTests | None:
-    key, given = lookup(row, *_TEST_KEYS)
+    key, given = lookup(row, *TEST_KEYS)
     if not given:
         truth = value_of(row, "reward_model.ground_truth")  # verl keeps a code task's tests there
         if not truth or not isinstance(given := structured(truth), dict) or "inputs" not in given:

@@ -11,8 +11,8 @@ from areal_bus.errors import UserError
 from areal_bus.records import Task
 from areal_bus.rewards.functions import built_in_graders
 from areal_bus.rewards.reference import BadRow, references
-from areal_bus.tasks.layouts import understand
-from areal_bus.tasks.rows import read_rows
+from areal_bus.tasks.layouts import quick_check, understand
+from areal_bus.tasks.rows import Row, read_rows
 from areal_bus.tasks.workflows import TOOL_INSTRUCTION
 
 
@@ -31,27 +31,34 @@ class DataSet:
                 update={"prompt_template": "{prompt}\n\n" + TOOL_INSTRUCTION}
             )
         self._rows: list[str] = []
-        hasher = xxhash.xxh3_128()
+        is_plainly_fine, checked_for = None, None
         for row in read_rows(sources, config.data, held_out):
-            try:
-                prompt, _, tests = understand(row.columns, self._settings, self._graders)
-            except BadRow as error:
-                raise UserError(f"{row.place}: {error}") from None
-            if tests:
-                self.has_code = True
-            if isinstance(prompt, list):
-                self.first_of_each_shape.setdefault(tuple([each["role"] for each in prompt]), len(self._rows))
+            if not (is_plainly_fine and is_plainly_fine(row.columns)):
+                self._check(row)
+                if checked_for != (checked_for := tuple(row.columns)):
+                    is_plainly_fine = quick_check(row.columns, self._settings)
             self._rows.append(row.as_json)
-            hasher.update(row.as_json.encode(errors="replace"))
         if not self._rows:
             raise UserError(f"{self.name}: has no rows.")
+        hasher = xxhash.xxh3_128()
+        for text in self._rows:
+            hasher.update(text.encode("utf-8", "replace"))
         self.fingerprint = hasher.hexdigest()  # of the rows as given, not as we understand them today
+
+    def _check(self, row: Row) -> None:
+        try:
+            prompt, _, tests = understand(row.columns, self._settings, self._graders)
+        except BadRow as error:
+            raise UserError(f"{row.place}: {error}") from None
+        self.has_code |= bool(tests)
+        if isinstance(prompt, list):
+            self.first_of_each_shape.setdefault(tuple(each["role"] for each in prompt), len(self._rows))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Task:
-        row = json.loads(self._rows[index])
+        row = json.loads(self._rows[index], strict=False)
         prompt, answer, _ = understand(row, self._settings, self._graders)
         return Task(row=index, prompt_json=json.dumps(prompt), columns_json=columns_json(row, answer))
 
@@ -60,7 +67,7 @@ class DataSet:
 
     def as_understood(self) -> Iterator[dict[str, Any]]:
         for text in self._rows:
-            prompt, answer, tests = understand(json.loads(text), self._settings, self._graders)
+            prompt, answer, tests = understand(json.loads(text, strict=False), self._settings, self._graders)
             shown: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "messages": prompt}
             if tests:
                 shown["tests"] = {name: value for name, value in tests._asdict().items() if value}

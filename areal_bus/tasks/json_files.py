@@ -36,12 +36,23 @@ def json_rows(path: Path, one_document: bool) -> Iterator[tuple[str, int, Any, s
                 raise UserError(
                     f"{path}, line {number}: longer than the limit of {MAX_ROW_CHARACTERS} characters."
                 )
-            if line := _content(line):
-                try:
-                    yield "line", number, json.loads(line), line
-                except (ValueError, RecursionError):
-                    for row in _values(line, path, number):
-                        yield "line", number, row, None
+            try:
+                row, end = _decoder.raw_decode(line)
+            except (ValueError, RecursionError):
+                end = 0
+            if end and end == len(line) - 1 and line[end] == "\n":
+                yield "line", number, row, line[:end]
+            else:
+                for row in _values(content := _content(line), path, number):
+                    yield "line", number, row, content if _is_just(content) else None
+
+
+def _is_just(text: str) -> bool:
+    """Whether it is one plain JSON value, so that a last line reads as it would with more after it."""
+    try:
+        return _decoder.raw_decode(text)[1] == len(text)
+    except ValueError:
+        return False
 
 
 def _content(line: str) -> str:

@@ -2,15 +2,18 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from areal_bus.config.schema import DataConfig
 from areal_bus.rewards.reference import BadRow, references
-from areal_bus.tasks.code_tests import CodeTests, code_prompt, tests_of
+from areal_bus.tasks.code_tests import TEST_KEYS, CodeTests, code_prompt, tests_of
 from areal_bus.tasks.columns import ANSWER_KEYS, PROMPT_KEYS, lookup, quoted, structured
 
 Prompt = str | list[dict[str, Any]]  # text goes to the model as it is; messages go through its chat template
 _TEMPLATED = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
+_BRACKETED = re.compile(r"\(\d+(\.\d+)?\)")
+_ORDINARY_ANSWER = re.compile(r"-?\d[\d./]{0,60}")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -61,9 +64,43 @@ def find_target(
         raise BadRow(
             f'"{key}" is a list. Join its parts with commas, or call it "solutions" if any one is right.'
         )
+    if needs_one and isinstance(answer, str) and _BRACKETED.fullmatch(answer):
+        raise BadRow(
+            f'"{key}" is {answer}, which may mean a negative number. Write it with or without a minus.'
+        )
     if needs_one and not references(answer):
         raise BadRow(f'"{key}" must hold an answer, as text or a number.')
     return answer, tests
+
+
+def quick_check(row: dict[str, Any], config: DataConfig) -> Callable[[dict[str, Any]], bool]:
+    """For rows with the columns of this one, which was understood: whether one is plainly fine too.
+
+    Most rows are text and a number. Passing those at a glance is what lets a million load in seconds.
+    """
+    prompt_key = lookup(dict.fromkeys(row, 1), *((config.prompt_key,) if config.prompt_key else PROMPT_KEYS))[
+        0
+    ]
+    answer_key = lookup(dict.fromkeys(row, 1), *((config.answer_key,) if config.answer_key else ANSWER_KEYS))[
+        0
+    ]
+    if prompt_key not in row or answer_key not in row or lookup(row, *TEST_KEYS, "reward_model")[0]:
+        return lambda _: False
+    keys = set(row)
+
+    def is_plainly_fine(other: dict[str, Any]) -> bool:
+        if other.keys() != keys:
+            return False
+        prompt, answer = other[prompt_key], other[answer_key]
+        return (
+            type(prompt) is str
+            and prompt[:1].isalnum()
+            and (prompt.isascii() or prompt.isprintable())
+            and type(answer) in (str, int)
+            and bool(_ORDINARY_ANSWER.fullmatch(str(answer)))
+        )
+
+    return is_plainly_fine
 
 
 def _missing(what: str, row: dict[str, Any], chosen: str | None, taken: str | None) -> BadRow:

@@ -47,8 +47,10 @@ def read_rows(sources: str | Sequence[str], config: DataConfig, held_out: bool =
                     raise UserError(
                         f"{origin} {number}: not an object. Each row must be one {{...}} of columns."
                     )
-                row = Row(origin, number, columns, text or _to_json(columns))
-                _require_within_limits(row)
+                text = text or _to_json(columns)
+                row = Row(origin, number, columns, text)
+                if len(text) > MAX_ROW_CHARACTERS or text.count("[") + text.count("{") > MAX_ROW_DEPTH:
+                    _require_within_limits(row)
                 yield row
 
 
@@ -116,10 +118,9 @@ def _hub_rows(source: str, held_out: bool) -> Iterator[dict[str, Any]]:
 def _require_within_limits(row: Row) -> None:
     if len(row.as_json) > MAX_ROW_CHARACTERS:
         raise UserError(f"{row.place}: longer than the limit of {MAX_ROW_CHARACTERS} characters.")
-    if row.as_json.count("[") + row.as_json.count("{") > MAX_ROW_DEPTH:
-        level: list[Any] = [row.columns]
-        for _ in range(MAX_ROW_DEPTH):
-            inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-            level = [value for value in inner if isinstance(value, dict | list)]
-        if level:
-            raise UserError(f"{row.place}: nested too deeply. The limit is {MAX_ROW_DEPTH} levels.")
+    level: list[Any] = [row.columns]
+    for _ in range(MAX_ROW_DEPTH):
+        inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        level = [value for value in inner if isinstance(value, dict | list)]
+    if level:
+        raise UserError(f"{row.place}: nested too deeply. The limit is {MAX_ROW_DEPTH} levels.")

@@ -10,12 +10,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import structlog
+
 from areal_bus.config.schema import DataConfig
 from areal_bus.errors import UserError
-from areal_bus.store.text import open_text
+from areal_bus.store.text import open_text, without_a_fence
 from areal_bus.tasks.columns import ANSWER_KEYS, PROMPT_KEYS, plain_name
 from areal_bus.tasks.json_files import MAX_ROW_CHARACTERS
 
+log = structlog.get_logger()
+_TOTALS = ("total", "totals", "grand total", "sum")
 _DELIMITERS = ",\t;|"
 _ROWS_TO_SEARCH = 50
 _PADDING = " \t\xa0\ufeff\x1a"
@@ -25,7 +29,7 @@ _EITHER_WAY = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, None]]:
     with open_text(path) as file:
-        text = file.read()
+        text = without_a_fence(file.read())
     delimiter, header_index = _find_the_header(text[: 1 << 20], config)
     reader = _reader(text, delimiter)
     decimal_commas = delimiter == ";" if config.decimal_comma is None else config.decimal_comma
@@ -37,7 +41,9 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, 
         for raw in reader:
             cells = [cell.strip(_PADDING) for cell in raw]
             is_remark = cells[:1] and cells[0].startswith("# ") and not any(cells[1:]) and len(header) > 1
-            if any(cells) and cells != header and not is_remark:
+            if _is_a_total(cells) and len(header) > 1:
+                log.warning("a row of totals is left out", file=str(path), line=line)
+            elif any(cells) and cells != header and not is_remark:
                 if any(cells[len(header) :]):
                     raise UserError(
                         f"{path}, line {line}: {len(cells)} cells under {len(header)} headings. "
@@ -58,6 +64,10 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, 
         if "field limit" not in str(error):
             cause = 'a quote is not closed, or one inside a cell is not doubled ("")'
         raise UserError(f"{path}, line {line}: {cause}.") from None
+
+
+def _is_a_total(cells: list[str]) -> bool:
+    return bool(cells) and len(cells[0]) < 13 and cells[0].lower().rstrip(":") in _TOTALS
 
 
 def _reader(text: str, delimiter: str) -> Any:
