@@ -206,3 +206,43 @@ def test_a_body_alone_completes_the_prompts_function(patient_sandbox):
         "test": "def check(f): assert f(1, 2) == 3",
     }
     assert [score(f"    return a {sign} b", row, patient_sandbox) for sign in "+-"] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "def test_a(): assert add(1, 2) == 3\nif __name__ == '__main__': test_a()",
+        "from solution import add\nclass TestAdd:\n  def test_a(self): assert add(1, 2) == 3",
+        "import unittest\nclass Sums(unittest.TestCase):\n  def setUp(self): self.three = 3\n"
+        "  def test_a(self): self.assertEqual(add(1, 2), self.three)\n"
+        "if __name__ == '__main__': unittest.main()",
+    ],
+    ids=["guarded", "pytest", "unittest"],
+)
+def test_tests_that_wait_for_a_runner_are_run(patient_sandbox, script):
+    row = {"tests": f"{script}\nassert add(0, 0) == 0"}
+    assert [score(each, row, patient_sandbox) for each in (ADD, "def add(a, b): return 0")] == [1, 0]
+
+
+def test_an_expected_output_is_found_or_missed_aloud(patient_sandbox):
+    assert score(RIGHT, {"tests": [{"input": "1 2", "expected_output": "3"}]}, patient_sandbox) == 1
+    with pytest.raises(ValueError, match='needs an "output"'):
+        code_tests.tests_of({"tests": [{"input": "1 2", "result": "3"}]})
+
+
+@pytest.mark.parametrize(
+    ("response", "row"),
+    [
+        (
+            f"```python\n{ADD.replace('add', 'plus')}```\n```python\ndef add(a, b): return plus(a, b)\n```",
+            ASSERTS,
+        ),
+        (f"```python\n{RIGHT}```\n```python\n# input: 1 2\n```", STDIO),
+        (f"~~~python\n{RIGHT}~~~\nDone.", STDIO),
+        (f"````python\n{RIGHT}````\nDone.", STDIO),
+        ("def add(a: List[int], b): return a + b", ASSERTS),
+        ("def count():\n  while True: yield 1", {"tests": ["assert next(count()) == 1"]}),
+    ],
+)
+def test_programs_as_chat_models_write_them_score(patient_sandbox, response, row):
+    assert score(response, row, patient_sandbox) == 1

@@ -233,3 +233,8 @@ def test_a_bad_file_is_explained(name, content, words, tmp_path):
 
 def test_the_data_command_prints_each_task(command, tmp_path):
     assert read_rows(command("data", save(tmp_path / "a.csv", TABLE)).succeed()) == EXPECTED
+
+
+def test_a_task_whose_first_cell_says_sum_is_no_row_of_totals(tmp_path):
+    (tmp_path / "a.csv").write_text("topic,question,answer\nsum,What is 1 and 1?,2\nsum,1+2,3\nSum,,5\n")
+    assert len(DataSet(str(tmp_path / "a.csv"), default_config([]))) == 2

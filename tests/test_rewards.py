@@ -107,6 +107,29 @@ async def pool_of(**settings):
         ("\\boxed{0}", "$(-\\infty, 0) \\cup\\{1\\}$.", 0),
         ("\\boxed{(x+1)^2}", "x^2+2x+1", 1),
         ("\\boxed{10\\%}", "10", 1),
+        ("**Final Answer:**\n\\[\n18\n\\]", "18", 1),
+        ("**Answer:** After selling 9 eggs, she makes **$18**.", "18", 1),
+        ("**Answer:** After selling 9 eggs, she makes **$18**.", "9", 0),
+        ("Answer: She makes $18 in 2 days.", "18", 1),
+        ("Answer: 18 (since 9 x 2 = 18 and 16 - 7 = 9)", "18", 1),
+        ("Answer: 2^10", "2", 0),
+        ("Answer: 2^10", "1024", 1),
+        ("Answer: 3π", "3", 0),
+        ("The area is 50 m^2.", "50", 1),
+        ("x = \\boxed{-2} or x = \\boxed{3}", "3", 0),
+        ("x = \\boxed{-2} or x = \\boxed{3}", "-2, 3", 1),
+        ("\\boxed{1, 2}", "$x=\\boxed{1}$ or $x=\\boxed{2}$", 1),
+        ("Answer: 3 apples or 4 apples", "3", 0),
+        ("It is either 3 apples or 4 apples.", "4", 0),
+        ("It takes 2 hours or 120 minutes.", "120", 1),
+        ("\\boxed{\\text{not even}}", "even", 0),
+        ("Answer: Yes, it is.", "Yes", 1),
+        ("The correct answer is **C**.", "C", 1),
+        ("Answer: B) 42", "B", 1),
+        ("The answer is B or C.", "B", 0),
+        ("\\boxed{x = 5}\n\n\\boxed{5}", "5", 1),
+        ("\\boxed{18}\n\n$$\\boxed{18 \\text{ dollars}}$$", "18", 1),
+        ("\\boxed{18 dollars}", "18", 1),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -219,3 +242,15 @@ def test_a_reward_that_never_works_stops_the_run_soon_with_its_traceback(run):
     assert (
         controller.wait() == 1 and "16 groups in a row" in controller.err and ", in vowels" in controller.err
     )
+
+
+async def test_a_reward_that_cannot_be_called_is_told_how_it_was_read(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def both(prompt, response, answer): return (prompt, response, answer) == ('q:why', 'abc', '7')\n"
+        "def stateful(completions, trainer_state, **_): return [1]"
+    )
+    async with pool_of(function=f"{tmp_path}/mine.py:both") as grade:
+        assert (await grade("abc", **ROW)).reward == 1
+    async with pool_of(function=f"{tmp_path}/mine.py:stateful") as grade:
+        error = (await grade("abc", **ROW)).error
+    assert "TRL's signature" in error and "trainer_state" in error and "Traceback" not in error

@@ -25,7 +25,7 @@ from areal_bus.tasks.columns import PROMPT_KEYS, lookup, quoted, value_of
 from areal_bus.tasks.dataset import columns_json
 from areal_bus.tasks.episode import Stage
 from areal_bus.tasks.groups import roll_out
-from areal_bus.tasks.layouts import find_target
+from areal_bus.tasks.layouts import as_messages, find_target
 from areal_bus.tasks.rows import Row, read_rows
 from areal_bus.tasks.workflows import load_workflow
 
@@ -65,6 +65,8 @@ def _request(row: Row, config: Config, graders: frozenset[str]) -> tuple[Grade, 
     except BadRow as error:
         raise UserError(f"{row.place}: {error}") from None
     prompt = value_of(columns, config.data.prompt_key or "", *PROMPT_KEYS)
+    if messages := as_messages(prompt):
+        prompt = "\n\n".join(message["content"] for message in messages)
     prompt = prompt if isinstance(prompt, str) else ""
     request = Grade(
         key=row.place,

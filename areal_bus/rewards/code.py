@@ -14,6 +14,9 @@ from areal_bus.tasks.code_tests import CodeTests
 _BLOCK = re.compile(
     r"^[ \t]*```[ \t]*([\w+]*)[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE
 )
+_READS_INPUT = re.compile(r"^[^#\n]*(?:\binput\s*\(|stdin|open\(0|read\(0)", re.MULTILINE)
+_DEFINITION = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
+_MOST_HELPER_BLOCKS = 8
 _DECIMAL = re.compile(r"-?\d+\.\d+")
 # Problems with a given function expect these, as on the sites that they come from.
 _USUAL_IMPORTS = """
@@ -40,13 +43,15 @@ def code_reward(response: str, tests: CodeTests, sandbox: Sandbox, reasoning_ope
         return float(sandbox.check([_USUAL_IMPORTS, textwrap.dedent(program)], checks))
     is_only_a_body = tests.prelude and program.lstrip("\n")[:1].isspace() and not _defines(program, tests)
     sources = [f"{tests.prelude}\n{program}"] if is_only_a_body else [tests.prelude, textwrap.dedent(program)]
+    sources.insert(0, _USUAL_IMPORTS)
     return float(
         sandbox.check(sources, {"prelude": tests.prelude, "script": tests.script, "names": tests.names})
     )
 
 
 def python_blocks(text: str) -> list[str]:
-    text = re.sub(r"(?<=[^\s`])[ \t]*(```py)", r"\n\1", text.replace("\r\n", "\n"))
+    text = re.sub(r"(?m)^([ \t]*)(?:`{4,}|~{3,})(?=\w*[ \t]*$)", r"\1```", text.replace("\r\n", "\n"))
+    text = re.sub(r"(?<=[^\s`])[ \t]*(```py)", r"\n\1", text)
     blocks = _BLOCK.findall(text)
     return [code for name, code in blocks if name.lower().startswith("py")] or [
         code for name, code in blocks if not name
@@ -54,13 +59,23 @@ def python_blocks(text: str) -> list[str]:
 
 
 def extract_program(text: str, tests: CodeTests) -> str:
-    """The last block that looks like the solution. A later one may only show its use, or its output."""
+    """The last block that looks like the solution, after any earlier ones that define what it lacks.
+
+    A later block may only show its use, or its output.
+    """
     blocks = python_blocks(text) or [text]
-    if tests.kind == "stdio":
-        likely = [block for block in blocks if re.search(r"input\b|stdin|open\(0|read\(0", block)]
-    else:
-        likely = [block for block in blocks if _defines(block, tests)]
-    return (likely or blocks)[-1]
+    likely = [
+        index
+        for index, block in enumerate(blocks)
+        if (_READS_INPUT.search(block) if tests.kind == "stdio" else _defines(block, tests))
+    ]
+    index = likely[-1] if likely else len(blocks) - 1
+    program = blocks[index]
+    for earlier in reversed(blocks[max(index - _MOST_HELPER_BLOCKS, 0) : index]):
+        offered = set(_DEFINITION.findall(earlier)) - set(_DEFINITION.findall(program))
+        if offered & set(re.findall(r"\w+", program)):
+            program = f"{earlier}\n{program}"
+    return program
 
 
 def same_output(printed: str, expected: str) -> bool:

@@ -4,14 +4,20 @@ import logging
 import re
 from fractions import Fraction
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
 from math_verify import parse, verify
 from sympy import Expr, Rational
 
 from areal_bus.rewards.reasoning import after_reasoning
-from areal_bus.rewards.reference import MAX_ANSWER_CHARACTERS, boxes, references, require_a_plain_size
+from areal_bus.rewards.reference import (
+    MAX_ANSWER_CHARACTERS,
+    ONLY_JOINS,
+    boxes,
+    last_boxes,
+    references,
+    require_a_plain_size,
+)
 
 # It warns that its own time limits are off. They would turn a hang into a wrong answer; the pool's do not.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -21,9 +27,15 @@ _NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?")
 # GSM8K's marker, and not a Markdown heading such as "#### 2. Add them up" with more text below.
 _MARKED = re.compile(rf"####[ \t]*((?:{_NUMBER.pattern})\.?[ \t]*$|\S.*(?=\s*\Z))", re.MULTILINE)
 _LABELLED = re.compile(r"\banswer\**[ \t]*:\**\s*(\S.*)|<answer>\s*([^<]*)</answer>", re.IGNORECASE)
-_ONLY_JOINS = re.compile(
-    r"(?:[\s,;/$*-]|\\[][(),; ]|\\q?quad|\\text|[{}]|or|and|maybe|perhaps|possibly)*+", re.IGNORECASE
+_DISPLAYED = re.compile(r"\\\[\s*\n(.*)\n\s*\\\]")
+_VALUE = re.compile(rf"(?:{_NUMBER.pattern})(?:\^\{{?-?\d+\}}?| ?\\pi\b)?")
+_UNIT_POWER = re.compile(r"(?<=[a-z])\^\{?[23]\}?")
+_ASIDE = re.compile(r"\([^()]*[a-z]{2}[^()]*\)")
+_EITHER = re.compile(r"\s*[^\W\d]+,? or(?: maybe| perhaps)? \$?")
+_DRESSED_NUMBER = re.compile(
+    rf"\s*(?:[a-z] *= *)?\\?({_NUMBER.pattern})(?: +[a-z]{{3,}}|\s*\\text\{{ *[a-z]{{3,}}\}})?\s*"
 )
+_CHOICE = re.compile(r"(?i:answer|option|choice)\W*(?:is\W+)?\b([A-J])\b(?! [a-z])")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _WORD = re.compile(r"\s*(?:\\text\w*\{)?\s*([^\W\d_]{4,}|(?i:yes|no|odd))\s*\}?\s*")
 _LOOKS_ONLY = re.compile(r"\\(?:left|right)(?![a-z])|\\[!,; ]|\$|(?<!\d)\s+|\s+(?!\d)")
@@ -39,13 +51,15 @@ def math_reward(response: str, answer: Any, reasoning_opened: bool = False) -> f
 
 
 def _tidy(text: str) -> str:
-    return _THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-"))
+    return _THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-").replace("π", "\\pi "))
 
 
 def _is_right(response: str, reference: str) -> bool:
     given = _final_answer(response, reference)
     if word := _WORD.fullmatch(reference):  # as a product of symbols, "listen" would equal "silent"
         return _names_the_word(given, response, word[1])
+    if re.fullmatch("[A-J]", reference) and not boxes(response) and (chosen := _CHOICE.findall(response)):
+        return set(chosen) == {reference} and not re.search(rf"\b{reference}\W+or\W+[A-J]\b", response)
     if given is not None:
         require_a_plain_size(given, "the response's final answer")
         ours, theirs = _rational(given), _rational(reference)
@@ -97,8 +111,8 @@ def _differ_in_value(expected: Any, found: Any) -> bool:
 def _final_answer(response: str, reference: str) -> str | None:
     """Empty if it gives none, or many. None if only math-verify's own search can tell."""
     if found := boxes(response):
-        return _boxed_answer(response, found, several_parts="," in _NUMBER.sub("", reference))
-    stated = _MARKED.findall(response) or ["".join(each) for each in _LABELLED.findall(response)]
+        return _boxed_answer(response, found, reference)
+    stated = _stated(response)
     if len(set(stated)) > _MOST_CANDIDATES:
         return ""
     line = stated[-1].strip().rstrip(".").strip("*` ") if stated else None
@@ -106,40 +120,57 @@ def _final_answer(response: str, reference: str) -> str | None:
         return line if line and not re.search(r"(?<!\\)\b[a-z]{2,} [a-z]{2,}|^\\\[$|^\$\$$", line) else None
     if line and "\\" in line and not re.search(r"(?<![\\{])\b[A-Za-z]{3,}", line):
         return re.sub(r"\\[][()]", "", line)
-    if line and _NUMBER.search(line):
-        return _one_number(line.rpartition("=")[2], first=True)
+    if line and _NUMBER.search(line := _ASIDE.sub("", line).rpartition("=")[2]):
+        if re.match(r"(?:After|If|Since|With|When|Because|At|In|For|Given)\b", line):
+            return _one_number(line, first=False)  # such a clause has numbers of its own
+        return _one_number(line, first=True)
     return _one_number(response, first=False)
 
 
-def _boxed_answer(response: str, found: list[tuple[str, int, int]], several_parts: bool) -> str:
-    contents = ["".join(content.split()) for content, _, _ in found]
-    run = [found[-1][0]]  # the last box, and any that only punctuation parts from it
-    for (_, start, _), (content, _, end) in pairwise(reversed(found)):
-        if not _ONLY_JOINS.fullmatch(response, end, start):
-            break
-        run.append(content)
-    distinct = list(dict.fromkeys(each.strip() for each in reversed(run)))
-    if several_parts:
+def _stated(response: str) -> list[str]:
+    response = _DISPLAYED.sub(r"\\[\1\\]", response)
+    return _MARKED.findall(response) or ["".join(each) for each in _LABELLED.findall(response)]
+
+
+def _boxed_answer(response: str, found: list[tuple[str, int, int]], reference: str) -> str:
+    if _NUMBER.fullmatch(reference):
+        found = [(_undressed(content), start, end) for content, start, end in found]
+    distinct = last_boxes(response, found)
+    if "," in _NUMBER.sub("", reference):
         return ", ".join(distinct)
-    return "" if len(distinct) > 1 or len(set(contents)) > _MOST_CANDIDATES else distinct[0]
+    contents = {"".join(content.split()) for content, _, _ in found}
+    return "" if len(distinct) > 1 or len(contents) > _MOST_CANDIDATES else distinct[0]
+
+
+def _undressed(content: str) -> str:
+    number = _DRESSED_NUMBER.fullmatch(content)
+    return number[1].replace("$", "") if number else content
 
 
 def _one_number(text: str, first: bool) -> str:
     """Its first or last number, unless that is one of a list."""
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
-    numbers = list(_NUMBER.finditer(text))
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", _UNIT_POWER.sub("", text))
+    numbers = list(_VALUE.finditer(text))
     pair = numbers[:2] if first else numbers[-2:]
     if len(pair) == 2 and pair[0][0] != pair[1][0]:
         between = text[pair[0].end() : pair[1].start()]
-        if _ONLY_JOINS.fullmatch(between) and between.strip() not in ("-", "*", "/"):
+        is_a_list = (
+            ONLY_JOINS.fullmatch(between) and between.strip() not in ("-", "*", "/") and "=" not in between
+        )
+        noun = between.split()[0].rstrip(",") if _EITHER.fullmatch(between) else None
+        if is_a_list or (noun and text[pair[1].end() :].lstrip().startswith(noun)):
             return ""
-    return numbers[0 if first else -1][0].replace("$", "") if numbers else ""
+    value = numbers[0 if first else -1][0].replace("$", "") if numbers else ""
+    return re.sub(r"\^(-?\d+)", r"^{\1}", value)
 
 
 def _names_the_word(given: str | None, response: str, word: str) -> bool:
-    text = response if given is None else given
-    words = [each.casefold() for each in re.findall(r"(?<![\\\w])[^\W\d_]+", text)]
-    return words[-1:] == [word.casefold()] and words[-2:-1] != ["or"]
+    if opening := given is None and re.match(
+        r"\W*([^\W\d_]+)\W*[,.](?! or\b)", "".join(_stated(response)[-1:])
+    ):
+        given = opening[1]
+    words = re.findall(r"(?<![\\\w])[^\W\d_]+", (response if given is None else given).casefold())
+    return words[-1:] == [word.casefold()] and words[-2:-1] not in (["or"], ["not"])
 
 
 @lru_cache(maxsize=4096)

@@ -3,11 +3,16 @@
 import math
 import re
 from decimal import Decimal
+from itertools import pairwise
 
 MAX_ANSWER_CHARACTERS = 2000
 MAX_ANSWER_DEPTH = 32
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
 _BRACE = re.compile(r"\\.|[{}]")
+ONLY_JOINS = re.compile(
+    r"(?:[\s,;/$*-]|\\[][(),; ]|\\q?quad|\\text|[{}]|or|and|maybe|perhaps|possibly|[a-z](?:_\d)? *=)*+",
+    re.IGNORECASE,
+)
 _FULL_WIDTH = {chr(ord(each) + 0xFEE0): each for each in "0123456789.,-"}
 _WRITTEN_NUMBER = re.compile(
     r"(?P<before>-)?(?:"
@@ -35,7 +40,7 @@ def references(answer: object) -> list[str]:
         return [answer]
     final = answer.rpartition("####")[2].strip()
     if found := boxes(final):
-        final = found[-1][0].strip()
+        final = ", ".join(last_boxes(final, found))
     final = _plain_number(final.removesuffix(".")) if not final.endswith(("..", "right.")) else final
     require_a_plain_size(final, "the reference answer")
     return [final] if final else []
@@ -77,3 +82,13 @@ def boxes(text: str) -> list[tuple[str, int, int]]:
                 break
         end = opening.start()
     return found[::-1]
+
+
+def last_boxes(text: str, found: list[tuple[str, int, int]]) -> list[str]:
+    """The distinct contents of the last box, and of any that only punctuation parts from it."""
+    run = [found[-1][0]]
+    for (_, start, _), (content, _, end) in pairwise(reversed(found)):
+        if not ONLY_JOINS.fullmatch(text, end, start):
+            break
+        run.append(content)
+    return list(dict.fromkeys(each.strip() for each in reversed(run)))

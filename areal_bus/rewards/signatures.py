@@ -4,9 +4,10 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from areal_bus.tasks.columns import PROMPT_KEYS, lookup, structured, value_of
+from areal_bus.rewards.reference import BadRow
+from areal_bus.tasks.columns import PROMPT_KEYS, lookup, quoted, structured, value_of
 from areal_bus.tasks.layouts import as_messages
 
 
@@ -23,7 +24,8 @@ Reward = Callable[[Attempt], float | None]  # None if it does not apply to this 
 
 
 def adapt(function: Callable[..., Any]) -> Reward:
-    parameters = inspect.signature(function).parameters
+    signature = inspect.signature(function)
+    parameters = signature.parameters
     names = [
         name for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     ]
@@ -37,6 +39,13 @@ def adapt(function: Callable[..., Any]) -> Reward:
             if key := lookup(row, name)[0]:
                 options.pop(key, None)
                 options[name] = row[key]
+        try:
+            signature.bind(*arguments, **options)
+        except TypeError as error:
+            raise BadRow(
+                f"the reward function, taken to have {kind} signature, cannot be called: {error}. "
+                f"The row has {quoted(offered)}."
+            ) from None
         result = function(*arguments, **options)
         return loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
@@ -46,7 +55,7 @@ def adapt(function: Callable[..., Any]) -> Reward:
 
     def areal(attempt: Attempt) -> float:
         given: list[Any] = [attempt.prompt, attempt.response]
-        if names[2:3] == ["prompt_ids"]:
+        if len(names) > 3 and all(name.endswith("_ids") for name in names[2:4]):
             given += [list(attempt.prompt_ids), list(attempt.response_ids)]
         return _number(call(given, attempt.row))
 
@@ -78,10 +87,12 @@ def adapt(function: Callable[..., Any]) -> Reward:
         return None if scores[0] is None else _number(scores[0])
 
     if "solution_str" in names:
-        return verl
-    if names[:1] == ["prompt"] and names[1:2] in (["completions"], ["completion"]):
-        return areal
-    return trl if "completions" in names else ours
+        kind, reward = "verl's", cast(Reward, verl)
+    elif names[:1] == ["prompt"] and names[1:2] in (["completions"], ["completion"], ["response"]):
+        kind, reward = "AReaL's", areal
+    else:
+        kind, reward = ("TRL's", trl) if "completions" in names else ("our", ours)
+    return reward
 
 
 def _number(result: Any) -> float:

@@ -3,8 +3,10 @@
 import ast
 import builtins
 import json
+import re
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from areal_bus.rewards.reference import BadRow
@@ -36,10 +38,10 @@ def tests_of(row: dict[str, Any]) -> CodeTests | None:
         and given
         and all(isinstance(each, dict) and "input" in each for each in given)
     ):
-        given = {
-            "inputs": [each["input"] for each in given],
-            "outputs": [each.get("output") for each in given],
-        }
+        outputs = [lookup(each, "output", "expected_output", "expected") for each in given]
+        if not all(name for name, _ in outputs):
+            raise BadRow(f'each test in "{key}" needs an "output" beside its "input".')
+        given = {"inputs": [each["input"] for each in given], "outputs": [value for _, value in outputs]}
     if isinstance(given, dict):
         return _from_examples(given, row)
     if isinstance(given, list) and given and all(isinstance(each, str) for each in given):
@@ -67,6 +69,8 @@ def _from_examples(given: dict[str, Any], row: dict[str, Any]) -> CodeTests:
         raise BadRow('its tests need "inputs" and "outputs": two lists of one length, and not empty.')
     starter = str(value_of(row, "starter_code") or "")
     if not (name := given.get("fn_name") or value_of(row, "fn_name", "entry_point")):
+        if None in outputs:
+            raise BadRow("one of its tests has no output.")
         return CodeTests(
             "stdio",
             inputs=tuple(map(_as_text, inputs)),
@@ -95,10 +99,11 @@ def _from_asserts(statements: str, row: dict[str, Any]) -> CodeTests:
         tree = _parse(script)
     except (SyntaxError, ValueError, RecursionError) as error:
         raise BadRow(f"its tests are not valid Python: {error}.") from None
+    if any(map(_is_scaffolding, tree.body)):
+        tree.body = [node for node in tree.body if not _is_scaffolding(node)]
+        script = ast.unparse(tree)
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for function in (node.name for node in tree.body if isinstance(node, ast.FunctionDef)):
-        if function not in used and (function.startswith("test") or (function == "check" and entry)):
-            script += f"\n{function}({entry if function == 'check' else ''})"
+    script = "\n".join([script, *_calls_to_run(tree, used, entry)])
     starter = str(value_of(row, "starter_code") or "")
     if entry and isinstance(prompt, str) and entry in _definitions(_statements(prompt)):
         return CodeTests("asserts", script, (entry,), prelude=prompt)
@@ -123,6 +128,30 @@ def _from_asserts(statements: str, row: dict[str, Any]) -> CodeTests:
     return CodeTests(
         "asserts", script, names, starter=starter or _outline(defined) or _first_call(tree, names)
     )
+
+
+def _is_scaffolding(node: ast.stmt) -> bool:
+    """An import of the program, whose names the tests get anyway, or a test runner, which would exit."""
+    if isinstance(node, ast.ImportFrom):
+        return node.module in ("solution", "main", "program")
+    return isinstance(node, ast.If | ast.Expr) and bool(
+        re.search(r"(unit|py)test\.main\(", ast.unparse(node))
+    )
+
+
+def _calls_to_run(tree: ast.Module, used: set[str], entry: str | None) -> Iterator[str]:
+    """For the tests that the script defines and leaves to a runner."""
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name not in used:
+            if node.name.startswith("test") or (node.name == "check" and entry):
+                yield f"{node.name}({entry if node.name == 'check' else ''})"
+        elif isinstance(node, ast.ClassDef):
+            is_a_case = any("TestCase" in ast.unparse(base) for base in node.bases)
+            for test in (name for name in _definitions(node.body) if name.startswith("test")):
+                if is_a_case:
+                    yield f"{node.name}.setUpClass(); {node.name}({test!r}).debug()"
+                elif node.name.startswith("Test"):
+                    yield f"{node.name}().{test}()"
 
 
 def _parse(source: str) -> ast.Module:

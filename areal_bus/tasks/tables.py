@@ -67,7 +67,9 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, 
 
 
 def _is_a_total(cells: list[str]) -> bool:
-    return bool(cells) and len(cells[0]) < 13 and cells[0].lower().rstrip(":") in _TOTALS
+    """With words in another cell it is a task, whose topic may well be "sum"."""
+    is_labelled = bool(cells) and len(cells[0]) < 13 and cells[0].lower().rstrip(":") in _TOTALS
+    return is_labelled and not any(re.search(r"[^\W\d_]{2}|\d *[+*?]", cell) for cell in cells[1:])
 
 
 def _reader(text: str, delimiter: str) -> Any:

@@ -83,15 +83,14 @@ def _run_as_main(source: str, as_a_tool: bool) -> int:
 def _check(checks: dict[str, Any]) -> int:
     program = Caller()
     if "script" in checks:
-        scope = vars(_new_module("tests"))
+        scope = vars(_new_module("__main__"))
         exec(checks["prelude"], scope)  # its helpers are ours, whatever the program does to its own copies
         scope |= {name: program.find(name) for name in checks["names"]}
         exec(checks["script"], scope)
     else:
-        for arguments, expected in zip(checks["inputs"], checks["outputs"], strict=True):
-            result = program.find(checks["function"])(*arguments)
-            # APPS wraps many of its results in a list.
-            assert _alike(result, expected) or _alike([result], expected)
+        results = [program.find(checks["function"])(*arguments) for arguments in checks["inputs"]]
+        # For many of its problems, APPS wraps every result in a list.
+        assert _alike(results, checks["outputs"]) or _alike([[each] for each in results], checks["outputs"])
     assert program.calls
     os.write(6, PASSED)
     return 0

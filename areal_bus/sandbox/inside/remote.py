@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from fractions import Fraction
+from itertools import islice
 from typing import Any, NoReturn
 
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
@@ -24,6 +25,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     ),
     "item": lambda container, key: container[key],
     "list": list,
+    "next": lambda iterator: list(islice(iterator, 1)),
     "len": len,
     "bool": bool,
     "str": str,
@@ -160,6 +162,10 @@ class Handle:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(list(self._caller.ask("list", self)))
+
+    def __next__(self) -> Any:
+        (item,) = self._caller.ask("next", self)  # an early end must not pass for the end of the tests' loop
+        return item
 
     def __len__(self) -> int:
         return int(self._caller.ask("len", self))
