@@ -104,3 +104,9 @@ def test_with_no_restarts_a_killed_trainer_fails_the_run_without_waiting_for_its
     run.wait_for_step(1)
     os.kill(next(worker.pid for worker in run.status().workers if worker.role == "trainer"), signal.SIGKILL)
     assert train.wait() == 1 and "trainer-0 was killed by SIGKILL" in train.err
+
+
+def test_the_light_roles_and_the_command_line_import_no_model_library():
+    imports = "import sys, areal_bus.cli.app, areal_bus_roles.controller, areal_bus_roles.reward"
+    loaded = subprocess.check_output([sys.executable, "-c", f"{imports}; print(*sys.modules)"], text=True)
+    assert not {"torch", "transformers", "vllm"} & set(loaded.split())
