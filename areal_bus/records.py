@@ -5,6 +5,7 @@ one task. A *batch* of groups makes one *step*, and step s turns *version* s-1 o
 s. A token's *lag* is s-1 minus the version that sampled it. Work is handed out under a *lease*.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Literal, Self
 
@@ -23,6 +24,7 @@ Fate = Literal[
     "prompt_refused",
     "grading_failed",
     "masked",
+    "no_signal",
 ]
 
 NOT_SAMPLED = -1  # the version of a token that the model did not write
@@ -118,6 +120,10 @@ class Group(Record):
         return np.frombuffer(self.raw_prompt_ids, INT32)
 
     @property
+    def rewards(self) -> list[float]:
+        return [answer.reward for answer in self.answers if answer.reward is not None and answer.trainable]
+
+    @property
     def oldest_version(self) -> int:
         return min(int(answer.sampled_versions.min()) for answer in self.answers if answer.trainable)
 
@@ -134,3 +140,8 @@ class Rollout(Record):
 
 def pack_ids(ids: Sequence[int]) -> bytes:
     return np.asarray(ids, INT32).tobytes()
+
+
+def all_equal(rewards: Sequence[float]) -> bool:
+    """Compared directly: the deviation of equal rewards is rounding noise, which dividing would blow up."""
+    return math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12)

@@ -17,6 +17,8 @@ from areal_bus.store.files import digest
 USERS_CODE: dict[tuple[str, str], Role] = {
     ("reward", "function"): "reward",
     ("rollout", "workflow"): "generator",
+    ("algorithm", "advantage"): "trainer",
+    ("algorithm", "loss"): "trainer",
 }
 
 
@@ -38,7 +40,7 @@ def fingerprint(config: Config, role: Role) -> str:
     digests = []
     for (section, name), runner in USERS_CODE.items():
         value = getattr(getattr(config, section), name)
-        if runner == role:
+        if value and runner == role:
             specs = filter(is_users, [value] if isinstance(value, str) else value)
             digests += [digest(_file_of(spec, f"{section}.{name}")) for spec in specs]
     return " ".join(digests)

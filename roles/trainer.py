@@ -17,6 +17,7 @@ from areal_bus.bus import events
 from areal_bus.bus.interfaces import address_towards
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
+from areal_bus.learning.rates import lr_share
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.store.files import remove
 from areal_bus.store.folder import RunFolder
@@ -77,6 +78,7 @@ class Trainer:
     async def start(self) -> None:
         """Waits for: all of train.ranks to join."""
         link = self.link
+        link.require_the_controllers_code()
         model = await self.lane(matching_model, link.config.model, link.welcome.model_fingerprint)
         with socket.create_server((address_towards(link.address.host), 0)) as listener:
             host, port = listener.getsockname()
@@ -122,7 +124,7 @@ class Trainer:
             batch = []
         else:
             batch = await self.compute(read_batch, self.folder.rollouts(step))
-        metrics = await self.compute(self.learner.step, batch)
+        metrics = await self.compute(self.learner.step, batch, step, lr_share(self.link.config.train, step))
         trained = time.monotonic()
         target = self.staged(self.folder.weights(step))
         if not replay and (checksum := await self.compute(self.learner.publish, target, step)):

@@ -6,15 +6,22 @@ from pydantic import ValidationError
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from areal_bus.errors import RunFailed
-from areal_bus.learning import learner as learner_module
-from areal_bus.learning.advantages import group_normalised, samples_of
+from areal_bus.learning import loss
+from areal_bus.learning.advantages import centred
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.packing import share_out, unit_tokens
-from areal_bus.learning.policy import Tokens
+from areal_bus.learning.tokens import Tokens
 from areal_bus.models import attention
 from areal_bus.records import NOT_SAMPLED, Answer, Group, pack_ids
 from areal_bus.weights.manifest import verify
-from tests.support.batches import equation_5, learner_config, make_batch, plain_samples, trainable_copy
+from tests.support.batches import (
+    equation_5,
+    learner_config,
+    make_batch,
+    plain_samples,
+    samples_of,
+    trainable_copy,
+)
 from tests.support.models import TOKENS, make_model, plain_logprobs, plain_model
 
 REWARDS = [[1.0, 0.0, 0.0, 1.0], [0.2, 0.9], [1.0, 1.0, 1.0], [0.0, None, 1.0, 0.5], [0.7]]
@@ -88,12 +95,12 @@ def test_packed_answers_equal_one_at_a_time_and_cannot_see_each_other(tiny_model
     monkeypatch.setattr(attention, "_LARGEST_MASK", largest_mask)
     learner = learner_for(tiny_model)
     samples = samples_of(make_batch(tiny_model, [[0.0, 1.0, 0.0], [1.0, 0.0]]))
-    packed = learner.logprobs(Tokens([samples[:3], samples[3:]], CPU))
+    packed = learner.forward(Tokens([samples[:3], samples[3:]], CPU)).logprobs_N
     alone = [plain_logprobs(plain_model(tiny_model), each.prompt_ids, each.answer.ids) for each in samples]
     torch.testing.assert_close(packed, torch.cat(alone), atol=1e-5, rtol=0)
     size = len(alone[0])
     edited = samples[0]._replace(answer=Answer.of([7] * size, [0.0] * size, [0] * size, 0.0))
-    after = learner.logprobs(Tokens([[edited, *samples[1:3]], samples[3:]], CPU))
+    after = learner.forward(Tokens([[edited, *samples[1:3]], samples[3:]], CPU)).logprobs_N
     assert torch.equal(after[size:], packed[size:]) and not torch.equal(after[:size], packed[:size])
 
 
@@ -121,14 +128,14 @@ def test_logits_for_all_tokens_never_exist_at_once(tmp_path):
         return tensor
 
     with Watch(), torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
-        learner.logprobs(tokens)
+        learner.forward(tokens)
     assert len(tokens.ids_N) > 10 * chunk
     assert max(rows_made) == chunk and sum(rows_saved) <= 2 * chunk
 
 
 @pytest.mark.parametrize("rewards", [[0.35] * 7, [0.1 + 0.2, 0.3, 0.3], [1.0], [1e6 + 0.35] * 3])
 def test_equal_rewards_and_a_group_of_one_have_no_advantage(rewards):
-    assert group_normalised(rewards) == [0.0] * len(rewards)
+    assert centred(rewards) == [0.0] * len(rewards)
 
 
 def test_a_nan_reward_cannot_enter_a_batch():
@@ -162,8 +169,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model):
 
 
 def test_a_loss_that_is_not_finite_is_skipped_even_if_its_gradient_is(tiny_model, monkeypatch):
-    real = learner_module.decoupled_ppo
-    monkeypatch.setattr(learner_module, "decoupled_ppo", lambda *a: (real(*a)[0] + math.inf, real(*a)[1]))
+    monkeypatch.setitem(loss._BUILT_IN, "ppo", lambda terms: loss.ppo(terms) + math.inf)
     learner = learner_for(tiny_model, lr=0.1)
     assert learner.step(make_batch(tiny_model, REWARDS))["skipped_updates"] == 1
     assert all(map(torch.equal, learner.pretrained.parameters(), plain_model(tiny_model).parameters()))

@@ -8,13 +8,20 @@ import psutil
 import pytest
 import torch
 
-from areal_bus.learning.advantages import Sample, samples_of
+from areal_bus.learning.advantages import Sample
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.packing import share_out, unit_tokens
 from areal_bus.learning.ranks import ALONE
 from areal_bus.records import Answer
 from areal_bus.weights.tensors import whole
-from tests.support.batches import equation_5, learner_config, make_batch, plain_samples, trainable_copy
+from tests.support.batches import (
+    equation_5,
+    learner_config,
+    make_batch,
+    plain_samples,
+    samples_of,
+    trainable_copy,
+)
 from tests.support.models import make_model, plain_model
 from tests.support.processes import until
 from tests.support.runs import WORKERS, succeed

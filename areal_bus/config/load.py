@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from areal_bus.config.schema import Config, Section
+from areal_bus.config.base import Section
+from areal_bus.config.schema import Config
 from areal_bus.config.yaml_text import MAX_CHARACTERS, parse_yaml, tidied
 from areal_bus.errors import UserError
 from areal_bus.store.text import open_text
@@ -104,7 +105,7 @@ def _explain(errors: list[ErrorDetails]) -> str:
             parts.append(str(inner))
         unknown = ".".join(parts)
         return f'unknown setting "{unknown}". Did you mean "{_nearest(unknown)}"?'
-    if not parts:
+    if not parts or (len(parts) == 1 and _is_section(parts[0]) and error["type"] == "value_error"):
         return error["msg"].removeprefix("Value error, ") + "."
     key = ".".join(parts[:2] if _is_section(parts[0]) else parts[:1])
     if error["type"] == "missing" and len(parts) <= 2:
@@ -146,7 +147,8 @@ def _with_absolute_paths(config: Config) -> Config:
     elif data["eval"]:
         data["eval"] = _each(pinned_source, data["eval"])
     for section, name in USERS_CODE:
-        settings[section][name] = _each(pinned_spec, settings[section][name])
+        if settings[section][name]:
+            settings[section][name] = _each(pinned_spec, settings[section][name])
     return Config.model_validate(settings)
 
 

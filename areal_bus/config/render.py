@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from areal_bus.config.schema import Section
+from areal_bus.config.base import Section
 
 
 class _Dumper(yaml.SafeDumper):

@@ -3,17 +3,15 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     StrictBool,
     model_validator,
 )
 
+from areal_bus.config.algorithm import AlgorithmConfig
+from areal_bus.config.base import Beta, Count, Section, Share, Sources, Text, Whole
 from areal_bus.records import BYTES_PER_TOKEN
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
@@ -24,30 +22,8 @@ CONTROLLER_ONLY = (
 )
 
 
-def _not_a_truth_value(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
-Count = Annotated[int, BeforeValidator(_not_a_truth_value), Field(gt=0, lt=1 << 31)]
-Whole = Annotated[NonNegativeInt, BeforeValidator(_not_a_truth_value), Field(lt=1 << 63)]
-Share = Annotated[float, Field(gt=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Sources = Text | Annotated[list[Text], Field(min_length=1)]
 Stragglers = Literal["wait", "drop", "keep"]
 Precision = Literal["auto", "float32", "bfloat16"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        use_attribute_docstrings=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-    )
 
 
 class DataConfig(Section):
@@ -136,6 +112,16 @@ class RolloutConfig(Section):
     max_turn_tokens: Count | None = None
     """The longest turn. null leaves each all that remains of max_new_tokens."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _samples_from_every_token(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (cut := given.keys() & {"top_p", "top_k", "min_p"}):
+            raise ValueError(
+                f"rollout.{min(cut)} is refused: the trainer scores tokens under the whole distribution, so "
+                "truncated sampling would bias every ratio. Lower rollout.temperature, or set eval.top_p"
+            )
+        return given
+
 
 class StalenessConfig(Section):
     max: Whole | None = 2
@@ -166,11 +152,19 @@ class GeneratorConfig(Section):
     """Further arguments for vLLM's engine, such as {enforce_eager: true}."""
 
 
-class AlgorithmConfig(Section):
-    preset: Literal["grpo", "areal"] = "grpo"
-    """grpo normalises advantages within each group. areal, the paper's recipe, does so over the batch."""
-    clip: PositiveFloat = 0.2
-    """PPO's epsilon."""
+class LoraConfig(Section):
+    rank: Count | None = None
+    """Train adapters of this rank, and leave the model's own weights as they are. null trains them all."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by alpha / rank. null takes twice the rank."""
+    targets: Sources | None = None
+    """The linear layers to adapt, such as [q_proj, v_proj]. null takes all but the output head."""
+
+    @model_validator(mode="after")
+    def _is_on_if_tuned(self) -> Self:
+        if not self.rank and (self.alpha or self.targets):
+            raise ValueError("lora.alpha and lora.targets need lora.rank")
+        return self
 
 
 class TrainConfig(Section):
@@ -181,7 +175,13 @@ class TrainConfig(Section):
     minibatches: Count = 1
     """Optimizer updates in a step."""
     lr: NonNegativeFloat = 1e-6
-    """AdamW's learning rate."""
+    """AdamW's learning rate, at its peak."""
+    warmup_steps: Whole = 0
+    """Steps over which it rises to that in a straight line."""
+    lr_decay: Literal["none", "linear", "cosine"] = "none"
+    """How it falls from then until the last step."""
+    final_lr_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of lr that it falls towards."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's betas."""
     eps: PositiveFloat = 1e-8
@@ -291,6 +291,7 @@ class Config(Section):
     buffer: BufferConfig = BufferConfig()
     generator: GeneratorConfig = GeneratorConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     weights: WeightsConfig = WeightsConfig()
     keep: KeepConfig = KeepConfig()
@@ -333,6 +334,10 @@ class Config(Section):
             raise ValueError(f"buffer.size must hold a batch: at least {self.train.batch_size}")
         if self.train.minibatches > self.train.batch_size * self.rollout.group_size:
             raise ValueError("train.minibatches exceeds the answers in a batch; lower it")
+        if self.train.final_lr_share and self.train.lr_decay == "none":
+            raise ValueError("train.final_lr_share needs a train.lr_decay")
+        if self.algorithm.resolved.refill and self.rollout.group_size == 1:
+            raise ValueError("algorithm.refill would drop every group of one; raise rollout.group_size")
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
         if self.bus.lease_s < 3 * self.bus.heartbeat_s:

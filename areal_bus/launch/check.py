@@ -32,7 +32,7 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
         check_options(config.generator.vllm, installed_options())
     elif config.generator.vllm:
         notes.append("warning: generator.vllm has no effect on the torch engine")
-    if config.rollout.group_size == 1:
+    if config.rollout.group_size == 1 and config.algorithm.resolved.advantage in ("group", "leave_one_out"):
         notes.append("warning: with rollout.group_size=1 every advantage is 0, so nothing is learned")
     return placements, notes
 
@@ -80,9 +80,12 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     checkpointed = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
     token_bytes = layers * hidden * 4 + layer_bytes if checkpointed else layers * layer_bytes
     logits_bytes = 3 * 4 * train.logits_chunk_tokens * shape.get("vocab_size", 0)
-    # Weights, gradients and Adam's two moments, all in fp32.
+    # Weights, gradients and Adam's two moments, all in fp32; and the reference's weights.
+    per_weight = (4 if config.lora.rank else 16) + (4 if config.algorithm.resolved.kl_penalty else 0)
     trainer = (
-        16 * parameters / train.ranks + max(train.micro_batch_tokens, context) * token_bytes + logits_bytes
+        per_weight * parameters / train.ranks
+        + max(train.micro_batch_tokens, context) * token_bytes
+        + logits_bytes
     )
     cache = config.generator.max_concurrent * context * 2 * layers * key_size * width
     yield f"model: {parameters / 1e6:.1f}M parameters, {context} tokens of context"

@@ -1,5 +1,6 @@
 """Everything that can be found wrong before a model loads."""
 
+import importlib.util
 import json
 import os
 from dataclasses import dataclass
@@ -24,7 +25,15 @@ from areal_bus.tasks.templates import require_accepted
 from areal_bus.tasks.workflows import require_a_workflow
 
 log = structlog.get_logger()
-_FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key")
+_FIXED_FOR_A_RUN = (
+    "seed",
+    "data.shuffle",
+    "data.prompt_key",
+    "data.answer_key",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,8 @@ def read_inputs(config: Config, for_training: bool = True) -> Inputs:
     """The quick checks come first."""
     code = {role: users_code.fingerprint(config, role) for role in get_args(Role)}
     require_a_workflow(config.rollout.workflow)
+    if for_training and config.lora.rank and not importlib.util.find_spec("peft"):
+        raise UserError("lora.rank needs peft, which is not installed. Install the [lora] extra.")
     eval_sets = {
         name: DataSet(sources, config, held_out=True) for name, sources in config.data.eval_sets.items()
     }
@@ -140,8 +151,10 @@ def open_run(inputs: Inputs) -> RunInfo:
 
 def _require_the_same_run(inputs: Inputs, folder: RunFolder) -> None:
     info, config = folder.info(), inputs.config
-    found = changes(read_config(folder.config), config) if folder.config.exists() else {}
-    differs = [name for name in _FIXED_FOR_A_RUN if name in found]
+    former = read_config(folder.config) if folder.config.exists() else config
+    differs = [name for name in changes(former, config) if name in _FIXED_FOR_A_RUN]
+    if former.algorithm.resolved.has_values != config.algorithm.resolved.has_values:
+        differs.append("algorithm.advantage (only gae has a value head)")
     if info.data_fingerprint != inputs.train_set.fingerprint:
         differs.insert(0, "data.train")
     if info.model_fingerprint != inputs.model_fingerprint:

@@ -1,17 +1,20 @@
-"""How much better each answer is than its group."""
+"""How much better each answer is than its peers."""
 
-import math
 import statistics
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from areal_bus.records import Answer, Group
+from areal_bus import users_code
+from areal_bus.config.algorithm import Algorithm
+from areal_bus.errors import UserError
+from areal_bus.records import Answer, Group, all_equal
 
-_EPSILON = 1e-6
+EPSILON = 1e-6
+ByGroup = list[list[float]]
 
 
 class Sample(NamedTuple):
@@ -20,29 +23,76 @@ class Sample(NamedTuple):
     group: int
     prompt_ids: NDArray[np.int32]
     answer: Answer
-    advantage: float
+    advantage: float  # under GAE, still its reward
 
 
-def group_normalised(rewards: Sequence[float]) -> list[float]:
-    # Compared directly: the deviation of equal rewards is rounding noise, which dividing would blow up.
-    if math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12):
+def centred(rewards: Sequence[float], normalise: bool = True) -> list[float]:
+    if all_equal(rewards):
         return [0.0] * len(rewards)
-    mean, deviation = statistics.fmean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (deviation + _EPSILON) for reward in rewards]
+    mean, scale = statistics.fmean(rewards), statistics.stdev(rewards) + EPSILON if normalise else 1
+    return [(reward - mean) / scale for reward in rewards]
 
 
-def samples_of(batch: Sequence[Group], over_the_batch: bool = False) -> list[Sample]:
-    """An answer whose grading failed leaves both the baseline and the loss."""
-    groups = [
-        [
-            Sample(index, group.prompt_ids, answer, answer.reward or 0.0)
-            for answer in group.answers
-            if answer.trainable
-        ]
-        for index, group in enumerate(batch)
-    ]
+def within_groups(rewards: ByGroup, normalise: bool) -> ByGroup:
+    return [centred(group, normalise) for group in rewards]
+
+
+def over_the_batch(rewards: ByGroup, normalise: bool) -> ByGroup:
+    advantages = iter(centred(list(chain(*rewards)), normalise))
+    return [list(islice(advantages, len(group))) for group in rewards]
+
+
+def leave_one_out(rewards: ByGroup, normalise: bool) -> ByGroup:
+    """The distance from the others' mean is n / (n - 1) times that from the mean of all n."""
     return [
-        sample._replace(advantage=advantage)
-        for peers in ([list(chain(*groups))] if over_the_batch else groups)
-        for sample, advantage in zip(peers, group_normalised([each.advantage for each in peers]), strict=True)
+        [each * len(group) / max(len(group) - 1, 1) for each in centred(group, normalise)]
+        for group in rewards
     ]
+
+
+_BUILT_IN: dict[str, Callable[[ByGroup, bool], ByGroup]] = {
+    "group": within_groups,
+    "batch": over_the_batch,
+    "leave_one_out": leave_one_out,
+    "gae": lambda rewards, _: rewards,  # its baseline comes from the model
+}
+
+
+class Advantages:
+    def __init__(self, algorithm: Algorithm, longest_answer: int) -> None:
+        self._algorithm, self._longest = algorithm, longest_answer
+        self._users = None
+        if users_code.is_users(algorithm.advantage):
+            self._users = users_code.load(algorithm.advantage, "algorithm.advantage")
+
+    def __call__(self, batch: Sequence[Group]) -> list[Sample]:
+        """An answer whose grading failed leaves both the baseline and the loss."""
+        answers = [[answer for answer in group.answers if answer.trainable] for group in batch]
+        advantages = self._from_rewards([list(map(self._shaped_reward, group)) for group in answers])
+        return [
+            Sample(index, group.prompt_ids, answer, advantage)
+            for index, group in enumerate(batch)
+            for answer, advantage in zip(answers[index], advantages[index], strict=True)
+        ]
+
+    def _shaped_reward(self, answer: Answer) -> float:
+        assert answer.reward is not None
+        algorithm = self._algorithm
+        excess = 1 - (self._longest - answer.ids.size) / (algorithm.overlong_share * self._longest)
+        penalty = algorithm.overlong_penalty * min(max(excess, 0), 1)
+        return (answer.reward - penalty + algorithm.reward_bias) * algorithm.reward_scale
+
+    def _from_rewards(self, rewards: ByGroup) -> ByGroup:
+        if not self._users:
+            return _BUILT_IN[self._algorithm.advantage](rewards, self._algorithm.normalise)
+        sizes, returned = list(map(len, rewards)), self._users(rewards)
+        try:
+            advantages = [list(map(float, group)) for group in returned]
+        except (TypeError, ValueError):
+            advantages = []
+        if list(map(len, advantages)) != sizes:
+            raise UserError(
+                f"algorithm.advantage returned {returned!r:.200}. It gets a list of rewards for each group, "
+                "and must return numbers in the same shape."
+            )
+        return advantages

@@ -18,31 +18,31 @@ from areal_bus.store.folder import require_format
 
 FORMAT = 1
 _HEADER = "checkpoint.json"
+Trained = dict[str, nn.Parameter]  # frozen weights come from the model's own folder
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # true of any one-rank run
 
 
-def save(model: nn.Module, optimizer: torch.optim.Optimizer, target: Path, step: int, ranks: Ranks) -> None:
+def save(trained: Trained, optimizer: torch.optim.Optimizer, target: Path, step: int, ranks: Ranks) -> None:
     """Each rank writes its own shards. Any number of ranks can load them."""
     try:
-        save_state(_state(model, optimizer), checkpoint_id=target)
+        save_state(_state(trained, optimizer), checkpoint_id=target)
     except CheckpointException as error:
         raise _cause(error) from None
     if ranks.leads:
         write_atomically(target / _HEADER, json.dumps({"format": FORMAT, "step": step}))
 
 
-def restore(model: nn.Module, optimizer: torch.optim.Optimizer, source: Path) -> None:
+def restore(trained: Trained, optimizer: torch.optim.Optimizer, source: Path) -> None:
     """In place. The optimizer's settings are not stored, so a resumed run takes them from its config."""
     try:
         require_format(json.loads((source / _HEADER).read_text())["format"], FORMAT, source)
-        load_state(_state(model, optimizer), checkpoint_id=source)
+        load_state(_state(trained, optimizer), checkpoint_id=source)
     except (OSError, ValueError, CheckpointException) as error:
         raise RunFailed(f"{source}: cannot load the checkpoint: {_cause(error)}") from None
 
 
-def _state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    trained = {name: each for name, each in model.named_parameters() if each in optimizer.state}
+def _state(trained: Trained, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {
         "model": {name: each.detach() for name, each in trained.items()},
         "optimizer": {name: optimizer.state[each] for name, each in trained.items()},

@@ -2,134 +2,162 @@
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.learning import checkpoints
-from areal_bus.learning.advantages import Sample, samples_of
-from areal_bus.learning.loss import decoupled_ppo
+from areal_bus.learning.advantages import Advantages, Sample
+from areal_bus.learning.health import Health
+from areal_bus.learning.loss import Loss
 from areal_bus.learning.packing import minibatches, share_out
-from areal_bus.learning.policy import Policy, Tokens
+from areal_bus.learning.policy import Outputs, Policy
 from areal_bus.learning.ranks import ALONE, Ranks
 from areal_bus.learning.sharding import drop_gathered_weights, shard
+from areal_bus.learning.tokens import Tokens
+from areal_bus.learning.values import estimate_advantages
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.records import Answer, Group
 from areal_bus.weights.publish import publish, write_final
-from areal_bus.weights.tensors import Snapshot, whole
+from areal_bus.weights.tensors import Adapter, Snapshot, whole
 
 Metrics = dict[str, float | int | None]
+Plan = list[Tokens]  # this rank's micro-batches of one minibatch
 
 
 class Learner:
     """Master weights and Adam's state are fp32, whatever the checkpoint's or the computing precision."""
 
     def __init__(self, config: Config, model: Path, on_gpu: bool, ranks: Ranks = ALONE) -> None:
-        train = config.train
         self.ranks = ranks
-        self._config = config
+        self._config, self._algorithm = config, config.algorithm.resolved
         self._original = model
         self._device = torch.device("cuda" if on_gpu else "cpu")
         self._dtype = compute_dtype(config.dtype, self._device)
-        sharded = ranks.count > 1
-        self.pretrained = (
-            load_pretrained(model, "auto")
-            if sharded
-            else load_pretrained(model, torch.float32).to(self._device)
-        )
-        self.policy = Policy(
-            CausalModel(self.pretrained), config.rollout.temperature, train.logits_chunk_tokens
-        )
-        if on_gpu if train.activation_checkpointing is None else train.activation_checkpointing:
+        self._autocasts = ranks.count == 1 and self._dtype != torch.float32  # FSDP casts as it gathers
+        self.advantages = Advantages(self._algorithm, config.rollout.max_new_tokens)
+        self._loss = Loss(self._algorithm, config.rollout.max_new_tokens)
+        self.policy = self._load(bool(self._algorithm.entropy_bonus), self._algorithm.has_values)
+        self.pretrained = self.policy.model.pretrained
+        self._adapter: Adapter | None = None
+        if config.lora.rank:
+            from areal_bus.learning.lora import Lora  # peft is an extra
+
+            self._adapter = Lora(self.pretrained, config)
+        checkpointing = config.train.activation_checkpointing
+        if on_gpu if checkpointing is None else checkpointing:
             self.policy.checkpoint_activations()
-        if sharded:
-            shard(self.policy, self._device, self._dtype, ranks.count)
-        self._autocasts = not sharded and self._dtype != torch.float32  # FSDP casts as it gathers
-        self._parameters = [each for each in self.policy.parameters() if each.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            self._parameters, train.lr, train.betas, train.eps, train.weight_decay, fused=True
+        self._reference = self._load().requires_grad_(False) if self._algorithm.kl_penalty else None
+        for each in (self.policy, self._reference):
+            if each and ranks.count > 1:
+                shard(each, self._device, self._dtype, ranks.count)
+        self._trained = self.policy.trained()
+        self.optimizer = self._optimizer()
+
+    def _load(self, entropies: bool = False, values: bool = False) -> Policy:
+        if self.ranks.count > 1:
+            pretrained = load_pretrained(self._original, "auto")
+        else:
+            pretrained = load_pretrained(self._original, torch.float32).to(self._device)
+        temperature, chunk = self._config.rollout.temperature, self._config.train.logits_chunk_tokens
+        return Policy(CausalModel(pretrained), temperature, chunk, entropies, values)
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        train, own = self._config.train, dict(self._trained)
+        heads = [own.pop("value_head")] if self._algorithm.has_values else []
+        groups = [
+            {"params": list(own.values()), "peak_lr": train.lr},
+            {"params": heads, "peak_lr": self._algorithm.value_lr},
+        ]
+        optimizer = torch.optim.AdamW(
+            groups, train.lr, train.betas, train.eps, train.weight_decay, fused=True
         )
         # Made now and kept, so that memory is taken at the start and every step updates every weight.
-        for each in self._parameters:
+        for each in self._trained.values():
             each.grad = torch.zeros_like(each)
-            self.optimizer.state[each] = {
+            optimizer.state[each] = {
                 "step": torch.zeros((), device=self._device),
                 "exp_avg": torch.zeros_like(each),
                 "exp_avg_sq": torch.zeros_like(each),
             }
+        return optimizer
 
-    def step(self, batch: Sequence[Group]) -> Metrics:
+    def step(self, batch: Sequence[Group], step: int = 1, lr_share: float = 1.0) -> Metrics:
         if not batch:
             return {"trained_tokens": 0, "skipped_updates": self._config.train.minibatches}
-        samples = samples_of(batch, over_the_batch=self._config.algorithm.preset == "areal")
-        parts = minibatches(samples, self._config.train.minibatches)
-        plans = [self.plan(part) for part in parts]
-        # The first minibatch runs on the weights before the step, so its own forward pass will do.
-        with torch.no_grad():
-            proximal = [None, *([self.logprobs(tokens) for tokens in plan] for plan in plans[1:])]
-        drop_gathered_weights(self.policy)
-        totals: Counter[str] = Counter()
-        norms = []
-        for part, plan, its_proximal in zip(parts, plans, proximal, strict=True):
-            totals.update(sums := self.accumulate(plan, sampled_tokens(part), its_proximal))
-            norms.append(self._update(sums["loss"]))
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * lr_share
+        parts = minibatches(self.advantages(batch), self._config.train.minibatches)
+        plans = [self.plan(part, step) for part in parts]
+        self._look_before_the_step(plans)
+        health, losses, norms = Health(self._device), list[float](), []
+        for part, plan in zip(parts, plans, strict=True):
+            losses.append(self._accumulate(plan, self._loss.denominator(part), health, first=not losses))
+            norms.append(self._update(losses[-1]))
         finite = [norm for norm in norms if math.isfinite(norm)]
-        tokens = totals["tokens"]
-        figures = {
-            "loss": totals["loss"] / len(parts),
+        figures = health.report(self.ranks) | {
+            "loss": sum(losses) / len(losses),
             "grad_norm": statistics.fmean(finite) if finite else math.nan,
-            "clip_share": totals["clipped"] / tokens if tokens else math.nan,
-            "logprob_gap": totals["gap"] / tokens if tokens else math.nan,
-            "trained_tokens": int(tokens),
             "skipped_updates": len(norms) - len(finite),
+            "lr": self._config.train.lr * lr_share,
         }
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
-    def plan(self, samples: Sequence[Sample]) -> list[Tokens]:
-        """Answers with no advantage have no gradient, so they count in the denominator alone."""
+    def plan(self, samples: Sequence[Sample], step: int = 1) -> Plan:
+        """Answers with no gradient count in the denominator alone."""
         budget = self._config.train.micro_batch_tokens if self.policy.model.packs else 0
-        packed = share_out([sample for sample in samples if sample.advantage], budget, self.ranks.count)
-        return [Tokens(micro_batch, self._device) for micro_batch in packed[self.ranks.rank]]
+        wanted = [sample for sample in samples if sample.advantage or not self._loss.needs_an_advantage]
+        packed = share_out(wanted, budget, self.ranks.count)
+        return [Tokens(micro_batch, self._device, step) for micro_batch in packed[self.ranks.rank]]
 
-    def logprobs(self, tokens: Tokens) -> Tensor:
+    def forward(self, tokens: Tokens, policy: Policy | None = None) -> Outputs:
         with torch.autocast(self._device.type, self._dtype, enabled=self._autocasts):
-            logprobs_N: Tensor = self.policy(tokens)
-        return logprobs_N
+            outputs: Outputs = (policy or self.policy)(tokens)
+        return outputs
 
-    def accumulate(
-        self, plan: list[Tokens], denominator: int, proximal: list[Tensor] | None
-    ) -> dict[str, float]:
-        """Leave a minibatch's gradient on the weights, and return its sums over all ranks."""
+    @torch.no_grad()
+    def _look_before_the_step(self, plans: list[Plan]) -> None:
+        algorithm, batch = self._algorithm, [tokens for plan in plans for tokens in plan]
+        recomputes = algorithm.correction == "decoupled" and algorithm.proximal == "recompute"
+        if algorithm.has_values or recomputes:
+            # The first minibatch runs on the weights before the step, so its own forward pass will do.
+            for tokens in batch[0 if algorithm.has_values else len(plans[0]) :]:
+                tokens.before_N, _, tokens.values_N = self.forward(tokens)
+            drop_gathered_weights(self.policy)
+        if algorithm.has_values:
+            estimate_advantages(batch, algorithm, self.ranks)
+        if self._reference:
+            for tokens in batch:
+                tokens.reference_N = self.forward(tokens, self._reference).logprobs_N
+            drop_gathered_weights(self._reference)
+
+    def _accumulate(self, plan: Plan, denominator: int, health: Health, first: bool) -> float:
+        """Leave a minibatch's gradient on the weights, and return its loss."""
         self.optimizer.zero_grad(set_to_none=False)
-        sums = torch.zeros(3, device=self._device)
-        for index, tokens in enumerate(plan):
-            logprobs_N = self.logprobs(tokens)
-            proximal_N = proximal[index] if proximal else logprobs_N.detach()
-            loss_N, clipped_N = decoupled_ppo(
-                logprobs_N, proximal_N, tokens.behaviour_N, tokens.advantages_N, self._config.algorithm.clip
-            )
-            loss = loss_N.sum() / denominator
+        total = torch.zeros((), device=self._device)
+        for tokens in plan:
+            outputs = self.forward(tokens)
+            if first:
+                tokens.before_N = outputs.logprobs_N.detach()
+            numerator, figures = self._loss(outputs, tokens)
+            loss = numerator * (0.0 if tokens.is_filler else 1 / denominator)
             (loss * self.ranks.count).backward()  # FSDP averages over the ranks
-            if not tokens.is_filler:
-                gap = (proximal_N - tokens.behaviour_N).abs().sum()
-                sums += torch.stack([loss.detach(), clipped_N.sum(), gap])
-        counted = sum(len(tokens.ids_N) for tokens in plan if not tokens.is_filler)
-        totals = self.ranks.sum([*sums.tolist(), counted])
-        return dict(zip(("loss", "clipped", "gap", "tokens"), totals, strict=True))
+            total += loss.detach()
+            health.add(tokens, figures)
+        return self.ranks.sum([total.item()])[0]
 
     def reserve_memory(self, context: int) -> None:
         """Run the largest micro-batch once. CUDA's allocator keeps that memory from a generator beside us."""
         answer = Answer.of([1] * (context - 1), [0.0] * (context - 1), [0] * (context - 1), 1.0)
         count = math.ceil(self._config.train.micro_batch_tokens / context) if self.policy.model.packs else 1
-        largest = Tokens([[Sample(0, np.ones(1, np.int32), answer, 1.0)] * count], self._device)
+        largest = [Tokens([[Sample(0, np.ones(1, np.int32), answer, 1.0)] * count], self._device)]
         try:
-            self.accumulate([largest], context, None)
+            self._look_before_the_step([largest])
+            self._accumulate(largest, context, Health(self._device), first=True)
         except torch.OutOfMemoryError:
             raise UserError(
                 f"the trainer's GPU cannot hold a micro-batch of {count * context} tokens. "
@@ -144,25 +172,21 @@ class Learner:
         write_final(self._snapshot(), target, self._original)
 
     def save(self, target: Path, step: int) -> None:
-        checkpoints.save(self.pretrained, self.optimizer, target, step, self.ranks)
+        checkpoints.save(self._trained, self.optimizer, target, step, self.ranks)
 
     def restore(self, source: Path) -> None:
-        checkpoints.restore(self.pretrained, self.optimizer, source)
+        checkpoints.restore(self._trained, self.optimizer, source)
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self.pretrained, self._dtype, self.ranks.count, self.ranks.leads)
+        return Snapshot(self.pretrained, self._dtype, self.ranks.count, self.ranks.leads, self._adapter)
 
     def _update(self, loss: float) -> float:
         """Returns the gradient's norm. If that or the loss is not finite, the weights stay as they are."""
         if not math.isfinite(loss):
             return math.nan
         norm = whole(
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._config.train.max_grad_norm)
+            torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.train.max_grad_norm)
         ).item()
         if math.isfinite(norm):
             self.optimizer.step()
         return norm
-
-
-def sampled_tokens(samples: Sequence[Sample]) -> int:
-    return sum(sample.answer.sampled_versions.size for sample in samples)

@@ -1,21 +1,127 @@
-"""Decoupled PPO: the paper's equation 5."""
+"""Every algorithm's loss, from shared parts: a ratio and clip, a correction for lag, a way to average."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from areal_bus import users_code
+from areal_bus.config.algorithm import Algorithm, Ratio
+from areal_bus.errors import UserError
+from areal_bus.learning.advantages import Sample
+from areal_bus.learning.policy import Outputs
+from areal_bus.learning.tokens import Tokens
+from areal_bus.learning.values import value_loss
 
-class TokenLosses(NamedTuple):
-    loss_N: Tensor
-    clipped_N: Tensor
+
+@dataclass(frozen=True)
+class Terms:
+    """What a loss is given, a user's own too: one entry for each sampled token. The names are public."""
+
+    logprobs: Tensor
+    proximal_logprobs: Tensor
+    behaviour_logprobs: Tensor
+    ratio: Tensor
+    low: Tensor
+    high: Tensor
+    advantage: Tensor
+    lag: Tensor
+    answer: Tensor
 
 
-def decoupled_ppo(
-    logprobs_N: Tensor, proximal_N: Tensor, behaviour_N: Tensor, advantages_N: Tensor, clip: float
-) -> TokenLosses:
-    """The trust region is around the weights before the step. The behaviour weight corrects for lag."""
-    weight_N = (proximal_N - behaviour_N).exp()
-    ratio_N = (logprobs_N - proximal_N).exp()
-    free_N, bounded_N = ratio_N * advantages_N, ratio_N.clamp(1 - clip, 1 + clip) * advantages_N
-    return TokenLosses(-weight_N * torch.minimum(free_N, bounded_N), bounded_N < free_N)
+def ppo(terms: Terms) -> Tensor:
+    clipped = terms.ratio.clamp(terms.low, terms.high)
+    return -torch.minimum(terms.ratio * terms.advantage, clipped * terms.advantage)
+
+
+def cispo(terms: Terms) -> Tensor:
+    return -terms.ratio.clamp(terms.low, terms.high).detach() * terms.advantage * terms.logprobs
+
+
+_BUILT_IN = {"ppo": ppo, "cispo": cispo}
+
+
+class Loss:
+    def __init__(self, algorithm: Algorithm, longest_answer: int) -> None:
+        self._algorithm, self._longest = algorithm, longest_answer
+        self._surrogate: Callable[[Terms], Tensor] = _BUILT_IN.get(algorithm.loss) or users_code.load(
+            algorithm.loss, "algorithm.loss"
+        )
+
+    @property
+    def needs_an_advantage(self) -> bool:
+        """Whether an answer with none has no gradient, and so need not be run."""
+        algorithm = self._algorithm
+        other_terms = algorithm.entropy_bonus or algorithm.kl_penalty or algorithm.has_values
+        return algorithm.loss in _BUILT_IN and not other_terms
+
+    def denominator(self, minibatch: Sequence[Sample]) -> int:
+        """Over all ranks and micro-batches, so that the gradient depends on neither."""
+        if self._algorithm.average == "token":
+            return sum(sample.answer.sampled_versions.size for sample in minibatch)
+        return len(minibatch) * (self._longest if self._algorithm.average == "constant" else 1)
+
+    def __call__(self, outputs: Outputs, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        """The micro-batch's part of the numerator, and per-token figures to report."""
+        algorithm, terms = self._algorithm, self._terms(outputs.logprobs_N, tokens)
+        surrogate_N = self._surrogate(terms)
+        if not isinstance(surrogate_N, Tensor) or surrogate_N.shape != terms.logprobs.shape:
+            raise UserError(
+                "algorithm.loss must return a tensor with one loss for each token, not their mean."
+            )
+        if not surrogate_N.requires_grad:
+            raise UserError("algorithm.loss has no gradient. Compute it from the logprobs or the ratio.")
+        loss_N = self._weight(terms, tokens) * surrogate_N
+        above, below = terms.ratio > terms.high, terms.ratio < terms.low
+        if algorithm.loss == "ppo":  # which bounds only the side that would gain
+            above, below = above & (terms.advantage > 0), below & (terms.advantage < 0)
+        figures = {"clip_share": above | below}
+        if outputs.entropies_N is not None:
+            loss_N = loss_N - algorithm.entropy_bonus * outputs.entropies_N
+        if tokens.reference_N is not None:
+            distance_N = tokens.reference_N - terms.logprobs
+            figures["kl"] = distance_N.expm1() - distance_N
+            loss_N = loss_N + algorithm.kl_penalty * figures["kl"]
+        if outputs.values_N is not None:
+            figures["value_loss"] = value_loss(outputs.values_N, tokens, algorithm.value_clip)
+            loss_N = loss_N + algorithm.value_weight * figures["value_loss"]
+        return (loss_N / tokens.lengths_N if algorithm.average == "answer" else loss_N).sum(), figures
+
+    def _terms(self, logprobs_N: Tensor, tokens: Tokens) -> Terms:
+        algorithm, behaviour_N, lags_N = self._algorithm, tokens.behaviour_N, tokens.lags_N
+        if algorithm.correction == "naive":
+            proximal_N = behaviour_N
+        elif algorithm.proximal == "interpolate":
+            # The proximal version lies `lag` steps after the behaviour's, and one before the next.
+            proximal_N = behaviour_N.lerp(logprobs_N.detach(), lags_N / (lags_N + 1))
+        else:
+            assert tokens.before_N is not None
+            proximal_N = tokens.before_N
+        room_N = (algorithm.clip_decay**lags_N).clamp(min=algorithm.clip_floor)
+        return Terms(
+            logprobs=logprobs_N,
+            proximal_logprobs=proximal_N,
+            behaviour_logprobs=behaviour_N,
+            ratio=_ratio(logprobs_N - proximal_N, algorithm.ratio, tokens),
+            low=1 - algorithm.clip * room_N,
+            high=1 + (algorithm.clip_high or algorithm.clip) * room_N,
+            advantage=tokens.advantages_N,
+            lag=lags_N,
+            answer=tokens.answers_N,
+        )
+
+    def _weight(self, terms: Terms, tokens: Tokens) -> Tensor:
+        algorithm = self._algorithm
+        weight_N = _ratio(terms.proximal_logprobs - terms.behaviour_logprobs, algorithm.weight_per, tokens)
+        if limit := algorithm.weight_mask:
+            weight_N = weight_N.masked_fill((weight_N > limit) | (weight_N < 1 / limit), 0)
+        return weight_N.clamp(max=algorithm.weight_cap) if algorithm.weight_cap else weight_N
+
+
+def _ratio(log_ratio_N: Tensor, per: Ratio, tokens: Tokens) -> Tensor:
+    if per == "token":
+        return log_ratio_N.exp()
+    sums_N = tokens.answer_sums(log_ratio_N)
+    # A long answer's product overflows easily, and even a clipped infinity has no finite gradient.
+    return (sums_N / tokens.lengths_N if per == "answer_mean" else sums_N).clamp(max=20).exp()

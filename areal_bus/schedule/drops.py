@@ -8,6 +8,7 @@ _FIRST_TRIES = 16  # groups, after which a reward that has never worked is taken
 _ADVICE: dict[Fate, str] = {
     "prompt_too_long": "Raise rollout.max_prompt_tokens.",
     "masked": "Every answer was cut off. Raise rollout.max_new_tokens, or change reward.truncated.",
+    "no_signal": "The tasks are too easy or too hard for the model. Change them, or algorithm.refill.",
     "killed_workers": "A generator's log has the reason why it died.",
     "prompt_refused": "A generator's log has the chat template's reason.",
 }
@@ -21,9 +22,9 @@ class DropStreak:
 
     def note(self, group: Group, discarded: Fate | None) -> str | None:
         """The reason to end the run, once too many groups in a row have been dropped."""
+        self._ever_graded |= discarded in (None, "no_signal")
         if not discarded:
             self._fates.clear()
-            self._ever_graded = True
             return None
         self._fates[discarded] += 1
         never_works = not self._ever_graded and self._fates["grading_failed"] >= _FIRST_TRIES

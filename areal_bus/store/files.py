@@ -43,7 +43,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         partial.mkdir()
         yield partial
-        for written in (*partial.iterdir(), partial):
+        for written in (*partial.rglob("*"), partial):
             _sync(written)
         move_into_place(partial, path)
     finally:

@@ -4,7 +4,7 @@ import asyncio
 
 from areal_bus.bus.events import Generate, GroupDone
 from areal_bus.engines.protocol import Sampling
-from areal_bus.records import Fate, Group, pack_ids
+from areal_bus.records import Fate, Group, all_equal, pack_ids
 from areal_bus.tasks.episode import Episode, Stage, Workflow, play
 
 
@@ -22,12 +22,13 @@ async def roll_out(stage: Stage, workflow: Workflow, work: Generate, context: in
         )
         running = [tasks.create_task(play(episode, workflow, masks)) for episode in episodes]
     answers = [each.result() for each in running]
+    group = Group(raw_prompt_ids=pack_ids(prompt.ids), answers=answers)
     discarded: Fate | None = None
-    if not any(answer.trainable for answer in answers):
+    if not group.rewards:
         discarded = "grading_failed" if any(answer.error for answer in answers) else "masked"
-    return GroupDone(
-        key=work.lease, group=Group(raw_prompt_ids=pack_ids(prompt.ids), answers=answers), discarded=discarded
-    )
+    elif config.algorithm.resolved.refill and not work.evaluation and all_equal(group.rewards):
+        discarded = "no_signal"
+    return GroupDone(key=work.lease, group=group, discarded=discarded)
 
 
 def _sampling(stage: Stage, evaluation: bool, room: int) -> Sampling:

@@ -23,9 +23,13 @@ def publish(model: Snapshot, target: Path, version: int) -> str | None:
 def write_final(model: Snapshot, target: Path, original: Path) -> None:
     if not model.writes:
         model.assist()
+        if model.adapter:
+            model.adapter.save(None)
         return
     with atomic_folder(target) as folder:
         model.save(folder)
+        if model.adapter:
+            model.adapter.save(folder / "adapter")
         AutoTokenizer.from_pretrained(original).save_pretrained(folder)
         if (generation := original / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -21,16 +21,29 @@ from areal_bus.models.source import weight_files
 SHARD_BYTES = 1 << 30
 
 
+class Adapter(Protocol):
+    def plain(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's own tensors, by their own names."""
+
+    def update(self, name: str) -> Tensor | None:
+        """What it adds to one of them."""
+
+    def save(self, folder: Path | None) -> None: ...
+
+
 class Snapshot:
     """A model on its way to disk, a shard at a time, so that no rank ever has a copy of it all.
 
     Gathering a shard takes every rank. The one that `writes` calls `save`, and the others `assist`.
     """
 
-    def __init__(self, pretrained: Any, dtype: torch.dtype, ranks: int, writes: bool) -> None:
-        self.writes = writes
+    def __init__(
+        self, pretrained: Any, dtype: torch.dtype, ranks: int, writes: bool, adapter: Adapter | None = None
+    ) -> None:
+        self.writes, self.adapter = writes, adapter
         self._pretrained, self._dtype = pretrained, dtype
         tensors = _distinct_tensors(pretrained)
+        tensors = adapter.plain(tensors) if adapter else tensors
         limit = SHARD_BYTES // dtype.itemsize
         if ranks > 1:
             limit = min(limit, sum(each.numel() for each in tensors.values()) // (2 * ranks))
@@ -38,8 +51,8 @@ class Snapshot:
 
     def assist(self) -> None:
         for shard in self._shards:
-            for tensor in shard.values():
-                self._gathered(tensor)
+            for name, tensor in shard.items():
+                self._gathered(name, tensor)
 
     def save(self, folder: Path) -> None:
         count = len(self._shards)
@@ -58,7 +71,7 @@ class Snapshot:
         config.save_pretrained(folder)
 
     def _save_shard(self, shard: dict[str, Tensor], path: Path) -> dict[str, int]:
-        tensors = {key: self._gathered(tensor).cpu() for key, tensor in shard.items()}
+        tensors = {key: self._gathered(key, tensor).cpu() for key, tensor in shard.items()}
         # Some architectures are stored under other names and shapes than they have in memory.
         tensors = {
             key: each.contiguous()
@@ -67,7 +80,9 @@ class Snapshot:
         save_file(tensors, path, metadata={"format": "pt"})
         return {key: tensor.nbytes for key, tensor in tensors.items()}
 
-    def _gathered(self, tensor: Tensor) -> Tensor:
+    def _gathered(self, name: str, tensor: Tensor) -> Tensor:
+        if self.adapter and (update := self.adapter.update(name)) is not None:
+            return (whole(tensor.detach()) + update).to(self._dtype)
         return whole(
             tensor.detach().to(self._dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype)
         )

@@ -31,7 +31,7 @@ def undisturbed_weights(ranks, folder):
     config = load_config(folder.config)
     learner = Learner(config, config.model, False, ranks)
     for step in range(1, config.train.steps + 1):
-        learner.step([] if step in config.train.skip_steps else read_batch(folder.rollouts(step)))
+        learner.step([] if step in config.train.skip_steps else read_batch(folder.rollouts(step)), step)
     return [whole(each.detach()) for each in learner.pretrained.parameters()]
 
 

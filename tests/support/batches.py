@@ -7,22 +7,26 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from areal_bus import Config
+from areal_bus.config.algorithm import Algorithm
+from areal_bus.learning.advantages import Advantages
 from areal_bus.records import Answer, Group, pack_ids
 from tests.support.models import END, TOKENS, plain_logprobs, plain_model
 
 
-def learner_config(model, temperature=1.0, **train):
+def learner_config(model, temperature=1.0, algorithm=None, lora=None, **train):
     return Config(
         model=str(model),
         output="unused",
         data={"train": "unused"},
-        rollout={"temperature": temperature},
+        rollout={"temperature": temperature, "max_new_tokens": 21},
+        algorithm=algorithm or {"average": "token"},
+        lora=lora or {},
         train=train,
     )
 
 
 @torch.no_grad()
-def make_batch(model, rewards_by_group, temperature=1.0, lag_noise=0.3, seed=0):
+def make_batch(model, rewards_by_group, temperature=1.0, lag_noise=0.3, seed=0, versions=(0,)):
     chance, batch = random.Random(seed), []
     for rewards in rewards_by_group:
         prompt, answers = chance.choices(range(len(TOKENS)), k=chance.randint(1, 12)), []
@@ -31,7 +35,8 @@ def make_batch(model, rewards_by_group, temperature=1.0, lag_noise=0.3, seed=0):
             ids = [*chance.choices(range(len(TOKENS)), k=chance.randint(0, 20)), END]
             fresh = plain_logprobs(plain_model(model), prompt, ids, temperature).tolist()
             stale = [logprob + chance.gauss(0, lag_noise) for logprob in fresh]
-            answers.append(Answer.of(ids, stale, [0] * len(ids), reward))
+            its_versions = sorted(random.Random(len(ids)).choices(versions, k=len(ids)))
+            answers.append(Answer.of(ids, stale, its_versions, reward))
         batch.append(Group(raw_prompt_ids=pack_ids(prompt), answers=answers))
     return batch
 
@@ -63,3 +68,7 @@ def equation_5(model, proximal_model, samples, temperature=1.0, clip=0.2):
         objective = w * torch.min(u * advantage, u.clip(1 - clip, 1 + clip) * advantage)
         terms.append(objective[torch.tensor(answer.versions) >= 0])
     return -torch.cat(terms).mean()
+
+
+def samples_of(batch):
+    return Advantages(Algorithm(), longest_answer=21)(batch)

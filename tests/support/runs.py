@@ -1,5 +1,6 @@
 """A run of a tiny model, driven through the command line."""
 
+import itertools
 import json
 import os
 import tempfile
@@ -107,11 +108,11 @@ class Run:
 @contextmanager
 def commands_in(folder):
     """A function that starts commands, all of which are killed at the end."""
-    started = []
+    started, numbers = [], itertools.count()
 
     def start(*arguments, **options):
-        started.append(Command(arguments, folder / f"command-{len(started)}", **options))
-        return started[-1]
+        started.append(command := Command(arguments, folder / f"command-{next(numbers)}", **options))
+        return command
 
     try:
         yield start

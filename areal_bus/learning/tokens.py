@@ -1,0 +1,54 @@
+"""A micro-batch as tensors."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from areal_bus.learning.advantages import Sample
+from areal_bus.learning.packing import MicroBatch
+from areal_bus.models.pack import Pack, Tree
+from areal_bus.records import NOT_SAMPLED, Answer
+
+# A rank with nothing to do must still take part in each pass.
+_FILLER = [[Sample(0, np.zeros(1, np.int32), Answer.of([0], [0.0], [0], 0.0), 0.0)]]
+
+
+class Tokens:
+    """N counts the tokens that the model sampled, answer after answer."""
+
+    # From passes before the step's first update, for the algorithms that need them.
+    before_N: Tensor | None = None
+    reference_N: Tensor | None = None
+    values_N: Tensor | None = None
+    returns_N: Tensor | None = None
+
+    def __init__(self, micro_batch: MicroBatch, device: torch.device, step: int = 1) -> None:
+        self.is_filler = not micro_batch
+        micro_batch = micro_batch or _FILLER
+        trees = [
+            Tree(unit[0].prompt_ids, [sample.answer.ids[:-1] for sample in unit]) for unit in micro_batch
+        ]
+        self.pack = Pack(trees, device)
+        samples = [sample for unit in micro_batch for sample in unit]
+        self.lengths = [sample.answer.sampled_versions.size for sample in samples]
+        # Read off the versions, never off the ids: a stop or padding id is a token like any other.
+        sampled = np.concatenate([sample.answer.versions for sample in samples]) != NOT_SAMPLED
+        predictors = [
+            path[each.prompt_ids.size - 1 :] for path, each in zip(self.pack.paths, samples, strict=True)
+        ]
+        self.predictors_N, self.ids_N, self.behaviour_N, self.lags_N, self.advantages_N, self.answers_N = (
+            torch.from_numpy(np.concatenate(parts)[sampled]).to(device)
+            for parts in (
+                predictors,
+                [sample.answer.ids.astype(np.int64) for sample in samples],
+                [sample.answer.logprobs for sample in samples],
+                [np.maximum(step - 1 - sample.answer.versions, 0) for sample in samples],
+                [np.full(sample.answer.ids.size, sample.advantage, np.float32) for sample in samples],
+                [np.full(sample.answer.ids.size, index) for index, sample in enumerate(samples)],
+            )
+        )
+        self.lengths_N = torch.tensor(self.lengths, device=device)[self.answers_N]
+
+    def answer_sums(self, terms_N: Tensor) -> Tensor:
+        """For each token, the sum over its answer."""
+        return terms_N.new_zeros(len(self.lengths)).index_add(0, self.answers_N, terms_N)[self.answers_N]

@@ -1,0 +1,333 @@
+"""Every preset and option against its formula, against TRL, and through the real bus."""
+
+import statistics
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import get_args
+
+import pytest
+import torch
+
+from areal_bus import UserError
+from areal_bus.config.algorithm import Preset
+from areal_bus.config.load import default_config
+from areal_bus.learning.learner import Learner
+from areal_bus.learning.loss import Loss
+from areal_bus.learning.policy import Outputs
+from areal_bus.learning.ranks import ALONE
+from areal_bus.learning.rates import lr_share
+from areal_bus.learning.tokens import Tokens
+from areal_bus.weights.tensors import whole
+from tests.support import formulas
+from tests.support.batches import learner_config, make_batch, samples_of, trainable_copy
+from tests.support.formulas import clipped, token_mean, z
+from tests.support.models import make_model, plain_logprobs, plain_model
+from tests.support.teams import on_ranks
+
+PRESETS = get_args(Preset)
+REWARDS = [[1.0, 0.0, 0.0, 1.0], [0.2, 0.9], [1.0, 1.0, 1.0], [0.0, None, 1.0, 0.5], [0.7], [0.0, 1.0, 0.3]]
+STEP, VERSIONS = 61, (0, 45, 58, 60)
+STEADY = {"lr": 3e-3, "eps": 1e-4, "max_grad_norm": 1e9, "minibatches": 2, "micro_batch_tokens": 60}
+
+
+def assert_follows(formula, model, algorithm):
+    """Over two minibatches, so that the second is off the proximal policy and clips."""
+    batch = make_batch(model, REWARDS, versions=VERSIONS, seed=3)
+    learner = Learner(learner_config(model, algorithm=algorithm, **STEADY), model, on_gpu=False)
+    plain, first_head = trainable_copy(model), torch.linspace(-0.05, 0.05, 65)
+    head = first_head.clone().requires_grad_()
+    if learner.policy.value_head is not None:
+        learner.policy.value_head.data.copy_(first_head)
+    groups = [{"params": plain.parameters()}, {"params": [head], "lr": 1e-4}]
+    optimizer, losses = torch.optim.AdamW(groups, lr=3e-3, eps=1e-4, weight_decay=0), []
+    for part in (slice(8), slice(8, 16)):
+        optimizer.zero_grad()
+        losses.append(
+            formula(formulas.answers_of(batch, plain, plain_model(model), head, first_head, STEP)[part])
+        )
+        losses[-1].backward()
+        optimizer.step()
+    metrics = learner.step(batch, STEP)
+    assert metrics["loss"] == pytest.approx(sum(losses).item() / 2, abs=1e-5, rel=1e-4)
+    pairs = list(zip(learner.pretrained.parameters(), plain.parameters(), strict=True))
+    if head.grad is not None:
+        pairs.append((learner.policy.value_head, head))
+    ours, expected = (torch.cat([pair[side].grad.flatten() for pair in pairs]) for side in (0, 1))
+    assert (ours - expected).norm() < 1e-3 * expected.norm()
+    return metrics
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_presets_loss_and_gradient_equal_its_formula(tiny_model, preset):
+    metrics = assert_follows(getattr(formulas, preset), tiny_model, {"preset": preset})
+    assert metrics["clip_share"] > 0 or preset == "cispo"
+
+
+def weighted(weight):
+    return lambda a: weight(a) * clipped(a.u, z(a.reward, a.peers))
+
+
+def around(proximal):
+    def term(a):
+        return (proximal(a) - a.behaviour).exp() * clipped(
+            (a.logprobs - proximal(a)).exp(), z(a.reward, a.peers)
+        )
+
+    return term
+
+
+def narrowed(a):
+    epsilon = 0.2 * (0.9**a.lag).clip(min=0.3)
+    return clipped(a.u * a.w, z(a.reward, a.peers), epsilon, epsilon)
+
+
+decoupled = weighted(lambda a: a.w)
+OPTIONS = [
+    ({"correction": "naive"}, around(lambda a: a.behaviour)),
+    (
+        {"proximal": "interpolate"},
+        around(lambda a: (a.behaviour + a.lag * a.logprobs.detach()) / (a.lag + 1)),
+    ),
+    ({"weight_cap": 1.2}, weighted(lambda a: a.w.clip(max=1.2))),
+    ({"weight_mask": 1.3}, weighted(lambda a: a.w * (a.w <= 1.3) * (a.w >= 1 / 1.3))),
+    ({"weight_per": "answer", "weight_cap": 1.5}, weighted(lambda a: a.w.prod().clip(max=1.5))),
+    ({"weight_per": "answer", "weight_mask": 2}, weighted(lambda a: a.w.prod() * (0.5 <= a.w.prod() <= 2))),
+    ({"weight_per": "answer_mean"}, weighted(lambda a: a.w.prod() ** (1 / a.n))),
+    ({"correction": "naive", "clip_decay": 0.9, "clip_floor": 0.3}, narrowed),
+    ({"entropy_bonus": 0.3}, lambda a: decoupled(a) + 0.3 * a.entropy),
+    ({"kl_penalty": 0.5}, lambda a: decoupled(a) - 0.5 * (1 / a.u + a.u.log() - 1)),
+    (
+        {"loss": "cispo", "clip_high": 0.1},
+        lambda a: a.w * a.u.clip(0.8, 1.1).detach() * z(a.reward, a.peers) * a.logprobs,
+    ),
+    (
+        {"normalise": False, "reward_scale": 3, "reward_bias": 1},
+        lambda a: a.w * clipped(a.u, 3 * (a.reward - statistics.mean(a.peers))),
+    ),
+]
+
+
+@pytest.mark.parametrize(("options", "term"), OPTIONS, ids=[str(options) for options, _ in OPTIONS])
+def test_an_option_changes_the_formula_as_it_says(tiny_model, options, term):
+    assert_follows(
+        lambda answers: -token_mean(map(term, answers)), tiny_model, {"average": "token"} | options
+    )
+
+
+def test_a_users_own_loss_and_advantage_take_the_place_of_ours(tiny_model, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def loss(terms): return -terms.advantage * terms.logprobs + terms.ratio**2 / (terms.lag + 1)\n"
+        "def advantage(rewards): return [[each - min(group) for each in group] for group in rewards]\n"
+        "def mean(terms): return terms.ratio.mean()\n"
+        "def flat(rewards): return sum(rewards, [])\n"
+    )
+    mine = {name: f"{tmp_path}/mine.py:{name}" for name in ("loss", "advantage")}
+
+    def formula(answers):
+        return token_mean(
+            a.w * ((min(a.peers) - a.reward) * a.logprobs + a.u**2 / (a.lag + 1)) for a in answers
+        )
+
+    assert_follows(formula, tiny_model, {"average": "token", "reward_bias": 2} | mine)
+    for setting, name, message in (("loss", "mean", "for each token"), ("advantage", "flat", "same shape")):
+        with pytest.raises(UserError, match=message):
+            assert_follows(formula, tiny_model, {setting: f"{tmp_path}/mine.py:{name}"})
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"preset": "grpo"}, {"loss_type": "grpo"}),
+        ({"preset": "grpo", "kl_penalty": 0.04}, {"loss_type": "grpo", "beta": 0.04}),
+        ({"preset": "areal"}, {"loss_type": "dapo"}),
+        ({"preset": "dr_grpo"}, {"loss_type": "dr_grpo"}),
+        ({"preset": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28}),
+        ({"preset": "cispo"}, {"loss_type": "cispo", "epsilon_high": 5.0}),
+        (
+            {"preset": "gspo"},
+            {
+                "loss_type": "grpo",
+                "importance_sampling_level": "sequence",
+                "epsilon": 3e-4,
+                "epsilon_high": 4e-4,
+            },
+        ),
+        ({"preset": "rloo"}, None),
+    ],
+    ids=str,
+)
+def test_trl_gives_the_same_loss_and_gradient_on_the_same_tensors(tiny_model, tmp_path, ours, theirs):
+    import datasets
+    import trl
+
+    samples = samples_of(make_batch(tiny_model, REWARDS))
+    tokens, noise = (
+        Tokens([[each] for each in samples], torch.device("cpu")),
+        torch.Generator().manual_seed(0),
+    )
+    behaviour = tokens.before_N = tokens.behaviour_N
+    logprobs = (behaviour + 0.9 * torch.randn(len(behaviour), generator=noise)).requires_grad_()
+    tokens.reference_N = behaviour - 0.3 if "kl_penalty" in ours else None
+    loss = Loss(learner_config(tiny_model, algorithm=ours).algorithm.resolved, formulas.LONGEST)
+    found = loss(Outputs(logprobs, None, None), tokens)[0] / loss.denominator(samples)
+
+    def padded(values):
+        return torch.nn.utils.rnn.pad_sequence(values.split(tokens.lengths), batch_first=True)
+
+    common = {"use_cpu": True, "bf16": False, "report_to": [], "max_completion_length": formulas.LONGEST}
+    if theirs:
+        kind, settings = (
+            trl.GRPOTrainer,
+            trl.GRPOConfig(tmp_path, use_bias_correction_kl=False, **common, **theirs),
+        )
+    else:
+        kind, settings = trl.RLOOTrainer, trl.RLOOConfig(tmp_path, beta=0.0, **common)
+    tasks = datasets.Dataset.from_list([{"prompt": "a"}])
+    trainer = kind(str(tiny_model), lambda **_: [], args=settings, train_dataset=tasks)
+    trainer.current_gradient_accumulation_steps = 1
+    trainer._get_per_token_logps_and_entropies = lambda *_, **__: (padded(logprobs), padded(behaviour), None)
+    mask = padded(torch.ones_like(tokens.ids_N))
+    inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask) | {
+        "advantages": torch.tensor([each.advantage for each in samples]),
+        "old_per_token_logps": padded(behaviour),
+        "old_logps": padded(behaviour).sum(1),
+        "ref_per_token_logps": padded(behaviour - 0.3),
+        "num_items_in_batch": mask.sum(),
+    }
+    expected = trainer._compute_loss(trainer.model, inputs)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logprobs)[0] for each in (found, expected)))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_makes_a_tiny_model_learn_through_the_bus(run, preset):
+    settings = "steps: 20, batch_size: 2, minibatches: 2, lr: 2e-3, warmup_steps: 2"
+    run.finish(
+        f"algorithm.preset={preset}", f"train={{{settings}}}", "rollout={group_size: 8, max_new_tokens: 8}"
+    )
+    metrics = run.metrics()
+    rewards = [row["reward_unfiltered"] for row in metrics]
+    assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:3]) + 0.2
+    assert [row["lr"] for row in metrics[:3]] == [1e-3, 2e-3, 2e-3]
+    assert metrics[0]["logprob_gap_at_lag_0"] < 1e-5 and metrics[-1]["entropy"] < metrics[0]["entropy"]
+
+
+def test_refilling_replaces_groups_with_no_signal_and_the_figures_still_count_them(run):
+    run.finish("algorithm.refill=true", "rollout={group_size: 2, max_new_tokens: 2}", "train.steps=6")
+    rollouts, metrics, rewards = run.rollouts(), run.metrics(), defaultdict(set)
+    for row in rollouts:
+        rewards[row["lease"], row["fate"]].add(row["reward"])
+    assert {(fate, len(seen)) for (_, fate), seen in rewards.items()} == {("trained", 2), ("no_signal", 1)}
+    dropped = [row["dropped"].get("no_signal", 0) for row in metrics]
+    assert [row["no_signal_share"] for row in metrics] == pytest.approx(
+        [each / (each + 2) for each in dropped]
+    )
+    total = sum(row["reward_unfiltered"] * 2 * (2 + each) for row, each in zip(metrics, dropped, strict=True))
+    assert total == pytest.approx(sum(row["reward"] for row in rollouts))
+    assert all(row["samples"] == 4 and row["truncated_share"] > 0.5 for row in metrics)
+
+
+def test_the_health_figures_are_what_their_names_say(tiny_model):
+    batch = make_batch(tiny_model, [[0.0, 1.0, 0.3]] * 2, versions=VERSIONS)
+    plain, head = plain_model(tiny_model), torch.zeros(65)
+    answers = formulas.answers_of(batch, plain, plain, head, head, STEP)
+    w, lag = (torch.cat([getattr(a, name) for a in answers]) for name in ("w", "lag"))
+    metrics = Learner(learner_config(tiny_model, **STEADY), tiny_model, False).step(batch, STEP)
+    expected = {
+        "weight_mean": w.mean(),
+        "weight_std": w.std(correction=0),
+        "weight_ess": w.sum() ** 2 / w.square().sum() / len(w),
+        "logprob_gap_at_lag_0": w.log().abs()[lag == 0].mean(),
+    }
+    assert {name: metrics[name] for name in expected} == pytest.approx(
+        {k: v.item() for k, v in expected.items()}, rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("decay", "shares"),
+    [("none", [0.5, 1, 1, 1, 1]), ("linear", [0.5, 1, 1, 0.7, 0.4]), ("cosine", [0.5, 1, 1, 0.775, 0.325])],
+)
+def test_the_learning_rate_warms_up_and_decays(decay, shares):
+    train = SimpleNamespace(steps=5, warmup_steps=2, lr_decay=decay, final_lr_share=0.1)
+    assert [lr_share(train, step) for step in range(1, 6)] == pytest.approx(shares)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("algorithm={correction: naive, weight_cap: 2}", "weight_cap would have no effect.*decoupled"),
+        ("algorithm={correction: naive, proximal: interpolate}", "proximal would have no effect"),
+        ("algorithm.gae_lambda=0.9", "needs algorithm.advantage=gae"),
+        ("algorithm.clip_floor=0.2", "needs algorithm.clip_decay"),
+        ("algorithm={weight_cap: 3, weight_mask: 2}", "below algorithm.weight_mask"),
+        ("algorithm.loss=gspo", "should be ppo, cispo or FILE.py:NAME"),
+        ("rollout.top_p=0.9", "top_p is refused"),
+        ("rollout.top_k=50", "top_k is refused"),
+        ("lora.alpha=8", "need lora.rank"),
+        ("train.final_lr_share=0.1", "needs a train.lr_decay"),
+    ],
+)
+def test_options_that_contradict_each_other_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        default_config([settings])
+
+
+def train_with_everything(ranks, model, folder, lora):
+    algorithm = {"preset": "staleness_ppo", "kl_penalty": 0.1, "value_lr": 1e-2}
+    learner = Learner(learner_config(model, algorithm=algorithm, lora=lora, **STEADY), model, False, ranks)
+    if (folder / "checkpoint").exists():
+        learner.restore(folder / "checkpoint")
+    metrics = learner.step(make_batch(model, REWARDS, versions=VERSIONS), STEP)
+    learner.save(folder / f"saved-{ranks.count}", 1)
+    learner.write_final(folder / f"final-{ranks.count}")
+    return metrics, whole(learner.policy.value_head.detach())
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
+def test_the_value_head_the_reference_and_adapters_shard_and_resume(tiny_model, tmp_path, lora):
+    first, _ = train_with_everything(ALONE, tiny_model, tmp_path, lora)
+    (tmp_path / "saved-1").rename(tmp_path / "checkpoint")
+    one = train_with_everything(ALONE, tiny_model, tmp_path, lora)
+    two = on_ranks(2, tmp_path, train_with_everything, tiny_model, tmp_path, lora)[0]
+    assert (
+        two[0] == pytest.approx(one[0], abs=1e-4)
+        and one[0]["kl"] > first["kl"]
+        and one[1].abs().max() > 0.021
+    )
+    finals = [list(trainable_copy(tmp_path / f"final-{count}").parameters()) for count in (1, 2)]
+    torch.testing.assert_close([one[1], *finals[0]], [two[1], *finals[1]], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_lora_learns_and_leaves_a_plain_model_and_its_adapter(run, tiny_model, engine):
+    import peft
+
+    lora = "lora={rank: 8, targets: [v_proj, o_proj, down_proj]}"
+    settings = lora, "train={steps: 16, lr: 1e-2}", "rollout={group_size: 8, max_new_tokens: 8}"
+    run.finish(*settings, f"generator.engine={engine}", "dtype=float32")
+    rewards = [row["reward_mean"] for row in run.metrics()]
+    assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:3]) + 0.15
+    assert run.worst_logprob_gap() < 1e-3
+    final, first = plain_model(run.folder.final), plain_model(tiny_model).state_dict()
+    moved = {name.split(".")[-2] for name, each in final.state_dict().items() if not each.equal(first[name])}
+    assert moved == {"v_proj", "o_proj", "down_proj"}
+    adapted = peft.PeftModel.from_pretrained(trainable_copy(tiny_model), run.folder.final / "adapter")
+    torch.testing.assert_close(
+        *(plain_logprobs(each, [4, 5], [6, 7]) for each in (adapted, final)), atol=1e-4, rtol=0
+    )
+    assert "different lora.rank" in run.command("train", run.config, *settings, "lora.rank=4").refuse()
+
+
+def test_lora_merges_into_transposed_layers_and_names_a_target_that_is_missing(tmp_path):
+    model = make_model(tmp_path / "0", "gpt2", num_key_value_heads=None, head_dim=None)
+    learner = Learner(learner_config(model, lora={"rank": 2}, lr=0.05), model, False)
+    learner.step(make_batch(model, REWARDS))
+    learner.publish(tmp_path / "1", 1)
+    (sample, _), merged = samples_of(make_batch(model, [[0.0, 1.0]])), plain_model(tmp_path / "1")
+    found = learner.forward(Tokens([[sample]], torch.device("cpu"))).logprobs_N
+    torch.testing.assert_close(
+        found, plain_logprobs(merged, sample.prompt_ids, sample.answer.ids), atol=1e-4, rtol=0
+    )
+    with pytest.raises(UserError, match='no linear layer called "c_atn"'):
+        Learner(learner_config(model, lora={"rank": 2, "targets": ["c_fc", "c_atn"]}), model, False)
