@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -57,6 +58,20 @@ def load(spec: str, setting: str) -> Callable[..., Any]:
     if not callable(function):
         raise UserError(f'{setting}: {file} has no function "{name}".')
     return function
+
+
+def load_strictly(spec: str, setting: str) -> Callable[[Any], Any]:
+    """For a function whose failure a restart would only repeat."""
+    function = load(spec, setting)
+
+    def call(argument: Any) -> Any:
+        try:
+            return function(argument)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[:2][-1]
+            raise UserError(f"{setting}: {place.filename}, line {place.lineno}: {describe(error)}") from None
+
+    return call
 
 
 def _file_of(spec: str, setting: str) -> Path:

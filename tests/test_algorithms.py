@@ -119,6 +119,8 @@ def test_a_users_own_loss_and_advantage_take_the_place_of_ours(tiny_model, tmp_p
         "def loss(terms): return -terms.advantage * terms.logprobs + terms.ratio**2 / (terms.lag + 1)\n"
         "def advantage(rewards): return [[each - min(group) for each in group] for group in rewards]\n"
         "def mean(terms): return terms.ratio.mean()\n"
+        "def typo(terms): return terms.ratios\n"
+        "def nan(rewards): return [[float('nan')] * len(group) for group in rewards]\n"
         "def flat(rewards): return sum(rewards, [])\n"
     )
     mine = {name: f"{tmp_path}/mine.py:{name}" for name in ("loss", "advantage")}
@@ -129,7 +131,12 @@ def test_a_users_own_loss_and_advantage_take_the_place_of_ours(tiny_model, tmp_p
         )
 
     assert_follows(formula, tiny_model, {"average": "token", "reward_bias": 2} | mine)
-    for setting, name, message in (("loss", "mean", "for each token"), ("advantage", "flat", "same shape")):
+    for setting, name, message in (
+        ("loss", "mean", "for each token"),
+        ("advantage", "flat", "same shape"),
+        ("advantage", "nan", "finite"),
+        ("loss", "typo", "line 4: AttributeError"),
+    ):
         with pytest.raises(UserError, match=message):
             assert_follows(formula, tiny_model, {setting: f"{tmp_path}/mine.py:{name}"})
 

@@ -12,7 +12,7 @@ from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.launch.check import estimates, local_plan, try_reward
+from areal_bus.launch.check import estimates, local_plan, try_reward, try_the_algorithm
 from areal_bus.launch.devices import set_aside_cpus, visible_gpus
 from areal_bus.launch.layout import lay_out
 from areal_bus.launch.local import LocalRun
@@ -146,6 +146,7 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
         gpus = visible_gpus()
         choices, on_gpu = local_plan(config, gpus)[1], bool(gpus)
     inputs = gather_inputs(config)
+    try_the_algorithm(config)
     reward = uvloop.run(try_reward(inputs))
     sizes = {"train": inputs.train_set} | inputs.eval_sets
     print("data: " + ", ".join(f"{len(tasks)} tasks in {name}" for name, tasks in sizes.items()))

@@ -6,8 +6,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from areal_bus import users_code
 from areal_bus.background import race
 from areal_bus.bus.events import Grade
+from areal_bus.config.algorithm import Algorithm
 from areal_bus.config.schema import Config
 from areal_bus.engines.vllm_options import check_options, installed_options
 from areal_bus.errors import UserError
@@ -34,7 +36,21 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
         notes.append("warning: generator.vllm has no effect on the torch engine")
     if config.rollout.group_size == 1 and config.algorithm.resolved.advantage in ("group", "leave_one_out"):
         notes.append("warning: with rollout.group_size=1 every advantage is 0, so nothing is learned")
+    algorithm = config.algorithm.resolved
+    tuned = (algorithm.clip, algorithm.clip_high, algorithm.clip_decay) != (Algorithm().clip, None, 1)
+    if tuned and (config.train.minibatches, algorithm.correction, algorithm.proximal) == (
+        1,
+        "decoupled",
+        "recompute",
+    ):
+        notes.append("warning: the ratio is always 1, so no clip acts. Raise train.minibatches to use it.")
     return placements, notes
+
+
+def try_the_algorithm(config: Config) -> None:
+    for name in ("advantage", "loss"):
+        if users_code.is_users(spec := getattr(config.algorithm.resolved, name)):
+            users_code.load(spec, f"algorithm.{name}")
 
 
 async def try_reward(inputs: Inputs) -> str:

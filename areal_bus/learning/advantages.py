@@ -1,5 +1,6 @@
 """How much better each answer is than its peers."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
@@ -63,7 +64,7 @@ class Advantages:
         self._algorithm, self._longest = algorithm, longest_answer
         self._users = None
         if users_code.is_users(algorithm.advantage):
-            self._users = users_code.load(algorithm.advantage, "algorithm.advantage")
+            self._users = users_code.load_strictly(algorithm.advantage, "algorithm.advantage")
 
     def __call__(self, batch: Sequence[Group]) -> list[Sample]:
         """An answer whose grading failed leaves both the baseline and the loss."""
@@ -90,9 +91,9 @@ class Advantages:
             advantages = [list(map(float, group)) for group in returned]
         except (TypeError, ValueError):
             advantages = []
-        if list(map(len, advantages)) != sizes:
+        if list(map(len, advantages)) != sizes or not all(map(math.isfinite, chain(*advantages))):
             raise UserError(
                 f"algorithm.advantage returned {returned!r:.200}. It gets a list of rewards for each group, "
-                "and must return numbers in the same shape."
+                "and must return finite numbers in the same shape."
             )
         return advantages

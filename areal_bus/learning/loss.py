@@ -45,9 +45,9 @@ _BUILT_IN = {"ppo": ppo, "cispo": cispo}
 class Loss:
     def __init__(self, algorithm: Algorithm, longest_answer: int) -> None:
         self._algorithm, self._longest = algorithm, longest_answer
-        self._surrogate: Callable[[Terms], Tensor] = _BUILT_IN.get(algorithm.loss) or users_code.load(
-            algorithm.loss, "algorithm.loss"
-        )
+        self._surrogate: Callable[[Terms], Tensor] = _BUILT_IN.get(
+            algorithm.loss
+        ) or users_code.load_strictly(algorithm.loss, "algorithm.loss")
 
     @property
     def needs_an_advantage(self) -> bool:
@@ -98,12 +98,16 @@ class Loss:
         else:
             assert tokens.before_N is not None
             proximal_N = tokens.before_N
+        # An answer's ratio keeps its value, but each token takes only its own part of the gradient, as in
+        # GSPO-token. Otherwise the tokens' weights and advantages would be averaged away.
+        own_N = (logprobs_N - logprobs_N.detach()) * (tokens.lengths_N if algorithm.ratio == "answer" else 1)
+        ratio_N = _ratio(logprobs_N.detach() - proximal_N, algorithm.ratio, tokens) * own_N.exp()
         room_N = (algorithm.clip_decay**lags_N).clamp(min=algorithm.clip_floor)
         return Terms(
             logprobs=logprobs_N,
             proximal_logprobs=proximal_N,
             behaviour_logprobs=behaviour_N,
-            ratio=_ratio(logprobs_N - proximal_N, algorithm.ratio, tokens),
+            ratio=ratio_N,
             low=1 - algorithm.clip * room_N,
             high=1 + (algorithm.clip_high or algorithm.clip) * room_N,
             advantage=tokens.advantages_N,

@@ -94,7 +94,7 @@ class Progress:
         minutes, rest = divmod(round((self._steps - row["step"]) * seconds / len(counted)), 60)
         left = f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
         left = left if since else "?"  # the first step's time is mostly start-up
-        troubles = {"grading errors": row["grading_errors"]} | {
+        troubles = {"grading errors": row["grading_errors"], "updates skipped": row["skipped_updates"]} | {
             f"groups {fate}": count for fate, count in row["dropped"].items()
         }
         return (

@@ -64,6 +64,11 @@ def clipped(u, advantage, low=0.2, high=0.2):
     return torch.min(u * advantage, u.clip(1 - low, 1 + high) * advantage)
 
 
+def shared(ratio, logprobs):
+    """GSPO's equation 14: the answer's ratio at each token, with that token's gradient."""
+    return ratio.detach() * logprobs.exp() / logprobs.exp().detach()
+
+
 def token_mean(terms):
     return torch.cat(list(terms)).mean()
 
@@ -104,7 +109,8 @@ def dapo(answers):
 
 def gspo(answers):
     return -answer_mean(
-        a.w * clipped(a.u.prod() ** (1 / a.n), z(a.reward, a.peers), 3e-4, 4e-4) for a in answers
+        a.w * clipped(shared(a.u.prod() ** (1 / a.n), a.logprobs), z(a.reward, a.peers), 3e-4, 4e-4)
+        for a in answers
     )
 
 
@@ -116,7 +122,11 @@ def rloo(answers):
     def others(a):
         return (sum(a.peers) - a.reward) / (len(a.peers) - 1) if len(a.peers) > 1 else a.reward
 
-    return -answer_mean(a.w * clipped(a.u.prod(), a.reward - others(a)) for a in answers)
+    return -answer_mean(
+        a.w
+        * clipped(a.u.prod().detach() * (1 + a.n * (a.logprobs - a.logprobs.detach())), a.reward - others(a))
+        for a in answers
+    )
 
 
 def ppo(answers, epsilon=lambda a: 0.2):
