@@ -30,7 +30,7 @@ class Generator:
     def __init__(self, link: Link, supply: Supply) -> None:
         self.link = link
         self.supply = supply
-        self.ready = False
+        self.ready = self.draining = False
         self.idle_beats = 0
         self.groups: dict[str, asyncio.Task[None]] = {}
 
@@ -41,7 +41,7 @@ class Generator:
         return Heartbeat(
             ready=True,
             version=self.engine.version,
-            capacity=self.link.config.generator.max_concurrent,
+            capacity=0 if self.draining else self.link.config.generator.max_concurrent,
             leases=list(self.groups),
             progress=self.engine.sampled_tokens + self.idle_beats,
             serves_at=self.supply.serves_at,
@@ -64,7 +64,7 @@ class Generator:
         chat = await in_thread(Chat, model, config.data)
         self.context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
-        self.engine = await load_engine(config, model, self.link.on_gpu)
+        self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
         self.stage = Stage(config, self.engine, chat, self.link.request)
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
 
@@ -79,6 +79,8 @@ class Generator:
             announced = await self.link.policy(newer_than=self.engine.version)
 
     async def adopt_the_latest(self) -> None:
+        if self.link.config.generator.swap == "drain":
+            await self.drain()
         started = time.monotonic()
         policy, folder = await self.supply.fetch()
         fetched = time.monotonic()
@@ -89,8 +91,16 @@ class Generator:
             swap_s=round(time.monotonic() - fetched, 3),
             pulled_bytes=self.supply.pulled_bytes,
         )
+        self.draining = False
         self.link.send(loaded)
         log.info("swapped", **loaded.model_dump())
+
+    async def drain(self) -> None:
+        """Waits for: every running group, while the controller sends no more."""
+        self.draining = True
+        self.link.beat()
+        while self.groups:
+            await asyncio.wait(list(self.groups.values()))
 
     async def take_work(self) -> None:
         """Waits for: leases, which the controller grants as far as staleness and our capacity allow."""

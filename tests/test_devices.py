@@ -9,9 +9,14 @@ from areal_bus.launch.sharing import may_allocate
 from tests.support.processes import until
 
 
+@pytest.fixture(autouse=True)
+def no_thread_count_is_given(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+
+
 def placed(gpus, cores=8, *overrides):
     config = load_config("quickstart", overrides)
-    return [(role, list(devices), threads) for role, devices, threads in place_roles(config, gpus, cores)]
+    return [(role, list(devices), threads) for role, devices, threads, _ in place_roles(config, gpus, cores)]
 
 
 def pretend_to_have_gpus(*names):
@@ -31,7 +36,7 @@ def test_gpus_count_within_those_that_are_visible():
 
 
 def test_train_splits_cores_and_gpus_between_the_roles():
-    assert placed([], 2) == [("trainer", [], 1), ("generator", [], 1), ("reward", [], 1)]
+    assert placed([], 2) == [("trainer", [], 2), ("generator", [], 1), ("reward", [], 1)]
     assert [devices for _, devices, _ in placed(["0", "1", "2"])] == [["2"], ["0"], ["1"], []]
     assert [devices for _, devices, _ in placed(["3"])] == [["3"], ["3"], []]
     assert [devices for _, devices, _ in placed(list("0123"), 8, "train.ranks=2")] == [

@@ -113,6 +113,12 @@ class PolicyVersion(Event):
     checksum: str | None  # None for version 0, which generators load from `model`
 
 
+class TrainerWaits(Event):
+    """Whether the trainer is idle, so that a generator on its machine may use its cores."""
+
+    waits: bool
+
+
 class Rejoin(Event):
     """The controller heard from a worker that it does not know."""
 

@@ -43,6 +43,7 @@ class Link:
         self.run = ANY_RUN
         self.incarnation: int | None = None
         self.leaving = False
+        self.trainer_waits = False
         self._role = role
         self.device = device
         self._pulse: Callable[[], Heartbeat] = Heartbeat
@@ -211,6 +212,8 @@ class Link:
                     if self._policy is None or event.version > self._policy.version:
                         self._policy = event
                         self._policy_heard.set()
+                case events.TrainerWaits():
+                    self.trainer_waits = event.waits
                 case Reply():
                     if (waiting := self._unanswered.get(event.key)) and not waiting[1].done():
                         waiting[1].set_result(event)

@@ -146,6 +146,10 @@ class GeneratorConfig(Section):
     """GPUs that each generator spreads its model over. More than one needs vLLM."""
     max_concurrent: Count = 256
     """The most answers that one generator works on at once."""
+    swap: Literal["recompute", "keep_cache", "drain"] = "recompute"
+    """At a new version, running answers get new caches, keep their old ones, or finish first."""
+    int8: bool = False
+    """Whether the torch engine multiplies in 8 bits, on a CPU. The behaviour weight corrects the mismatch."""
     gpu_memory: Share = 0.9
     """The share of a GPU's free memory that the engine takes, after a trainer on it has taken its own."""
     vllm: dict[str, Any] = Field(default_factory=dict)
@@ -192,7 +196,7 @@ class TrainConfig(Section):
     """Longer gradients are scaled down to this norm."""
     micro_batch_tokens: Count = 4096
     """The token budget of one forward pass. It changes memory and speed, never the gradient."""
-    logits_chunk_tokens: Count = 512
+    logits_chunk_tokens: Count = 1024
     """Tokens whose logits exist at one time."""
     activation_checkpointing: bool | None = None
     """Whether to recompute each layer in the backward pass. null does so on GPUs."""

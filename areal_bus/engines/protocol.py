@@ -38,4 +38,4 @@ class Engine(Protocol):
         """Cancelling it frees the answer's place."""
 
     async def swap(self, weights: Path, version: int) -> None:
-        """Pause, load the folder, drop all caches, and go on with every unfinished answer."""
+        """Pause, load the folder, drop all caches unless told to keep them, and go on with every answer."""

@@ -4,10 +4,13 @@ import random
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from areal_bus.engines.protocol import Completion, Sampling
 from areal_bus.errors import RunFailed
+
+_BLOCK = 128
 
 
 @dataclass(eq=False)
@@ -51,19 +54,39 @@ def sample(logits_BV: Tensor, drafts: list[Draft], version: int) -> None:
         logits_BV = logits_BV / temperature_B1.masked_fill(greedy_B1, 1).float()
     if any(top_p < 1 for _, top_p, _ in settings):
         logits_BV = _nucleus(logits_BV, top_p_B1)
-    logprobs_BV = logits_BV.log_softmax(-1)
-    # In fp64, or the running sum would swallow the rare tokens.
-    cumulative_BV = logprobs_BV.exp().cumsum(-1, dtype=torch.float64)
-    ids_B1 = torch.searchsorted(cumulative_BV, draw_B1 * cumulative_BV[:, -1:], right=True)
+    probabilities_BV = logits_BV.softmax(-1)
+    ids_B1, total_B1 = _draw(probabilities_BV, draw_B1)
     if any(temperature == 0 for temperature, _, _ in settings):
         ids_B1 = torch.where(greedy_B1, logits_BV.argmax(-1, keepdim=True), ids_B1)
-    if not cumulative_BV[:, -1].isfinite().all():
+    if not total_B1.isfinite().all():
         raise RunFailed(f"version {version} of the model gives logits that are not finite.")
-    logprobs = logprobs_BV.gather(-1, ids_B1).flatten().tolist()
+    logprobs = (probabilities_BV.gather(-1, ids_B1) / total_B1).log().flatten().tolist()
     for draft, token, logprob in zip(drafts, ids_B1.flatten().tolist(), logprobs, strict=True):
         draft.completion.ids.append(token)
         draft.completion.logprobs.append(logprob)
         draft.completion.versions.append(version)
+
+
+def _draw(probabilities_BV: Tensor, draw_B1: Tensor) -> tuple[Tensor, Tensor]:
+    """The token at which the running sum passes the draw, and the whole sum.
+
+    The sum is in fp64, or it would swallow the rare tokens. Going by blocks first keeps that cheap.
+    """
+    if short := -probabilities_BV.shape[1] % _BLOCK:
+        probabilities_BV = F.pad(probabilities_BV, (0, short))
+    blocks_BKS = probabilities_BV.unflatten(1, (-1, _BLOCK))
+    masses_BK = blocks_BKS.sum(-1).double()
+    block_B1, rest_B1 = _passing(masses_BK, draw_B1)
+    chosen_BS = blocks_BKS.take_along_dim(block_B1[:, :, None], 1)[:, 0].double()
+    return block_B1 * _BLOCK + _passing(chosen_BS, rest_B1)[0], masses_BK.sum(-1, keepdim=True)
+
+
+def _passing(masses_BK: Tensor, share_B1: Tensor) -> tuple[Tensor, Tensor]:
+    """Which mass holds that share of the total, and how far into it that is."""
+    ends_BK = masses_BK.cumsum(-1)
+    point_B1 = share_B1.clamp(0, 1 - 1e-12) * ends_BK[:, -1:]
+    index_B1 = torch.searchsorted(ends_BK, point_B1, right=True).clamp(max=masses_BK.shape[1] - 1)
+    return index_B1, 1 - (ends_BK.gather(-1, index_B1) - point_B1) / masses_BK.gather(-1, index_B1)
 
 
 def _nucleus(logits_BV: Tensor, top_p_B1: Tensor) -> Tensor:

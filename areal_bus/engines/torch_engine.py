@@ -1,7 +1,9 @@
 """Continuous batching over any causal transformers model, on a CPU or a GPU."""
 
 import asyncio
+import os
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,9 +12,11 @@ import torch
 from areal_bus.background import Lane
 from areal_bus.config.schema import Config
 from areal_bus.engines.decoders import BatchDecoder, Decoder, SoloDecoder
+from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, Sampling
 from areal_bus.engines.sampling import Draft, sample
 from areal_bus.errors import UserError
+from areal_bus.launch.devices import THREADS_ALONE
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.weights.tensors import load_into
 
@@ -20,13 +24,25 @@ from areal_bus.weights.tensors import load_into
 class TorchEngine:
     """Answers join and leave between tokens. All tensor work happens on `lane`, one call at a time."""
 
-    def __init__(self, config: Config, model: Path, on_gpu: bool, context: int, lane: Lane) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: Path,
+        on_gpu: bool,
+        context: int,
+        lane: Lane,
+        is_alone: Callable[[], bool] = bool,
+    ) -> None:
         self.version = 0
         self.sampled_tokens = 0
         device = torch.device("cuda" if on_gpu else "cpu")
         self._model = CausalModel(load_pretrained(model, compute_dtype(config.dtype, device)).to(device))
         self._decoder: Decoder = BatchDecoder(self._model) if self._model.packs else SoloDecoder(self._model)
-        self._lane = lane
+        self._keeps_cache = config.generator.swap == "keep_cache"
+        self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
+        self._lane, self._is_alone = lane, is_alone
+        self._threads = torch.get_num_threads()
+        self._threads_alone = int(os.environ.get(THREADS_ALONE, self._threads))
         self._arrived: list[Draft] = []  # handed over between tokens, so that a group joins together
         self._waiting: deque[Draft] = deque()
         self._finished: dict[Draft, asyncio.Event] = {}
@@ -80,13 +96,18 @@ class TorchEngine:
 
     def _load(self, weights: Path, version: int) -> None:
         load_into(self._model.pretrained, weights)
-        self._decoder.forget()
+        for layer in self._int8_layers:
+            layer.quantise()
+        if not self._keeps_cache:
+            self._decoder.forget()
         self.version = version
 
     @torch.inference_mode()
     def _step(self, arrived: list[Draft]) -> list[Draft]:
         """Sample one token for every running answer. Returns those that it finished."""
-        decoder = self._decoder
+        decoder, threads = self._decoder, self._threads_alone if self._is_alone() else self._threads
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
         for draft in [draft for draft in decoder.drafts if draft.abandoned]:
             decoder.remove(draft)
         self._waiting += arrived

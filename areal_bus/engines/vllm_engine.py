@@ -27,7 +27,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 _START_UP_BYTES = 1 << 30  # what NCCL and others take before vLLM checks that its share is free
 _INITIAL_LABEL = "default"  # what vLLM calls the weights that it started with
 # Unpinned, because the trainer shares the cores; uncompiled and with one process fewer, to start sooner.
-_CPU_ENVIRONMENT = {
+CPU_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -38,11 +38,12 @@ class VllmEngine:
     def __init__(self, config: Config, model: Path, on_gpu: bool, context: int) -> None:
         self.version = 0
         self.sampled_tokens = 0
+        self._keeps_cache = config.generator.swap == "keep_cache"
         self._request_ids = itertools.count()
         if not on_gpu:
             if not current_platform.is_cpu():
                 raise UserError("this build of vLLM needs a GPU. Give it one, or set generator.engine=torch.")
-            os.environ.update(_CPU_ENVIRONMENT | dict(os.environ))
+            os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
         free_share = _free_share_of_gpu() if on_gpu else None
         self._llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(**engine_arguments(config, model, context, free_share))
@@ -92,7 +93,7 @@ class VllmEngine:
 
     async def swap(self, weights: Path, version: int) -> None:
         # Reloading alone would leave the old weights' keys and values in the prefix cache.
-        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        await self._llm.pause_generation(mode="keep", clear_cache=not self._keeps_cache)
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights)})
         await self._llm.update_weight_version(str(version))
         await self._llm.resume_generation()
@@ -117,6 +118,8 @@ def engine_arguments(config: Config, model: Path, context: int, free_share: floa
     else:
         defaults["gpu_memory_utilization"] = free_share * generator.gpu_memory  # vLLM counts from the total
         defaults["tensor_parallel_size"] = generator.tensor_parallel
+    if generator.swap == "keep_cache":
+        defaults["enable_prefix_caching"] = False  # or new answers would get old caches too, without end
     check_options(generator.vllm, [field.name for field in fields(AsyncEngineArgs)])
     return defaults | generator.vllm | REQUIRED | {"model": str(model)}
 

@@ -1,7 +1,9 @@
 """This machine's cores and GPUs, and who gets which."""
 
+import ctypes
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -14,15 +16,20 @@ from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.records import Role
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+THREADS_ALONE = "AREAL_BUS_THREADS_ALONE"
+
 
 class Placement(NamedTuple):
     role: Role
     gpus: Sequence[str]  # as CUDA_VISIBLE_DEVICES names them; none for the CPU
     threads: int
+    threads_alone: int | None = None  # for a generator, while the trainer waits
 
     @property
     def environment(self) -> dict[str, str]:
-        return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(self.threads)}
+        alone = {THREADS_ALONE: str(self.threads_alone)} if self.threads_alone else {}
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(self.threads), **alone}
 
     def describe(self) -> str:
         if self.gpus:
@@ -32,6 +39,18 @@ class Placement(NamedTuple):
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def given_threads() -> int | None:
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return int(given) if given.isdigit() else None
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and then faults the next one in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def ask_torch(expression: str) -> str:
@@ -112,11 +131,17 @@ def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Pl
     generators = config.generator.workers or max(len(room), 1)
     if gpus and generators > len(room):
         raise UserError(f"generator.workers is {generators}, but the GPUs here have room for {len(room)}.")
-    threads = max(core_count // (generators + ranks), 1)
+    threads, alone = max(core_count // (generators + ranks), 1), None
     rank_threads = max((core_count - generators * threads) // ranks, 1)
+    if given := given_threads():
+        threads = rank_threads = given
+    elif not gpus:
+        # Each side takes the other's cores while that one waits. The trainer's threads sleep when there is
+        # no core for them, but their number is fixed, so that a replay adds up in the same order.
+        rank_threads, alone = max(core_count // ranks, 1), max(core_count // generators, 1)
     return [
         *(Placement("trainer", gpus[-ranks:][rank : rank + 1], rank_threads) for rank in range(ranks)),
-        *(Placement("generator", room[index] if room else [], threads) for index in range(generators)),
+        *(Placement("generator", room[index] if room else [], threads, alone) for index in range(generators)),
         *(Placement("reward", [], 1) for _ in range(config.reward.workers)),
     ]
 

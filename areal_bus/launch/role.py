@@ -19,7 +19,15 @@ from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import BusConfig, Config
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, Child
-from areal_bus.launch.devices import Placement, cores, gpus_per_process, select_gpus, visible_gpus
+from areal_bus.launch.devices import (
+    Placement,
+    cores,
+    given_threads,
+    gpus_per_process,
+    keep_freed_memory,
+    select_gpus,
+    visible_gpus,
+)
 from areal_bus.launch.lifetime import exit_if_wedged, python_module, start_over
 from areal_bus.launch.preflight import Inputs
 from areal_bus.launch.signals import StopSignals
@@ -72,8 +80,7 @@ async def run_worker(
     shares = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
     if len(shares) == 1 and not restart:
         return await _work(role, shares[0], address, signals)
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(given) if given.isdigit() else max(cores() // len(shares), 1)
+    threads = given_threads() or max(cores() // len(shares), 1)
     supervisor = Supervisor(config, signals, log.warning)
 
     async def keep() -> int:
@@ -97,6 +104,8 @@ async def _find_the_run(given: Address | None) -> tuple[Address, Config]:
 async def _work(role: Role, gpus: Sequence[str], address: Address, signals: StopSignals) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other roles
+    if role == "trainer" and not gpus:
+        keep_freed_memory()
     link: Link | None = None
 
     async def serve(sockets: Sockets) -> int:

@@ -69,6 +69,7 @@ class Coordinator:
         self._swarm = Swarm(self.fleet)
         self.last_losses: dict[Role, str] = {}
         self.given_up = 0
+        self._trainer_waits: bool | None = None  # as last broadcast
         self._ticked_at = clock()
         misfits = self.buffer.restore(history.ready, history.lost, history.running)
         return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
@@ -119,6 +120,7 @@ class Coordinator:
             elif worker.name not in self.training.team.members:  # a rank stays until another wants its place
                 self.remove(worker.name, f"was silent for {bus.lease_s:g} s", crashed=True)
         self._take_back(self.fleet.expire())
+        self._trainer_waits = None
         self._announce()
         self._advance()
 
@@ -198,6 +200,9 @@ class Coordinator:
         if self.ended:
             return
         self.training.advance()
+        if self._trainer_waits != self.training.is_idle:
+            self._trainer_waits = self.training.is_idle
+            self.post.broadcast(events.TrainerWaits(waits=self._trainer_waits))
         for name, match in self._swarm.matches(self.versions.announcement()):
             self.post.send(name, match)
         if self.state == "running":

@@ -41,6 +41,10 @@ class Training:
     def wants_a_batch(self) -> bool:
         return bool(self._asks and self._asks[0] in self.team.members)
 
+    @property
+    def is_idle(self) -> bool:
+        return self.wants_a_batch or self.done is not None
+
     def handle(self, sender: str, request: events.Request) -> None:
         run = self._run
         if isinstance(request, events.Muster):

@@ -75,7 +75,7 @@ class Episode:
         if (longest := min(each for each in limits if each is not None)) <= 0:
             self._truncated = True
             return ""
-        seed = xxhash.xxh64_intdigest(f"{self._sampling.seed}/{self._name}/{len(self._ids)}".encode()) >> 1
+        seed = turn_seed(self._sampling.seed, self._name, len(self._ids))
         sampling = replace(self._sampling, max_new_tokens=longest, seed=seed)
         try:
             completion = await self._stage.engine.generate(self._prompt.ids + self._ids, sampling)
@@ -133,6 +133,10 @@ class Episode:
         if score.error:
             raise GradingFailed(score.error)
         return score
+
+
+def turn_seed(run_seed: int, answer: str, position: int) -> int:
+    return xxhash.xxh64_intdigest(f"{run_seed}/{answer}/{position}".encode()) >> 1
 
 
 Workflow = Callable[[Episode], Awaitable[float]]

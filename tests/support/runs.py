@@ -122,10 +122,12 @@ def commands_in(folder):
 
 
 @contextmanager
-def scratch_run():
+def scratch_run(on_gpu=False):
     """For benchmarks: a run in a temporary folder, with a key of its own."""
     with tempfile.TemporaryDirectory() as name, commands_in(folder := Path(name)) as command:
-        os.environ.update(XDG_CONFIG_HOME=name, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+        os.environ.update(
+            {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}, XDG_CONFIG_HOME=name, OMP_NUM_THREADS="1"
+        )
         os.environ.pop("AREAL_BUS_KEY_FILE", None)
         torch.set_num_threads(1)  # as in the roles, or sums would round differently
         transformers.logging.disable_progress_bar()

@@ -1,0 +1,38 @@
+"""Linear layers that multiply in 8 bits, on a CPU."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Int8Linear:
+    """It takes over a layer's forward pass. The layer's own weights stay, for each swap to load into."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = layer
+        layer.forward = self._forward  # type: ignore[method-assign, assignment]
+        self.quantise()
+
+    @torch.no_grad()
+    def quantise(self) -> None:
+        weight_OI = self._layer.weight.float()
+        scale_O = weight_OI.abs().amax(1).clamp(min=1e-12) / 127
+        with warnings.catch_warnings(action="ignore"):  # torch has no other fast kernel for AVX2 yet
+            whole_OI = torch.quantize_per_channel(
+                weight_OI, scale_O.double(), scale_O.long() * 0, 0, torch.qint8
+            )
+            self._packed = torch.ops.quantized.linear_prepack(whole_OI, None)
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        # The kernel has one scale for all tokens, so one token's outlier would erase the others.
+        scale = inputs.abs().amax(-1, keepdim=True).clamp(min=1e-12).float()
+        outputs: Tensor = torch.ops.quantized.linear_dynamic(inputs / scale, self._packed, True) * scale
+        return (outputs if self._layer.bias is None else outputs + self._layer.bias).to(inputs.dtype)
+
+
+def int8_layers(pretrained: Any) -> list[Int8Linear]:
+    """The output head stays exact."""
+    head = pretrained.get_output_embeddings()
+    return [Int8Linear(each) for each in pretrained.modules() if type(each) is nn.Linear and each is not head]

@@ -1,0 +1,114 @@
+"""Each shortcut gives what the plain way gives, or differs only as it says. Benchmarks are in tools/bench."""
+
+import asyncio
+import math
+from contextlib import asynccontextmanager
+
+import pytest
+import torch
+
+from areal_bus import load_config
+from areal_bus.engines.load import load_engine
+from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.sampling import Draft, _draw, sample
+from areal_bus.launch.devices import THREADS_ALONE, place_roles
+from tests.support.models import make_model, worst_logprob_gap
+from tools.bench.simulation.hardware import Engine, Job
+from tools.bench.simulation.systems import Asynchronous
+
+PROMPT = list(range(3, 20))
+
+
+@asynccontextmanager
+async def engine_with(model, *settings, is_alone=bool):
+    config = load_config("quickstart", [f"model={model}", "dtype=float32", *settings])
+    engine = await load_engine(config, model, False, is_alone)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(engine.run())
+        yield engine
+        running.cancel()
+
+
+def gap(folders, answer):
+    return worst_logprob_gap(folders, PROMPT, answer.ids, answer.logprobs, answer.versions)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_drawing_by_blocks_picks_the_token_that_one_running_sum_would(vocabulary):
+    torch.manual_seed(0)
+    logits = (4 * torch.randn(2000, vocabulary)).index_fill(1, torch.tensor([0, vocabulary - 1]), -math.inf)
+    draws, probabilities = torch.rand(2000, 1, dtype=torch.float64), logits.softmax(-1)
+    sums = probabilities.double().cumsum(-1)
+    assert _draw(probabilities, draws)[0].equal(torch.searchsorted(sums, draws * sums[:, -1:], right=True))
+    for edge in (0.0, 1 - 1e-16):
+        assert probabilities.gather(1, _draw(probabilities, torch.full_like(draws, edge))[0]).min() > 0
+    drafts = [Draft((1,), Sampling(1, seed=seed)) for seed in range(2000)]
+    sample(logits, drafts, 0)
+    ids, logprobs = (
+        torch.tensor([getattr(each.completion, name) for each in drafts]) for name in ("ids", "logprobs")
+    )
+    torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, ids), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+async def test_kept_caches_affect_only_the_answers_that_were_running(tiny_model, tmp_path, engine):
+    folders = {0: tiny_model, 1: make_model(tmp_path / "1", seed=1, tie_word_embeddings=True)}
+    settings = f"generator.engine={engine}", "generator.swap=keep_cache", "rollout.max_new_tokens=900"
+    async with engine_with(tiny_model, *settings) as running:
+        spanning = asyncio.create_task(running.generate(PROMPT, Sampling(600)))
+        while running.sampled_tokens < 3:
+            await asyncio.sleep(0)
+        await running.swap(folders[1], 1)
+        later = await running.generate(PROMPT, Sampling(10))
+        assert set((await spanning).versions) == {0, 1}
+    assert gap(folders, later) < 1e-3 < gap(folders, await spanning)
+
+
+def test_a_generator_that_drains_interrupts_no_answer(run):
+    run.finish("generator={swap: drain, max_concurrent: 12}", "rollout.max_new_tokens=150", "train.steps=8")
+    assert not any(row["interrupted"] for row in run.metrics()) and run.worst_logprob_gap() < 1e-3
+    assert max(max(row["versions"]) for row in run.rollouts()) >= 5
+
+
+async def test_int8_stays_near_each_version_and_far_from_the_other(tmp_path):
+    folders = {version: make_model(tmp_path / str(version), "qwen2", seed=version) for version in (0, 1)}
+    async with engine_with(folders[0], "generator.int8=true") as engine:
+        before = await engine.generate(PROMPT, Sampling(30))
+        await engine.swap(folders[1], 1)
+        after = await engine.generate(PROMPT, Sampling(30))
+    assert (
+        all(1e-4 < gap(folders, each) < 0.2 for each in (before, after)) and gap({1: folders[0]}, after) > 1
+    )
+
+
+async def test_a_generator_borrows_cores_only_while_the_trainer_waits(tiny_model, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    trainer, generator, _ = place_roles(load_config("quickstart"), [], 4)
+    assert (trainer.threads, generator.threads, generator.environment[THREADS_ALONE]) == (4, 2, "4")
+    monkeypatch.setenv(THREADS_ALONE, "2")
+    waits = [True]
+    async with engine_with(tiny_model, is_alone=lambda: waits[0]) as engine:
+        for waits[0], threads in ((True, 2), (False, 1)):
+            assert gap({0: tiny_model}, await engine.generate(PROMPT, Sampling(4))) < 1e-4
+            assert await engine._lane(torch.get_num_threads) == threads
+
+
+def test_the_simulated_engine_takes_as_long_as_its_rounds_added_one_by_one():
+    job, lengths = Job(), [300, 1000, 4000]
+    engine, expected, speed = Engine(job), 0.0, job.peak_bytes_per_s * job.decode_efficiency
+    engine.add(0, lengths, "")
+    for position in range(max(lengths)):
+        count = sum(length > position for length in lengths)
+        expected += (
+            2 * job.parameters + count * position * job.cache_bytes_per_token
+        ) / speed + count * job.forward_s(1)
+    for _ in lengths:
+        engine.pop(now := engine.next_end())
+    assert now == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_simulation_obeys_each_straggler_policy():
+    job = Job(batch_size=8, group_size=2, median=1000, longest=30_000, sigma=1.5)
+    wait, drop, keep = (Asynchronous(job, 6, 2, 1, each).run(2, 20) for each in ("wait", "drop", "keep"))
+    assert wait.largest_lag == drop.largest_lag == 1 < keep.largest_lag
+    assert wait.dropped == keep.dropped == 0 < drop.dropped and keep.tokens_per_s > wait.tokens_per_s

@@ -1,0 +1,115 @@
+"""Our `train` or TRL's on one config, watched from outside in the same way."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import uvloop
+
+from areal_bus import load_config
+from areal_bus.bus.events import AskStatus
+from areal_bus.config.render import commented
+from areal_bus.errors import RunFailed
+from areal_bus.observe.status import Target
+from areal_bus.store.folder import RunFolder
+
+
+class Side:
+    def __init__(self, home: Path, overrides: Sequence[str], trl: str | None) -> None:
+        self.config = load_config("quickstart", [f"output={home}/run", "data.eval=null", *overrides])
+        self.folder, self.peak_bytes, self._log = RunFolder(self.config.output), 0, home / "log"
+        (file := home / "config.yaml").write_text(commented(self.config))
+        arguments = ["tools.bench.trl_side", str(file), trl] if trl else ["areal_bus", "train", str(file)]
+        self._is_ours, self._began = not trl, time.monotonic()
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", *arguments],
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"XDG_CONFIG_HOME": str(home)},
+            )
+        os.environ["AREAL_BUS_KEY_FILE"] = str(home / "areal-bus" / "key")
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def family(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            root = psutil.Process(self._process.pid)
+            return [root, *root.children(recursive=True)]
+        return []
+
+    def steps(self) -> list[dict[str, Any]]:
+        text = self.folder.metrics.read_text() if self.folder.metrics.exists() else ""
+        return [json.loads(line) for line in text.rpartition("\n")[0].splitlines()]
+
+    def is_generating(self) -> bool:
+        if not self._is_ours:
+            return (self.folder.path / "started").exists()
+        with suppress(RunFailed):
+            return (
+                self.folder.status.exists()
+                and uvloop.run(Target(self.folder, None).ask(AskStatus())).running_groups > 0
+            )
+        return False
+
+    def until(self, condition: Callable[[], bool]) -> float:
+        while not condition():
+            if self._process.poll() is not None and not condition():
+                raise RuntimeError(self._log.read_text()[-2000:])
+            with suppress(psutil.Error):  # shared pages count once for each process, which is against us
+                self.peak_bytes = max(self.peak_bytes, sum(each.memory_info().rss for each in self.family()))
+            time.sleep(0.2)
+        return self.seconds
+
+    def until_step(self, step: int) -> float:
+        return self.until(lambda: len(self.steps()) >= step)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Its clock stops too."""
+        family, since = self.family(), time.monotonic()
+        for each in family:
+            each.suspend()
+        yield
+        for each in reversed(family):
+            each.resume()
+        self._began += time.monotonic() - since
+
+    def bus_seconds(self) -> float:
+        """Processor time of the whole controller, and of every other role's event loop and sockets."""
+        ticks = 0
+        for process in self.family():
+            words = process.cmdline()
+            for thread in Path(f"/proc/{process.pid}/task").iterdir() if "--role" in words else ():
+                with suppress(OSError):
+                    name, _, fields = (thread / "stat").read_text().rpartition(") ")
+                    if "controller" in words or "ZMQ" in name or thread.name == str(process.pid):
+                        ticks += sum(map(int, fields.split()[11:13]))
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+    def end(self) -> None:
+        for each in self.family():
+            with suppress(psutil.Error):
+                each.kill()
+        self._process.wait()
+
+
+@contextmanager
+def started(overrides: Sequence[str], trl: str | None = None) -> Iterator[Side]:
+    with tempfile.TemporaryDirectory() as home:
+        os.environ.pop("AREAL_BUS_KEY_FILE", None)
+        side = Side(Path(home), overrides, trl)
+        try:
+            yield side
+        finally:
+            side.end()

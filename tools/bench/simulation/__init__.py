@@ -1,0 +1,1 @@
+"""A discrete-event simulation of clusters, around the real schedule."""

@@ -1,0 +1,78 @@
+"""Workers that speak the real protocol over real sockets, and compute nothing."""
+
+import asyncio
+import itertools
+from functools import cache
+
+from areal_bus.bus import events
+from areal_bus.bus.link import Link
+from areal_bus.records import Answer, Group, pack_ids
+
+CHARACTERS_PER_TOKEN = 3
+
+
+@cache
+def _group(answers: int, tokens: int, version: int) -> Group:
+    answer = Answer.of(range(tokens), [-1.0] * tokens, [version] * tokens, 1.0)
+    return Group(raw_prompt_ids=pack_ids(range(100)), answers=[answer] * answers)
+
+
+async def generator(link: Link) -> None:
+    """Every answer is graded through the controller, as a real one is."""
+    config, version, leases, done = link.config, 0, set[str](), itertools.count()
+    text = "x" * CHARACTERS_PER_TOKEN * config.rollout.max_new_tokens
+
+    async def deliver(work: events.Generate) -> None:
+        group = _group(work.answers, config.rollout.max_new_tokens, version)
+        await asyncio.gather(
+            *(link.request(events.Grade(key=f"{work.lease}/{n}", response=text)) for n in range(work.answers))
+        )
+        await link.request(events.GroupDone(key=work.lease, group=group))
+        leases.remove(work.lease)
+
+    async def follow_policy() -> None:
+        nonlocal version
+        while True:
+            version = (await link.policy(newer_than=version)).version
+            link.beat()
+
+    async def take_work() -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(follow_policy())
+            async for work in link.work():
+                if isinstance(work, events.Generate):
+                    leases.add(work.lease)
+                    tasks.create_task(deliver(work))
+
+    def pulse() -> events.Heartbeat:
+        capacity = config.generator.max_concurrent
+        return events.Heartbeat(
+            ready=True, version=version, capacity=capacity, leases=list(leases), progress=next(done)
+        )
+
+    await link.serve(take_work(), pulse)
+
+
+async def reward(link: Link) -> None:
+    async def grade() -> None:
+        async for work in link.work():
+            if isinstance(work, events.Grade):
+                link.send(events.Score(key=work.key, reward=1.0))
+
+    await link.serve(grade(), lambda: events.Heartbeat(ready=True, capacity=64))
+
+
+async def trainer(link: Link, may_start: asyncio.Event) -> None:
+    async def train() -> None:
+        await link.request(events.Muster(key="muster", host="127.0.0.1", port=1))
+        await may_start.wait()
+        for step in itertools.count(1):
+            if isinstance(
+                await link.request(events.NextBatch(key=f"batch/{step}", step=step)), events.Finish
+            ):
+                await link.request(events.TrainerDone(key="done", final=True))
+                return
+            await link.request(events.StepDone(key=f"step/{step}", step=step, checksum="none", metrics={}))
+            await link.request(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
+
+    await link.serve(train(), lambda: events.Heartbeat(ready=True))
