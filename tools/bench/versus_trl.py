@@ -26,7 +26,7 @@ TRL_SETTINGS = {
     "continuous batching": {"use_transformers_continuous_batching": True},
 }
 FASTEST = json.dumps(TRL_SETTINGS["a group at a time"])
-ROUNDS, OUR_STEPS, TRL_STEPS, TARGET, MOST_STEPS = 3, 10, 1, 0.6, 40
+ROUNDS, OUR_STEPS, TRL_STEPS, TARGET, MOST_STEPS = 3, 10, 2, 0.6, 40
 
 
 def rate(overrides: Sequence[str], steps: int, trl: str | None = None) -> float:
