@@ -31,7 +31,7 @@ def calibrate(job: Job) -> Job:
             low, high = (middle, high) if too_slow else (low, middle)
         return with_efficiency(high)
 
-    trains = fit(lambda each: replace(job, train_efficiency=each), 16)
+    trains = fit(lambda each: replace(job, train_efficiency=each, decode_efficiency=1), 16)
     return fit(lambda each: replace(trains, decode_efficiency=each), 0)
 
 
