@@ -7,16 +7,18 @@ from contextlib import asynccontextmanager
 import pytest
 import torch
 
-from areal_bus import load_config
+from areal_bus import UserError, load_config
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Draft, _draw, sample
 from areal_bus.launch.devices import THREADS_ALONE, place_roles
 from tests.support.models import make_model, worst_logprob_gap
+from tests.support.processes import until
+from tests.support.runs import WORKERS, read_rows, succeed
 from tools.bench.simulation.hardware import Engine, Job
 from tools.bench.simulation.systems import Asynchronous
 
-PROMPT = list(range(3, 20))
+PROMPT = list(range(3, 20)) * 9  # longer than a block of vLLM's prefix cache
 
 
 @asynccontextmanager
@@ -79,6 +81,26 @@ async def test_int8_stays_near_each_version_and_far_from_the_other(tmp_path):
     assert (
         all(1e-4 < gap(folders, each) < 0.2 for each in (before, after)) and gap({1: folders[0]}, after) > 1
     )
+
+
+@pytest.mark.parametrize(
+    "generator", ["{int8: true, engine: vllm}", "{swap: keep_cache, vllm: {enable_prefix_caching: true}}"]
+)
+def test_options_that_would_undo_each_other_are_refused(generator):
+    with pytest.raises(UserError, match=r"int8|keep_cache"):
+        load_config("quickstart", [f"generator={generator}"])
+
+
+def test_generators_hear_when_the_trainer_waits(run, command):
+    controller = run.controller()
+    tap = command("tap", run.folder.path, "--json")
+    until(lambda: tap.out)
+    succeed([controller, tap, *(run.worker(role) for role in WORKERS)])
+    waits = None
+    for event in read_rows(tap.out):
+        waits = event["waits"] if event["event"] == "TrainerWaits" else waits
+        assert waits is not True or event["event"] != "StepDone"
+    assert waits is True
 
 
 async def test_a_generator_borrows_cores_only_while_the_trainer_waits(tiny_model, monkeypatch):

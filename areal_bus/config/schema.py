@@ -149,7 +149,7 @@ class GeneratorConfig(Section):
     swap: Literal["recompute", "keep_cache", "drain"] = "recompute"
     """At a new version, running answers get new caches, keep their old ones, or finish first."""
     int8: bool = False
-    """Whether the torch engine multiplies in 8 bits, on a CPU. The behaviour weight corrects the mismatch."""
+    """Whether the torch engine multiplies in 8 bits, on a CPU. A behaviour weight corrects the mismatch."""
     gpu_memory: Share = 0.9
     """The share of a GPU's free memory that the engine takes, after a trainer on it has taken its own."""
     vllm: dict[str, Any] = Field(default_factory=dict)
@@ -344,6 +344,13 @@ class Config(Section):
             raise ValueError("algorithm.refill would drop every group of one; raise rollout.group_size")
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
+        if self.generator.int8 and (self.generator.engine == "vllm" or self.cluster.gpus_per_node):
+            raise ValueError("generator.int8 is for the torch engine on a CPU")
+        if self.generator.swap == "keep_cache" and self.generator.vllm.get("enable_prefix_caching"):
+            raise ValueError(
+                "generator.vllm.enable_prefix_caching would give new answers the old caches that "
+                "generator.swap=keep_cache keeps"
+            )
         if self.bus.lease_s < 3 * self.bus.heartbeat_s:
             raise ValueError("bus.lease_s must be at least three times bus.heartbeat_s")
         return self

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from areal_bus.errors import UserError
+
 
 class Int8Linear:
     """It takes over a layer's forward pass. The layer's own weights stay, for each swap to load into."""
@@ -35,4 +37,9 @@ class Int8Linear:
 def int8_layers(pretrained: Any) -> list[Int8Linear]:
     """The output head stays exact."""
     head = pretrained.get_output_embeddings()
-    return [Int8Linear(each) for each in pretrained.modules() if type(each) is nn.Linear and each is not head]
+    layers = [each for each in pretrained.modules() if type(each) is nn.Linear and each is not head]
+    if not layers:
+        raise UserError(
+            f"generator.int8: {pretrained.config.model_type} models have no layers that it can replace."
+        )
+    return list(map(Int8Linear, layers))

@@ -23,8 +23,8 @@ def _build(config: Config, model: Path, on_gpu: bool, lane: Lane, is_alone: Call
     # Imported here, on the lane, because it takes seconds and heartbeats must go on.
     context = context_tokens(config, model)
     engine = choose_engine(config.generator.engine, on_gpu)
-    if config.generator.int8 and (on_gpu or engine == "vllm"):
-        raise UserError("generator.int8 is for the torch engine on a CPU.")
+    if config.generator.int8 and on_gpu:
+        raise UserError("generator.int8 is for the torch engine on a CPU, and this generator has a GPU.")
     if engine == "vllm":
         from areal_bus.engines.vllm_engine import VllmEngine
 

@@ -74,6 +74,7 @@ class Inputs:
                 config.eval.top_p,
                 config.eval_max_new_tokens,
                 config.rollout.max_turn_tokens,
+                config.generator.int8,
             ],
         ]
         return xxhash.xxh32_hexdigest(json.dumps(setup).encode())

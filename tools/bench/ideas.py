@@ -55,6 +55,9 @@ def run_rate(run: Run, overrides: Sequence[str]) -> float:
     until(lambda: len(run.metrics()) == STEPS, 3600)
     seconds = time.monotonic() - began
     succeed([controller, trainer, generator])
+    print(
+        f"{run.home.name}: {sum(row['interrupted'] for row in run.metrics())} answers interrupted", flush=True
+    )
     return float(sum(row["response_tokens"] for row in run.metrics()) / seconds)
 
 

@@ -58,13 +58,14 @@ async def measure(config: Config, prompts: list[list[int]], old: Path, new: Path
         figures["recompute_s"].append(await seconds_to(engine, engine.sampled_tokens + count) - token_s)
         done = await answers
     running.cancel()
-    return figures | {"logprob gap after the swap": [gap(prompts, done, new)]}
+    return figures | {"mean logprob gap after the last swap": [gap(prompts, done, new)]}
 
 
 @torch.no_grad()
 def gap(prompts: list[list[int]], answers: list[Completion], weights: Path) -> float:
+    model = plain_model(weights)
     gaps = [
-        (plain_logprobs(plain_model(weights), prompt, each.ids).numpy() - each.logprobs)[
+        (plain_logprobs(model, prompt, each.ids).numpy() - each.logprobs)[
             np.array(each.versions) == 2 * ROUNDS
         ]
         for prompt, each in list(zip(prompts, answers, strict=True))[::2]
@@ -98,7 +99,10 @@ if __name__ == "__main__":
                 )
                 print(
                     setting,
-                    *(f"  {name}: {spread(values, 5)}" for name, values in found.items()),
+                    *(
+                        f"  {name}: {spread(values) if values[1:] else f'{values[0]:.2g}'}"
+                        for name, values in found.items()
+                    ),
                     sep="\n",
                     flush=True,
                 )

@@ -41,6 +41,7 @@ def _rule(columns: int) -> str:
 
 def main() -> None:
     small = calibrate(Job())
+    print("Every figure is simulated.")
     print(f"fitted: {small.train_efficiency:.0%} of FLOPs, {small.decode_efficiency:.0%} of bandwidth")
     for bound, published in PAPER.items():
         print(
