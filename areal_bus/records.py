@@ -99,7 +99,8 @@ class Answer(Record):
 
     @property
     def sampled_versions(self) -> NDArray[np.int32]:
-        return self.versions.compress(self.versions != NOT_SAMPLED)
+        sampled = self.versions != NOT_SAMPLED
+        return self.versions if sampled.all() else self.versions[sampled]
 
     @property
     def score(self) -> float | None:

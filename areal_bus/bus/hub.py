@@ -32,6 +32,7 @@ class Hub:
         self._sockets = sockets
         self._run = run
         self._former_ports = former_ports
+        self._is_tapped = False
         self._outlets: dict[str, tuple[Outlet, int]] = {}
         try:
             # ZeroMQ binds to numbers and interfaces, not to host names.
@@ -39,7 +40,7 @@ class Hub:
             self._door = self._listen("door", zmq.ROUTER, bind.port)
         except (zmq.ZMQError, OSError) as error:
             raise UserError(f"cannot listen on {bind}: {error.strerror}. Choose another --bind.") from None
-        self._broadcasts = self._listen("broadcasts", zmq.PUB)
+        self._broadcasts = self._listen("broadcasts", zmq.XPUB)
         self._signals = self._listen("signals", zmq.PULL)
         self._results = self._listen("results", zmq.PULL, queue=BULK_QUEUE)
         self.bind_host = self._bind.host
@@ -53,6 +54,7 @@ class Hub:
         await race(
             self._sockets.authenticate(),
             self._answer_the_door(answer),
+            self._notice_taps(),
             self._receive(self._signals, handle),
             self._receive(self._results, handle),
         )
@@ -110,13 +112,20 @@ class Hub:
             except BadEvent as error:
                 self._reject(error)
 
+    async def _notice_taps(self) -> None:
+        """ZeroMQ tells us of a topic's first subscriber, and when its last has gone."""
+        async for change, *_ in messages(self._broadcasts):
+            if change[1:] == TAP_TOPIC:
+                self._is_tapped = bool(change[0])
+
     def _reject(self, error: BadEvent) -> None:
         self.rejected += 1
         if self.rejected.bit_count() == 1:  # powers of two, so that a flood cannot fill the log
             log.warning("event rejected", because=str(error), so_far=self.rejected)
 
     def _tell_the_tap(self, event: Event, source: str, target: str) -> None:
-        self._publish(TAP_TOPIC, summarise(event, source, target))
+        if self._is_tapped:
+            self._publish(TAP_TOPIC, summarise(event, source, target))
 
     def _publish(self, topic: bytes, event: Event) -> None:
         self._broadcasts.send_multipart([topic, encode(self._run, NAME, event)])  # PUB drops, never waits

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn, Self
 
 import zmq
@@ -19,6 +20,7 @@ from areal_bus.errors import UserError
 WORKERS_TOPIC = b"workers"
 TAP_TOPIC = b"tap"
 BULK_QUEUE = 4  # messages in ZeroMQ's own queue, each at most MAX_EVENT_BYTES
+_BURST = 8  # messages taken before other tasks get a turn
 MAX_BACKLOG_BYTES = 4 * MAX_EVENT_BYTES
 
 
@@ -69,6 +71,7 @@ class Sockets:
         """The socket and its port. The system picks a free port as it binds, so there is no race."""
         socket = self._socket(kind, queue)
         socket.curve_server = True
+        socket.backlog = 4096  # a whole fleet may connect at once, and those left out stall for half a minute
         socket.zap_domain = b"areal-bus"  # without a domain, CURVE lets in any client key
         try:
             socket.bind(str(address))
@@ -123,6 +126,10 @@ class Outlet:
         size = len(frame)
         if self._backlog_bytes + size > MAX_BACKLOG_BYTES:
             return
+        if not self._backlog_bytes:
+            with suppress(zmq.Again):  # the plain call spares a future, which costs more than the send
+                zmq.Socket.send(self.socket, frame, zmq.NOBLOCK)
+                return
         sending: Any = self.socket.send(frame)
         if not sending.done():
             self._backlog_bytes += size
@@ -135,4 +142,17 @@ class Outlet:
 async def messages(socket: Socket) -> AsyncIterator[list[bytes]]:
     while True:
         yield await socket.recv_multipart()
-        await asyncio.sleep(0)  # recv does not yield while messages are ready, which starves other tasks
+        for _ in range(_BURST):
+            if not (frames := _already_there(socket)):
+                break
+            yield frames
+        else:
+            await asyncio.sleep(0)  # recv does not yield while messages are ready, which starves other tasks
+
+
+def _already_there(socket: Socket) -> list[bytes]:
+    frames: list[bytes] = []
+    with suppress(zmq.Again):
+        while not frames or socket.get(zmq.RCVMORE):
+            frames.append(zmq.Socket.recv(socket, zmq.NOBLOCK))
+    return frames

@@ -34,6 +34,8 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
         check_options(config.generator.vllm, installed_options())
     elif config.generator.vllm:
         notes.append("warning: generator.vllm has no effect on the torch engine")
+    if config.generator.int8 and gpus:
+        raise UserError("generator.int8 is for CPUs, and this machine has a GPU.")
     if config.rollout.group_size == 1 and config.algorithm.resolved.advantage in ("group", "leave_one_out"):
         notes.append("warning: with rollout.group_size=1 every advantage is 0, so nothing is learned")
     algorithm = config.algorithm.resolved

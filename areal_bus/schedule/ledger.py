@@ -37,6 +37,13 @@ CREATE TABLE incarnations (number INTEGER PRIMARY KEY, ranks INTEGER, checkpoint
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_PRAGMAS = (
+    "page_size = 16384",  # a group is megabytes, and each page costs a system call
+    "secure_delete = OFF",  # some builds would overwrite each trained group with zeros
+    "locking_mode = EXCLUSIVE",  # so that WAL works without shared memory, which network file systems lack
+    "journal_mode = WAL",
+    "synchronous = FULL",
+)
 _THIS_GROUP = "position = ? AND attempt = ?"
 
 
@@ -62,8 +69,7 @@ class Ledger:
         self._folder = folder
         self._after_commit: list[Callable[[], None]] = []
         self._db = sqlite3.connect(folder.ledger)
-        # Exclusive locking lets WAL work without shared memory, which network file systems lack.
-        for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
+        for pragma in _PRAGMAS:
             self._db.execute(f"PRAGMA {pragma}")
         found = self._value("PRAGMA user_version")
         require_format(found, FORMAT, folder.ledger)

@@ -3,6 +3,7 @@
 usage: python -m tools.bench.gpu PEAK_BF16_TFLOPS      989 for an H100 SXM. It uses the first visible GPU.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -43,6 +44,7 @@ if __name__ == "__main__":
             "train={batch_size: 16, micro_batch_tokens: 8192}",
             "algorithm.entropy_bonus=1e-6",
         ]
-        rate = versus_trl.speed([f"model={model}", "generator.max_concurrent=256", *job])
+        job += [f"model={model}", "generator.max_concurrent=256"]
+        rate = versus_trl.speed(job, json.dumps({"use_vllm": True, "vllm_mode": "colocate"}))
         # Two operations a weight to generate a token, and six to train on it.
         print(f"{8 * parameter_count(Path(model)) * rate / (float(sys.argv[1]) * 1e12):.1%} of peak FLOPs")

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 import psutil
+import structlog
 import uvloop
 
 from areal_bus.bus.keys import read_key
@@ -75,6 +76,7 @@ def group_ms(start: Mark, end: Mark, steps: int) -> float:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
     rates, young, old, deep = [], [], [], []
     for _ in range(ROUNDS):
         marks = load(256, 16, 8000, bound=4, steps=(0, 8), last=8)

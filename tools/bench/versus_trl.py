@@ -26,7 +26,7 @@ TRL_SETTINGS = {
     "continuous batching": {"use_transformers_continuous_batching": True},
 }
 FASTEST = json.dumps(TRL_SETTINGS["a group at a time"])
-ROUNDS, OUR_STEPS, TRL_STEPS, TARGET, MOST_STEPS = 3, 10, 2, 0.6, 40
+ROUNDS, OUR_STEPS, TRL_STEPS, TARGET, MOST_STEPS = 3, 10, 2, 0.6, 45
 
 
 def rate(overrides: Sequence[str], steps: int, trl: str | None = None) -> float:
@@ -44,8 +44,8 @@ def rate(overrides: Sequence[str], steps: int, trl: str | None = None) -> float:
     return float(tokens / seconds)
 
 
-def speed(overrides: Sequence[str]) -> float:
-    rounds = [(rate(overrides, OUR_STEPS), rate(overrides, TRL_STEPS, FASTEST)) for _ in range(ROUNDS)]
+def speed(overrides: Sequence[str], trl: str = FASTEST) -> float:
+    rounds = [(rate(overrides, OUR_STEPS), rate(overrides, TRL_STEPS, trl)) for _ in range(ROUNDS)]
     ours, theirs = zip(*rounds, strict=True)
     print(f"tokens/s: ours {spread(ours, 0)}, TRL {spread(theirs, 0)}, ratio {ratios(ours, theirs)}")
     return float(statistics.median(ours))
@@ -57,31 +57,23 @@ def accuracy(side: Side, step: int, held_out: str) -> float:
         shutil.copytree(find_model(side.config.model), model, ignore=weights, dirs_exist_ok=True)
         for path in side.folder.weights(step).glob("model*"):
             (Path(model) / path.name).symlink_to(path)
-        command = [
-            sys.executable,
-            "-m",
-            "areal_bus",
-            "eval",
-            model,
-            "--config",
-            "quickstart",
-            "--data",
-            held_out,
-        ]
+        options = ["--config", "quickstart", "--data", held_out]
+        command = [sys.executable, "-m", "areal_bus", "eval", model, *options]
         return float(json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["accuracy"])
 
 
 def time_to_target(overrides: Sequence[str], held_out: str, trl: str | None) -> float:
-    """Every second version is evaluated off the clock, once two steps' rewards average 0.45."""
+    """Every third version is evaluated off the clock, once three steps' rewards average 0.45."""
     with started([*overrides, f"train.steps={MOST_STEPS + 1}", "bus.lease_s=9999"], trl) as side:
         near = False
-        for step in range(2, MOST_STEPS + 1, 2):
+        for step in range(3, MOST_STEPS + 1, 3):
             seconds = side.until_step(step)
-            near |= statistics.fmean(row["reward_mean"] for row in side.steps()[step - 2 : step]) >= 0.45
+            near |= statistics.fmean(row["reward_mean"] for row in side.steps()[step - 3 : step]) >= 0.45
             if near:
                 found = accuracy(side, step, held_out)
                 print(
-                    f"{'TRL' if trl else 'ours'} {overrides[-1]}: step {step}, {seconds:.0f} s, {found:.3f}",
+                    f"{'TRL' if trl else 'ours'} {overrides[-1]}: step {step}, {seconds:.0f} s, {found:.3f}, "
+                    f"{side.peak_bytes / 1e9:.1f} GB",
                     flush=True,
                 )
                 if found >= TARGET:
