@@ -221,7 +221,7 @@ def test_a_bad_row_is_named_by_its_line(line, words, tmp_path):
         ("a.csv", "question,answer\n", "has no rows"),
         ("a.xlsx", b"PK\x03\x04", "Excel"),
         ("a.parquet", b"PAR1 and no more", "damaged Parquet"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "cut short"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows (train, test)"),
     ],
     ids=lambda value: str(value)[:20],

@@ -12,6 +12,9 @@ from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Draft, _draw, sample
 from areal_bus.launch.devices import THREADS_ALONE, place_roles
+from areal_bus.learning.learner import Learner
+from areal_bus.records import Answer, Group, pack_ids
+from tests.support.batches import learner_config
 from tests.support.models import make_model, worst_logprob_gap
 from tests.support.processes import until
 from tests.support.runs import WORKERS, read_rows, succeed
@@ -134,3 +137,18 @@ def test_the_simulation_obeys_each_straggler_policy():
     wait, drop, keep = (Asynchronous(job, 6, 2, 1, each).run(2, 20) for each in ("wait", "drop", "keep"))
     assert wait.largest_lag == drop.largest_lag == 1 < keep.largest_lag
     assert wait.dropped == keep.dropped == 0 < drop.dropped and keep.tokens_per_s > wait.tokens_per_s
+
+
+def test_a_step_on_two_threads_gives_the_same_weights_each_time(tmp_path):
+    model = make_model(tmp_path, hidden_size=128, intermediate_size=512)  # wide enough to be split up
+    answers = [
+        Answer.of(PROMPT[n:], [-3.0] * len(PROMPT[n:]), [0] * len(PROMPT[n:]), n % 2.0) for n in range(8)
+    ]
+    learners = [Learner(learner_config(model), model, on_gpu=False) for _ in range(2)]
+    torch.set_num_threads(2)
+    try:
+        for learner in learners:
+            assert learner.step([Group(raw_prompt_ids=pack_ids(PROMPT), answers=answers)])["grad_norm"] > 0
+    finally:
+        torch.set_num_threads(1)
+    assert all(map(torch.equal, *(each.pretrained.parameters() for each in learners)))
