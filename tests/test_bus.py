@@ -146,6 +146,7 @@ async def test_without_the_key_a_client_can_neither_read_nor_send(client):
                 with suppress(zmq.Again):
                     await writer.send(encode("run", "client", events.Heartbeat()), zmq.NOBLOCK)
                 await witness.send(encode("run", "witness", events.Heartbeat()))
+                hub.broadcast(events.Ack(key="news"))
                 await asyncio.sleep(0.01)
             assert bool(await reader.poll(0)) == ("client" in heard) == (client == "the key")
             reader.close()

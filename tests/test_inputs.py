@@ -57,7 +57,7 @@ def test_overrides_keep_text_as_typed_and_convert_the_rest(tmp_path):
         ("keep.weights=some", "or should be 'all'"),
         ("train=3", "train is a section"),
         ("steps", "Write key=value"),
-        ("rollout.group_size=128", "generator.max_concurrent is 64"),
+        ("rollout.group_size=256", "generator.max_concurrent is 128"),
         ("buffer.size=3", "must hold a batch"),
     ],
 )

@@ -305,7 +305,14 @@ def test_a_stall_says_who_waits_for_whom(run, tmp_path, role, words):
 def small_disk(run):
     run.folder.path.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "none", run.folder.path], check=True)
-    yield lambda size: subprocess.run(["mount", "-o", f"remount,size={size}", run.folder.path], check=True)
+
+    def leave_room(kilobytes):
+        """False if more was written meanwhile."""
+        usage = os.statvfs(run.folder.path)
+        size = (usage.f_blocks - usage.f_bfree) * usage.f_frsize + (kilobytes << 10)
+        return subprocess.run(["mount", "-o", f"remount,size={size}", run.folder.path]).returncode == 0
+
+    yield leave_room
     subprocess.run(["umount", "--lazy", run.folder.path], check=True)
 
 
@@ -323,14 +330,13 @@ def test_a_full_disk_stops_the_run_and_leaves_it_resumable(
     )
     roles = start(run, *settings)
     until(lambda: run.status().version == 1 and (checkpoint_every > 1 or run.folder.checkpoint(1).exists()))
-    usage = os.statvfs(run.folder.path)
-    small_disk((usage.f_blocks - usage.f_bfree) * usage.f_frsize + (room_kb << 10))
+    until(lambda: small_disk(room_kb), 10)
     (tmp_path / "gate").touch()
     for role in roles.values():
         assert role.wait() == 1 and "is full. Free some space" in role.err and "Traceback" not in role.err, (
             role.err
         )
-    small_disk("64m")
+    assert small_disk(64 << 10)
     run.finish(*settings)
     audit(run)
 
