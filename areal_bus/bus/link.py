@@ -39,7 +39,7 @@ class Link:
     def __init__(self, sockets: Sockets, address: Address, role: Role, device: str) -> None:
         self.sockets = sockets
         self.address = address
-        self.name = f"{role}-{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
+        self.name = f"{role}-{socket.gethostname()}-{os.getpid()}-{os.urandom(4).hex()}"
         self.run = ANY_RUN
         self.incarnation: int | None = None
         self.leaving = False

@@ -71,7 +71,7 @@ class Sockets:
         """The socket and its port. The system picks a free port as it binds, so there is no race."""
         socket = self._socket(kind, queue)
         socket.curve_server = True
-        socket.backlog = 4096  # a whole fleet may connect at once, and those left out stall for half a minute
+        socket.backlog = 4096  # a whole fleet may connect at once
         socket.zap_domain = b"areal-bus"  # without a domain, CURVE lets in any client key
         try:
             socket.bind(str(address))
