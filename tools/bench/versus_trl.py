@@ -1,7 +1,7 @@
 """The quickstart's settings against TRL's GRPOTrainer, each with the whole machine in turn.
 
 usage: python -m tools.bench.versus_trl speed [key=value ...]
-       python -m tools.bench.versus_trl accuracy HELD_OUT [key=value ...]
+       python -m tools.bench.versus_trl accuracy HELD_OUT [key=value ...]     seeds 0 to 2, or each seed=N given
        python -m tools.bench.versus_trl settings [key=value ...]      tries TRL's, to find the fastest
 """
 
@@ -86,7 +86,8 @@ if __name__ == "__main__":
         case ["speed", *overrides]:
             speed(overrides)
         case ["accuracy", held_out, *overrides]:
-            seeds = [[*overrides, f"seed={seed}"] for seed in range(ROUNDS)]
+            chosen = [each for each in overrides if each.startswith("seed=")]
+            seeds = [[*overrides, seed] for seed in chosen or ("seed=0", "seed=1", "seed=2")]
             times = [[time_to_target(each, held_out, trl) for trl in (None, FASTEST)] for each in seeds]
             ours, theirs = zip(*times, strict=True)
             print(f"seconds: ours {spread(ours, 0)}, TRL {spread(theirs, 0)}, ratio {ratios(theirs, ours)}")
