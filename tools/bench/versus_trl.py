@@ -1,7 +1,7 @@
 """The quickstart's settings against TRL's GRPOTrainer, each with the whole machine in turn.
 
 usage: python -m tools.bench.versus_trl speed [key=value ...]
-       python -m tools.bench.versus_trl accuracy HELD_OUT [key=value ...]     seeds 0 to 2, or each seed=N given
+       python -m tools.bench.versus_trl accuracy HELD_OUT [key=value ...]     seeds 0 to 2, or those given
        python -m tools.bench.versus_trl settings [key=value ...]      tries TRL's, to find the fastest
 """
 
