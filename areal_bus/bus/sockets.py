@@ -146,8 +146,7 @@ async def messages(socket: Socket) -> AsyncIterator[list[bytes]]:
             if not (frames := _already_there(socket)):
                 break
             yield frames
-        else:
-            await asyncio.sleep(0)  # recv does not yield while messages are ready, which starves other tasks
+        await asyncio.sleep(0)  # recv does not yield while messages are ready, which starves other tasks
 
 
 def _already_there(socket: Socket) -> list[bytes]:
