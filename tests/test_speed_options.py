@@ -1,6 +1,7 @@
 """Each shortcut gives what the plain way gives, or differs only as it says. Benchmarks are in tools/bench."""
 
 import asyncio
+import copy
 import math
 from contextlib import asynccontextmanager
 
@@ -13,6 +14,7 @@ from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Draft, _draw, sample
 from areal_bus.launch.devices import THREADS_ALONE, place_roles
 from areal_bus.learning.learner import Learner
+from areal_bus.models import onednn
 from areal_bus.records import Answer, Group, pack_ids
 from tests.support.batches import learner_config
 from tests.support.models import make_model, worst_logprob_gap
@@ -152,3 +154,24 @@ def test_a_step_on_two_threads_gives_the_same_weights_each_time(tmp_path):
     finally:
         torch.set_num_threads(1)
     assert all(map(torch.equal, *(each.pretrained.parameters() for each in learners)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [(1, 37), (5,), (1, 0)])
+def test_onednn_gives_a_linear_layers_own_outputs_and_gradients(monkeypatch, rows, bias, frozen):
+    monkeypatch.setattr(onednn, "is_faster", lambda: True)
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(256, 320, bias=bias).requires_grad_(not frozen)
+    ours = copy.deepcopy(plain)
+    onednn.take_over_linear_layers(ours)
+    inputs, results = torch.randn(*rows, 512)[..., ::2].requires_grad_(), []
+    for layer in (plain, ours):
+        with torch.profiler.profile() as profile:
+            outputs = layer(inputs)
+        used = any("_linear_pointwise" in each.name for each in profile.events())
+        assert used == (layer is ours and inputs.numel() > 0)
+        wanted = [inputs] if frozen else [inputs, *layer.parameters()]
+        results.append([outputs, *torch.autograd.grad(outputs.sin().sum(), wanted)])
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import structlog
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
 from areal_bus.config.schema import Precision
 from areal_bus.errors import UserError
+from areal_bus.models import onednn
 from areal_bus.models.attention import IMPLEMENTATION, Layout
 from areal_bus.models.pack import Pack, Tree
 
@@ -51,6 +51,7 @@ class CausalModel(nn.Module):
         self._logit_scale: float = scale / (getattr(config, "logits_scaling", None) or 1.0)
         self._soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
         self.packs = False
+        onednn.take_over_linear_layers(pretrained)
         with torch.no_grad():
             self._probe(config)
 
@@ -74,7 +75,7 @@ class CausalModel(nn.Module):
 
     def logits(self, hidden_TE: Tensor) -> Tensor:
         head = self.pretrained.get_output_embeddings()
-        logits_TV = F.linear(hidden_TE, head.weight, head.bias).float()
+        logits_TV = onednn.linear(head, hidden_TE).float()
         if self._logit_scale != 1:
             logits_TV = logits_TV * self._logit_scale
         return torch.tanh(logits_TV / self._soft_cap) * self._soft_cap if self._soft_cap else logits_TV
