@@ -221,7 +221,20 @@ def test_a_restored_lease_lasts_only_if_its_generator_comes_back_with_it():
     fleet.hear("back", Heartbeat(leases=["held"]))
     assert fleet.expire() == ["never sent"]
     now = 11
-    assert (fleet.silent(), fleet.expire()) == (["gone"], ["orphan"])
+    assert (fleet.silent(), fleet.leave("gone")) == (["gone"], ["orphan"])
+
+
+def test_a_worker_that_dies_before_it_confirms_a_lease_is_still_found_holding_it():
+    now = 0
+    fleet = Fleet(lambda: now, lease_s=10, stall_s=99)
+    fleet.join(Worker("doomed", "generator"))
+    fleet.grant(fleet.workers["doomed"], "g0.0", "poison", 1)
+    now = 2
+    fleet.hear("doomed", Heartbeat())  # it crossed the lease on the way
+    now = 11
+    assert (fleet.silent(), fleet.expire()) == ([], [])
+    now = 13
+    assert (fleet.silent(), fleet.leave("doomed")) == (["doomed"], ["poison"])
 
 
 def test_each_epoch_takes_every_row_once_in_its_own_seeded_order():

@@ -140,11 +140,11 @@ class Fleet(Generic[Work]):
         return [name for name, worker in self.workers.items() if worker.heard_at < deadline]
 
     def expire(self) -> list[Work]:
-        deadline = self._clock() - self._lease_s
+        """What living workers no longer confirm. A silent one keeps its work, to be blamed for its death."""
         return [
             self._end(worker, lease)
             for lease, worker in list(self._holders.items())
-            if worker.leases[lease].renewed_at < deadline
+            if worker.leases[lease].renewed_at < worker.heard_at - self._lease_s
         ]
 
     def statuses(self) -> list[WorkerStatus]:
