@@ -3,6 +3,7 @@
 import ctypes
 import random
 import threading
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from areal_bus.learning.advantages import Sample
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.packing import share_out, unit_tokens
 from areal_bus.learning.ranks import ALONE
+from areal_bus.models import onednn
 from areal_bus.records import Answer
 from areal_bus.weights.tensors import whole
 from tests.support.batches import (
@@ -91,6 +93,20 @@ def test_the_gradient_does_not_depend_on_ranks_or_micro_batches(tmp_path, tied):
         torch.testing.assert_close(
             found, [each.grad for each in reference.parameters()], atol=2e-6, rtol=1e-4
         )
+
+
+def gradients_through_onednn(*arguments):
+    with mock.patch.multiple(onednn, is_faster=lambda: True, SMALLEST_WEIGHT=0):
+        return gradients(*arguments)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_gives_the_same_gradient_on_sharded_and_checkpointed_layers(tiny_model, tmp_path):
+    cases = [(make_batch(tiny_model, UNEVEN), {"activation_checkpointing": True, "logits_chunk_tokens": 7})]
+    [(_, _, plain)] = gradients(ALONE, tiny_model, cases)
+    sharded, _ = on_ranks(2, tmp_path, gradients_through_onednn, tiny_model, cases)
+    for _, _, found in (*gradients_through_onednn(ALONE, tiny_model, cases), *sharded):
+        torch.testing.assert_close(found, plain, atol=2e-6, rtol=1e-4)
 
 
 def test_fewer_answers_than_ranks_give_the_same_gradient(tiny_model, tmp_path):

@@ -13,7 +13,7 @@ SMALLEST_WEIGHT = 1 << 16  # values; below that, calling oneDNN costs more than 
 @cache
 def is_faster() -> bool:
     """Decided by the processor and not by timing, so that a replayed step rounds as it did before."""
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(torch.backends.mkldnn.is_available() and cpu.get("avx512_f") and "AMD" in cpu["cpu_name"])
 
 
@@ -31,11 +31,12 @@ def linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
         return F.linear(inputs, weight_OI, bias_O)
     multiply = _Product.apply if torch.is_grad_enabled() else _product
     outputs_TO: Tensor = multiply(inputs.reshape(-1, inputs.shape[-1]), weight_OI)
-    return (outputs_TO if bias_O is None else outputs_TO + bias_O).unflatten(0, inputs.shape[:-1])
+    return (outputs_TO if bias_O is None else outputs_TO + bias_O).reshape(*inputs.shape[:-1], -1)
 
 
 def _suits(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT and is_faster()
+    is_large = weight.numel() >= SMALLEST_WEIGHT
+    return is_large and weight.is_cpu and bool(torch.backends.mkldnn.enabled) and is_faster()
 
 
 def _product(left_MK: Tensor, right_NK: Tensor) -> Tensor:
