@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import math
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 
 import pytest
@@ -12,7 +14,7 @@ from areal_bus import UserError, load_config
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Draft, _draw, sample
-from areal_bus.launch.devices import THREADS_ALONE, place_roles
+from areal_bus.launch.placement import THREADS_ALONE, place_roles
 from areal_bus.learning.learner import Learner
 from areal_bus.models import onednn
 from areal_bus.records import Answer, Group, pack_ids
@@ -175,3 +177,21 @@ def test_onednn_gives_a_linear_layers_own_outputs_and_gradients(monkeypatch, row
         wanted = [inputs] if frozen else [inputs, *layer.parameters()]
         results.append([outputs, *torch.autograd.grad(outputs.sin().sum(), wanted)])
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)
+
+
+MANY_SHAPES = """
+from areal_bus.launch.devices import keep_freed_memory
+keep_freed_memory()
+import psutil, torch
+from areal_bus.models import onednn
+onednn.is_faster, layer, sizes = lambda: True, torch.nn.Linear(512, 512), []
+for tokens in range(400, 100, -1):
+    onednn.linear(layer, torch.ones(tokens, 512, requires_grad=True)).sum().backward()
+    sizes.append(psutil.Process().memory_info().rss)
+print(sizes[-1] - sizes[20])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkldnn.is_available(), reason="oneDNN")
+def test_a_cpu_trainers_memory_does_not_grow_with_the_shapes_that_it_has_seen():
+    assert int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES])) < 10e6

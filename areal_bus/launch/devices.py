@@ -51,6 +51,10 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
+        # oneDNN and torch's wrapper would keep a kernel for each micro-batch's shape, which seldom recurs.
+        # Those small blocks, strewn through the freed memory, make the heap grow with every step.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 
 
 def ask_torch(expression: str) -> str:
