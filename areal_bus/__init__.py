@@ -1,8 +1,9 @@
 """Fully asynchronous reinforcement learning for reasoning models."""
 
+from areal_bus.api import Result, train
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import Config
-from areal_bus.errors import UserError
+from areal_bus.errors import RunFailed, UserError
 from areal_bus.tasks.episode import Episode
 
-__all__ = ["Config", "Episode", "UserError", "load_config"]
+__all__ = ["Config", "Episode", "Result", "RunFailed", "UserError", "load_config", "train"]

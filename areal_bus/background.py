@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,3 +58,12 @@ async def race(*loops: Coroutine[Any, Any, T]) -> T:
         for task in tasks:
             task.cancel()
     return done.pop().result()
+
+
+async def for_ever(*loops: Coroutine[Any, Any, object]) -> NoReturn:
+    """Run the loops, and go on waiting when they have returned. Raises if one does."""
+    async with asyncio.TaskGroup() as group:
+        for loop in loops:
+            group.create_task(loop)
+    while True:
+        await asyncio.Future[None]()

@@ -26,6 +26,20 @@ Fate = Literal[
     "masked",
     "no_signal",
 ]
+# What a worker's time goes to. Of several at once, the earliest here counts.
+Activity = Literal[
+    "loading",
+    "swapping",
+    "evaluating",
+    "generating",
+    "fetching",
+    "grading",
+    "training",
+    "saving",
+    "awaiting_rewards",
+    "idle",
+]
+Bottleneck = Literal["generator", "reward", "trainer", "evaluation", "weights", "staleness", "none"]
 
 NOT_SAMPLED = -1  # the version of a token that the model did not write
 BYTES_PER_TOKEN = 12

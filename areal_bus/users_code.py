@@ -81,9 +81,8 @@ def _file_of(spec: str, setting: str) -> Path:
             raise UserError(f"{setting}: {place}: no such file.")
         return Path(place)
     top, *inner = place.split(".")
-    found = (
-        importlib.util.find_spec(top) if top.isidentifier() else None
-    )  # of the top only: it imports nothing
+    # Of the top only, which imports nothing.
+    found = importlib.util.find_spec(top) if top.isidentifier() else None
     if found and found.origin and not inner and Path(found.origin).is_file():
         return Path(found.origin)
     for folder in (found.submodule_search_locations if found and inner else None) or ():

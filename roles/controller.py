@@ -1,14 +1,14 @@
 """The controller: it owns the data order, the buffer, the leases and the ledger.
 
-Three loops run side by side, and none of them computes or touches the disk:
+Four loops run side by side, and none of them computes or touches the disk:
 - the hub waits for events, and hands each to the `Coordinator`, which makes every decision;
 - the journal waits for the coordinator's changes, commits them, and lets out the events that rest on them;
-- `keep_time` waits for the next heartbeat, to expire leases and repeat the policy version.
+- `keep_time` waits for the next heartbeat, to expire leases and repeat the policy version;
+- tracking waits for a tracker's process to end, to start it again.
 """
 
 import asyncio
 import os
-import socket
 import time
 from contextlib import suppress
 from functools import partial
@@ -24,9 +24,11 @@ from areal_bus.bus.registry import registered
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.errors import Fatal, UserError
 from areal_bus.launch.preflight import Inputs, open_run, resume_line
+from areal_bus.observe.tracking import Tracking
 from areal_bus.schedule.coordinator import Coordinator
 from areal_bus.schedule.journal import Journal
 from areal_bus.schedule.ledger import Ledger
+from areal_bus.schedule.overview import overview
 from areal_bus.schedule.waiting import StallReports, waiting_for
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
@@ -45,6 +47,7 @@ class Controller:
         self.coordinator = coordinator
         self.journal = coordinator.journal
         self.folder = RunFolder(self.config.output)
+        self.tracking = Tracking(self.config)
 
     async def run(self, stop_requested: asyncio.Event) -> None:
         try:
@@ -53,6 +56,7 @@ class Controller:
                     self.hub.serve(self.answer, self.coordinator.handle),
                     self.journal.run(),
                     self.keep_time(stop_requested),
+                    self.tracking.run(),
                 )
         except DiskFull as full:
             self.coordinator.state, self.coordinator.error = "failed", str(full)
@@ -109,6 +113,9 @@ class Controller:
         self.save_status()
         await self.journal.flush()
         await self.say_farewell()
+        if await self.tracking.finish():
+            self.save_status()
+            await self.journal.flush()
 
     async def say_farewell(self) -> None:
         coordinator = self.coordinator
@@ -122,27 +129,7 @@ class Controller:
         self.journal.write(partial(write_atomically, self.folder.status, self.status().model_dump_json()))
 
     def status(self) -> events.Status:
-        coordinator = self.coordinator
-        version = coordinator.versions.committed
-        myself = events.WorkerStatus(
-            name="controller", role="controller", host=socket.gethostname(), pid=os.getpid(), version=version
-        )
-        return events.Status(
-            output=self.config.output,
-            state=coordinator.state,
-            version=version,
-            steps=self.config.train.steps,
-            waiting_for=waiting_for(coordinator),
-            error=coordinator.error,
-            running_groups=len(coordinator.buffer.running),
-            ready_groups=len(coordinator.buffer.ready),
-            rejected_events=self.hub.rejected,
-            given_up=coordinator.given_up,
-            ranks=self.config.train.ranks,
-            ranks_joined=0 if coordinator.ended else coordinator.training.team.joined,
-            workers=[] if coordinator.ended else [myself, *coordinator.fleet.statuses()],
-            ports=self.hub.ports,
-        )
+        return overview(self.coordinator, self.hub.ports, self.hub.rejected, self.tracking.warnings)
 
 
 async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> None:

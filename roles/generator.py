@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import structlog
 
@@ -49,7 +50,8 @@ class Generator:
         )
 
     async def run(self) -> None:
-        await self.load()
+        with self.link.meter.doing("loading"):
+            await self.load()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.engine.run())
             tasks.create_task(self.supply.run())
@@ -65,7 +67,7 @@ class Generator:
         self.context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
-        self.stage = Stage(config, self.engine, chat, self.link.request)
+        self.stage = Stage(config, self.engine, chat, self.link.request, self.link.meter)
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
 
     async def follow_policy(self) -> None:
@@ -82,9 +84,11 @@ class Generator:
         if self.link.config.generator.swap == "drain":
             await self.drain()
         started = time.monotonic()
-        policy, folder = await self.supply.fetch()
+        with self.link.meter.doing("fetching"):
+            policy, folder = await self.supply.fetch()
         fetched = time.monotonic()
-        await self.engine.swap(folder, policy.version)
+        with self.link.meter.doing("swapping"):
+            await self.engine.swap(folder, policy.version)
         loaded = VersionLoaded(
             version=policy.version,
             fetch_s=round(fetched - started, 3),
@@ -114,7 +118,8 @@ class Generator:
 
     async def deliver(self, work: Generate) -> None:
         """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
-        await self.link.request(await roll_out(self.stage, self.workflow, work, self.context))
+        stage = replace(self.stage, activity="evaluating") if work.evaluation else self.stage
+        await self.link.request(await roll_out(stage, self.workflow, work, self.context))
         del self.groups[work.lease]
 
 

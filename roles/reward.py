@@ -32,7 +32,9 @@ class RewardWorker:
         self.link.require_the_controllers_code()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.pool.run())
-            await self.pool.ready.wait()
+            with self.link.meter.doing("loading"):
+                await self.pool.ready.wait()
+            self.link.meter.hands = self.pool.size
             self.link.beat()
             async for request in self.link.work():
                 if isinstance(request, Grade) and request.key not in self.leases:
@@ -41,7 +43,8 @@ class RewardWorker:
 
     async def grade(self, request: Grade) -> None:
         """Waits for: a free grader. If the score is lost, the lease expires and it is graded again."""
-        score = await self.pool.grade(request)
+        with self.link.meter.doing("grading"):
+            score = await self.pool.grade(request)
         if score.error:
             log.warning("grading failed", answer=request.key, error=score.error.strip().splitlines()[-1])
         self.link.send(score)

@@ -64,16 +64,19 @@ class Trainer:
 
     async def learn(self) -> NoReturn:
         """Waits for: the next batch, and for the ledger to have each version. Never for a generator."""
-        await self.start()
+        doing = self.link.meter.doing
+        with doing("loading"):
+            await self.start()
         while True:
             asked_at = time.monotonic()
             is_batch, detail = await self.next_order()
             if is_batch:
                 await self.train(replay=detail, waited_s=time.monotonic() - asked_at)
-            if not is_batch or self.version % self.link.config.train.checkpoint_every == 0:
-                await self.checkpoint()
-            if not is_batch:
-                await self.finish(final=detail)
+            with doing("saving"):
+                if not is_batch or self.version % self.link.config.train.checkpoint_every == 0:
+                    await self.checkpoint()
+                if not is_batch:
+                    await self.finish(final=detail)
 
     async def start(self) -> None:
         """Waits for: all of train.ranks to join."""
@@ -119,24 +122,19 @@ class Trainer:
         return bool(agreed[0]), bool(agreed[1])
 
     async def train(self, replay: bool, waited_s: float) -> None:
-        step, started = self.version + 1, time.monotonic()
-        if step in self.link.config.train.skip_steps:
-            batch = []
-        else:
-            batch = await self.compute(read_batch, self.folder.rollouts(step))
-        metrics = await self.compute(self.learner.step, batch, step, lr_share(self.link.config.train, step))
-        trained = time.monotonic()
-        target = self.staged(self.folder.weights(step))
-        if not replay and (checksum := await self.compute(self.learner.publish, target, step)):
-            times = {
-                "wait_s": waited_s,
-                "train_s": trained - started,
-                "publish_s": time.monotonic() - trained,
-            }
-            metrics |= {name: round(seconds, 3) for name, seconds in times.items()}
-            await self.report(
-                events.StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
-            )
+        config, step, started = self.link.config.train, self.version + 1, time.monotonic()
+        with self.link.meter.doing("training"):
+            is_skipped = step in config.skip_steps
+            batch = [] if is_skipped else await self.compute(read_batch, self.folder.rollouts(step))
+            metrics = await self.compute(self.learner.step, batch, step, lr_share(config, step))
+        trained, target = time.monotonic(), self.staged(self.folder.weights(step))
+        with self.link.meter.doing("saving"):
+            if not replay and (checksum := await self.compute(self.learner.publish, target, step)):
+                publish_s = time.monotonic() - trained
+                times = {"wait_s": waited_s, "train_s": trained - started, "publish_s": publish_s}
+                metrics |= {name: round(seconds, 3) for name, seconds in times.items()}
+                done = events.StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
+                await self.report(done)
         self.version = step
         log.info("replayed" if replay else "trained", step=step, **metrics)
 

@@ -1,6 +1,8 @@
 import importlib.util
 import os
 import shutil
+import subprocess
+import tempfile
 from pathlib import Path
 
 # Before torch loads: several processes share few cores.
@@ -71,6 +73,19 @@ def run(command, tmp_path, tiny_model):
 def network():
     with Network() as made:
         yield made
+
+
+@pytest.fixture
+def tmux(monkeypatch):
+    """A server of our own. Its socket's path must be short."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMUX_TMPDIR", folder)
+        for name in ("TMUX", "COLUMNS", "LINES"):
+            monkeypatch.delenv(name, raising=False)
+        # Named, because readline sets those sizes where os.environ does not see them.
+        options = {"capture_output": True, "text": True, "env": os.environ}
+        yield lambda *arguments: subprocess.run(["tmux", *arguments], **options).stdout
+        subprocess.run(["tmux", "kill-server"], capture_output=True)
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -4,7 +4,8 @@ import pytest
 
 from areal_bus import UserError, load_config
 from areal_bus.bus.events import Status, WorkerStatus
-from areal_bus.launch.devices import describe_placements, place_roles, select_gpus
+from areal_bus.launch.devices import select_gpus
+from areal_bus.launch.placement import describe_placements, place_roles
 from areal_bus.launch.sharing import may_allocate
 from tests.support.processes import until
 

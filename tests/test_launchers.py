@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -43,16 +42,6 @@ def run(command, tmp_path, tiny_model):
 def slurm(network):
     with Slurm(network) as cluster:
         yield cluster
-
-
-@pytest.fixture
-def tmux(monkeypatch):
-    """A server of our own. Its socket's path must be short."""
-    with tempfile.TemporaryDirectory() as folder:
-        monkeypatch.setenv("TMUX_TMPDIR", folder)
-        monkeypatch.delenv("TMUX", raising=False)
-        yield lambda *arguments: subprocess.run(["tmux", *arguments], capture_output=True, text=True).stdout
-        subprocess.run(["tmux", "kill-server"], capture_output=True)
 
 
 def site(run, **cluster):

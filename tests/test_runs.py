@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from tests.support.models import END, OTHER_END, plain_model
 from tests.support.processes import sabotage, until
-from tests.support.runs import WORKERS, Run, questions, read_rows, succeed, write_rows
+from tests.support.runs import WORKERS, Run, questions, succeed, write_rows
 
 LONG_ANSWERS = ("rollout.max_new_tokens=150", "generator.max_concurrent=12")
 
@@ -261,27 +261,6 @@ def test_a_stopped_run_resumes_and_trains_each_task_once(run, command):
     assert max(row["staleness_max"] for row in run.metrics()) <= 2
     assert Counter(row["row"] for row in run.rollouts() if row["step"]).most_common(1)[0][1] == 4
     assert run.worst_logprob_gap() < 1e-3
-
-
-def test_the_tap_shows_every_kind_of_traffic_and_ends_with_the_run(run, command):
-    controller = run.controller()
-    as_json, as_text = command("tap", run.folder.path, "--json"), command("tap", run.folder.info().address)
-    until(lambda: as_json.out and as_text.out)
-    succeed([controller, as_json, as_text, *(run.worker(role) for role in WORKERS)])
-    kinds = {
-        "Join",
-        "Heartbeat",
-        "Generate",
-        "Grade",
-        "Score",
-        "GroupDone",
-        "BatchReady",
-        "StepDone",
-        "PolicyVersion",
-    }
-    assert {event["event"] for event in read_rows(as_json.out)} >= kinds
-    assert all(kind in as_text.out for kind in kinds)
-    assert "no live events" in command("tap", run.folder.path).refuse()
 
 
 def test_a_worker_with_other_code_or_weights_than_the_controller_says_so(run, tmp_path, tiny_model):

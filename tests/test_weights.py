@@ -113,7 +113,7 @@ def test_the_trainer_uploads_once_and_each_machine_downloads_once(generators):
         fleet.join(Worker(f"g{index}", "generator", host=f"n{index // 4}", serves_at="there"))
         swarm.ask(f"g{index}", FindWeights(key="", avoid=[]))
     pulling, sources, downloads = {}, Counter(), Counter()
-    while pulling := pulling | {name: fleet.workers[found.source] for name, found in swarm.matches(policy)}:
+    while pulling := pulling | {name: fleet.workers[found.holder] for name, found in swarm.matches(policy)}:
         remote = [source.name for name, source in pulling.items() if source.host != fleet.workers[name].host]
         assert max(Counter(remote).values(), default=0) <= UPLOADS_PER_PEER
         done = fleet.workers[chance.choice(list(pulling))]

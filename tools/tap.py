@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print a live run's events. The same as `areal-bus tap`."""
+"""Print a live run's events, or a recording's. The same as `areal-bus tap`."""
 
 import sys
 

@@ -6,7 +6,7 @@ ZeroMQ loses messages, so nothing rests on one arriving. Work is leased and reis
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
-from areal_bus.records import Fate, Group, Record, Role, State, Task
+from areal_bus.records import Activity, Bottleneck, Fate, Group, Record, Role, State, Task
 
 PROTOCOL = 1
 
@@ -83,7 +83,14 @@ class WorkerStatus(Record):
     device: str = "cpu"
     ready: bool = True
     load: int = 0
+    capacity: int = 0
+    busy: float | None = None  # the share of its recent time that it worked
     silent_s: float = 0.0
+
+
+class Verdict(Record):
+    bottleneck: Bottleneck
+    advice: str
 
 
 class Status(Event):
@@ -101,6 +108,14 @@ class Status(Event):
     ranks_joined: int
     workers: list[WorkerStatus]
     ports: dict[str, int]
+    buffer_size: int = 0
+    max_lag: int | None = None
+    recent_rewards: list[float] = Field(default_factory=list)  # a step each, the latest last
+    recent_lags: list[int] = Field(default_factory=list)
+    activities: dict[Role, dict[Activity, float]] = Field(default_factory=dict)  # shares of recent time
+    verdict: Verdict | None = None
+    silent_after_s: float = 3.0
+    warnings: list[str] = Field(default_factory=list)
 
 
 # Broadcast by the controller.
@@ -131,13 +146,16 @@ class RunEnded(Event):
 
 
 class Summary(Event):
-    """A few fields of another event, for the tap."""
+    """A few fields of another event, for the tap. Recordings store these."""
 
-    time: float
+    number: int  # counted by the controller, so that a tap can tell how many it missed
+    time: float = Field(ge=0, lt=1e11)
     event: str
     source: str
     target: str
     fields: dict[str, str | int | float | bool | None]
+    groups: list[str] = Field(default_factory=list)  # the leases of those that it is about
+    text: str | None = None  # a prompt, an answer or a program's output
 
 
 # From any worker.
@@ -152,6 +170,7 @@ class Heartbeat(Event):
     leaving: bool = False  # a trainer rank that was told to end, and would like to checkpoint first
     serves_at: str | None = None  # where others can pull weights from it
     holds: int | None = None  # the newest version that a generator can pass on
+    seconds: dict[Activity, FiniteFloat] = Field(default_factory=dict)  # since it started
 
 
 class Goodbye(Event):
@@ -217,7 +236,7 @@ class FindWeights(Request):
 
 class WeightsAt(Reply):
     policy: PolicyVersion
-    source: str
+    holder: str
     address: str
 
 
@@ -274,6 +293,9 @@ class NextBatch(Request):
 class BatchReady(Reply):
     step: int
     replay: bool  # its version is already committed, so the trainer publishes nothing
+    # For the tap: the groups in it, and those that it made overdue.
+    leases: list[str] = Field(default_factory=list)
+    overdue: list[str] = Field(default_factory=list)
 
 
 class Finish(Reply):

@@ -1,5 +1,6 @@
 """The controller's end of the bus."""
 
+import itertools
 import socket
 from collections.abc import Callable, Mapping
 from typing import NoReturn
@@ -8,7 +9,7 @@ import structlog
 import zmq
 from zmq.asyncio import Socket
 
-from areal_bus.background import race
+from areal_bus.background import for_ever
 from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
 from areal_bus.bus.events import AskStatus, Event, Refused
 from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, Outlet, Sockets, messages
@@ -33,6 +34,7 @@ class Hub:
         self._run = run
         self._former_ports = former_ports
         self._is_tapped = False
+        self._summaries = itertools.count()
         self._outlets: dict[str, tuple[Outlet, int]] = {}
         try:
             # ZeroMQ binds to numbers and interfaces, not to host names.
@@ -51,14 +53,13 @@ class Hub:
         self, answer: Callable[[str, Event], Event], handle: Callable[[str, Event], None]
     ) -> NoReturn:
         """Both callbacks take the sender and the event, and raise BadEvent for one that is out of place."""
-        await race(
+        await for_ever(
             self._sockets.authenticate(),
             self._answer_the_door(answer),
             self._notice_taps(),
             self._receive(self._signals, handle),
             self._receive(self._results, handle),
         )
-        raise AssertionError("the hub's loops never return")
 
     def open_outlet(self, worker: str) -> int:
         if worker not in self._outlets:
@@ -125,7 +126,7 @@ class Hub:
 
     def _tell_the_tap(self, event: Event, source: str, target: str) -> None:
         if self._is_tapped:
-            self._publish(TAP_TOPIC, summarise(event, source, target))
+            self._publish(TAP_TOPIC, summarise(next(self._summaries), event, source, target))
 
     def _publish(self, topic: bytes, event: Event) -> None:
         self._broadcasts.send_multipart([topic, encode(self._run, NAME, event)])  # PUB drops, never waits

@@ -13,7 +13,7 @@ import zmq
 from zmq.asyncio import Socket
 
 from areal_bus import users_code
-from areal_bus.background import race
+from areal_bus.background import for_ever, race
 from areal_bus.bus import events
 from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
 from areal_bus.bus.door import ask_until_answered
@@ -22,6 +22,7 @@ from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, So
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
+from areal_bus.meter import Meter
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.space import DiskFull
@@ -44,6 +45,7 @@ class Link:
         self.incarnation: int | None = None
         self.leaving = False
         self.trainer_waits = False
+        self.meter = Meter()
         self._role = role
         self.device = device
         self._pulse: Callable[[], Heartbeat] = Heartbeat
@@ -81,7 +83,7 @@ class Link:
         self._pulse = pulse
         goodbye = events.Goodbye(error=None)
         try:
-            ending = await race(self._stay_connected(), _then_idle(work), self._watch_progress())
+            ending = await race(self._stay_connected(), for_ever(work), self._watch_progress())
         except Exception as failure:
             if not isinstance(cause := first_cause(failure), StartOver):
                 goodbye = events.Goodbye(error=describe(cause), fatal=isinstance(cause, DiskFull))
@@ -103,7 +105,7 @@ class Link:
             outlet.post(encode(self.run, self.name, event))
 
     def beat(self) -> None:
-        self.send(self._pulse())
+        self.send(self._pulse().model_copy(update={"seconds": self.meter.read()}))
 
     async def request(self, request: Request) -> Reply:
         """Send, ever more rarely, until the reply comes."""
@@ -237,8 +239,3 @@ def _require_the_same_settings(old: Welcome, new: Welcome) -> None:
         raise RunFailed(
             f"the controller came back with a change to {', '.join(changed)}. Start this worker again."
         )
-
-
-async def _then_idle(work: Coroutine[Any, Any, None]) -> RunEnded:
-    await work
-    return await asyncio.Future[RunEnded]()

@@ -1,14 +1,16 @@
-"""What the tap is told about an event: its small fields, and counts in place of tokens and text."""
+"""What the tap is told about an event: its small fields, and counts in place of tokens."""
 
+import json
 import time
 
-from areal_bus.bus.events import Event, Generate, GroupDone, StepDone, Summary
+from areal_bus.bus import events
 
-_LONGEST_TEXT = 120
+_LONGEST_FIELD = 120
+_LONGEST_TEXT = 4000  # ZeroMQ holds a thousand summaries for a tap that has stopped reading
 _BULKY = {"response", "columns_json", "config_json", "prompt", "output"}
 
 
-def summarise(event: Event, source: str, target: str) -> Summary:
+def summarise(number: int, event: events.Event, source: str, target: str) -> events.Summary:
     fields: dict[str, str | int | float | bool | None] = {}
     for name, value in event:
         if isinstance(value, list):
@@ -16,15 +18,52 @@ def summarise(event: Event, source: str, target: str) -> Summary:
         elif isinstance(value, int | float):
             fields[name] = value
         elif isinstance(value, str) and name not in _BULKY:
-            fields[name] = value[:_LONGEST_TEXT]
+            fields[name] = value[:_LONGEST_FIELD]
+    groups, text = [], None
     match event:
-        case Generate():
+        case events.Generate() if source == "controller":
             fields["row"] = event.task.row
-        case GroupDone():
+            groups, text = [event.lease], _prompt(event.task.prompt_json)
+        case events.Grade() | events.Score():
+            groups = [event.key.rsplit("/", 3)[0]]
+            if target == "controller":  # it crosses the bus twice
+                text = event.response if isinstance(event, events.Grade) else event.output
+        case events.GroupDone():
             rewards = [answer.reward for answer in event.group.answers if answer.reward is not None]
             fields["answers"] = len(event.group.answers)
             fields["tokens"] = sum(answer.ids.size for answer in event.group.answers)
             fields["reward"] = sum(rewards) / len(rewards) if rewards else None
-        case StepDone():
+            groups = [event.key]
+        case events.Revoke():
+            groups = event.leases
+        case events.BatchReady():
+            fields["dropped"] = " ".join(event.overdue) or None
+            groups = event.leases + event.overdue
+        case events.StepDone():
             fields |= event.metrics
-    return Summary(time=time.time(), event=type(event).__name__, source=source, target=target, fields=fields)
+    return events.Summary(
+        number=number,
+        time=time.time(),
+        event=type(event).__name__,
+        source=source,
+        target=target,
+        fields=fields,
+        groups=groups,
+        text=text and _abridged(text),
+    )
+
+
+def _prompt(prompt_json: str) -> str:
+    prompt = json.loads(prompt_json)
+    return (
+        prompt
+        if isinstance(prompt, str)
+        else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
+    )
+
+
+def _abridged(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    half = _LONGEST_TEXT // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"

@@ -14,6 +14,7 @@ from areal_bus.errors import Fatal, RunFailed, UserError, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED
 from areal_bus.launch.lifetime import die_with_parent
 from areal_bus.observe.logs import configure_logs
+from areal_bus.observe.text import printable
 
 app = typer.Typer(
     help="Fully asynchronous reinforcement learning for reasoning models.",
@@ -26,7 +27,7 @@ for command in (running.train, running.run, running.launch, running.init, runnin
     app.command()(command)
 for trial in (trying.data, trying.grade, trying.eval):
     app.command()(trial)
-for watcher in (watching.status, watching.tap, watching.stop, watching.rollouts):
+for watcher in (watching.status, watching.tap, watching.report, watching.stop, watching.rollouts):
     app.command()(watcher)
 
 
@@ -54,9 +55,9 @@ def exit_status(arguments: list[str] | None) -> int:
         if isinstance(cause, BrokenPipeError):  # the reader, such as `head`, has seen enough
             return 128 + signal.SIGPIPE
         if not isinstance(cause, UserError | RunFailed):
-            traceback.print_exception(cause)
+            print(printable("".join(traceback.format_exception(cause))), end="", file=sys.stderr)
             return 1
         with suppress(OSError):
-            print(f"error: {cause}", file=sys.stderr)
+            print(printable(f"error: {cause}"), file=sys.stderr)
         return DO_NOT_RESTART if isinstance(cause, Fatal) and SUPERVISED in os.environ else cause.exit_status
     return 0

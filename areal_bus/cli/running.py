@@ -12,10 +12,12 @@ from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.launch.check import estimates, local_plan, try_reward, try_the_algorithm
+from areal_bus.launch.check import algorithm_warnings, try_reward, try_the_algorithm
 from areal_bus.launch.devices import set_aside_cpus, visible_gpus
+from areal_bus.launch.estimates import estimates
 from areal_bus.launch.layout import lay_out
 from areal_bus.launch.local import LocalRun
+from areal_bus.launch.placement import local_plan
 from areal_bus.launch.preflight import changed_settings, gather_inputs, is_finished, resume_line
 from areal_bus.launch.role import keep_controller, run_controller, run_worker
 from areal_bus.launch.slurm import SlurmJob
@@ -23,6 +25,7 @@ from areal_bus.launch.tmux import TmuxSession
 from areal_bus.observe.progress import Progress, result_lines
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
+from areal_bus.store.lines import stored_rows
 
 ConfigArgument = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a recipe.")
@@ -42,7 +45,12 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
     gather_inputs(config)
     if not _already_finished(config):
         with Progress(folder, config.train.steps) as progress:
-            for line in (*_resuming(config), *choices, f"run folder: {folder.path}"):
+            for line in (
+                *_resuming(config),
+                *choices,
+                *algorithm_warnings(config),
+                f"run folder: {folder.path}",
+            ):
                 progress.say(line)
             local = LocalRun(config, placements, progress)
             status = uvloop.run(local.run(["--config", source, "--", *(overrides or [])]))
@@ -98,11 +106,8 @@ def run(
         raise UserError(
             f"--config, --bind and settings go to the controller, which passes them to each {role}."
         )
-    raise typer.Exit(
-        uvloop.run(
-            run_worker(role, gpus, workers, Address.parse(controller) if controller else None, restart)
-        )
-    )
+    found_at = Address.parse(controller) if controller else None
+    raise typer.Exit(uvloop.run(run_worker(role, gpus, workers, found_at, restart)))
 
 
 def launch(
@@ -117,7 +122,7 @@ def launch(
     """Start every role over the machines in the config's cluster section. The same command resumes."""
     layout = lay_out(load_config(source, overrides or []))
     job = SlurmJob(layout) if launcher == "slurm" else TmuxSession(layout)
-    print(*layout.describe(), sep="\n", file=sys.stderr)
+    print(*layout.describe(), *algorithm_warnings(layout.config), sep="\n", file=sys.stderr)
     if dry_run:
         print(job.preview())
         return
@@ -150,7 +155,8 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     reward = uvloop.run(try_reward(inputs))
     sizes = {"train": inputs.train_set} | inputs.eval_sets
     print("data: " + ", ".join(f"{len(tasks)} tasks in {name}" for name, tasks in sizes.items()))
-    print(f"reward: {reward}", *choices, *estimates(inputs, on_gpu), *_resuming(config), sep="\n")
+    print(f"reward: {reward}", *choices, *algorithm_warnings(config), sep="\n")
+    print(*estimates(inputs, on_gpu), *_resuming(config), sep="\n")
 
 
 def _already_finished(config: Config) -> bool:
@@ -166,8 +172,5 @@ def _resuming(config: Config) -> list[str]:
     folder = RunFolder(config.output)
     if not folder.metrics.exists():
         return []
-    step, checkpoint = (
-        len(folder.metrics.read_text().splitlines()),
-        max(folder.numbered("checkpoints"), default=0),
-    )
+    step, checkpoint = len(stored_rows(folder.metrics)), max(folder.numbered("checkpoints"), default=0)
     return [resume_line(step, checkpoint), *changed_settings(config)]

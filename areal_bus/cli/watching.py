@@ -1,35 +1,104 @@
 """The commands that look at a run, or end it."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
+import structlog
 import typer
 import uvloop
 
 from areal_bus.bus.events import AskStatus
-from areal_bus.observe import tap as tapping
+from areal_bus.errors import UserError
+from areal_bus.observe.dashboard import watch as show_dashboard
+from areal_bus.observe.recordings import recorded, replayed
 from areal_bus.observe.rollouts import answer_rows
-from areal_bus.observe.status import Target, status_lines, stop_run
+from areal_bus.observe.status import Target, statuses, stop_run
+from areal_bus.observe.status_text import status_lines
+from areal_bus.observe.tap import live_events
+from areal_bus.observe.tap_filters import Filter
+from areal_bus.observe.tap_lines import Printer
 from areal_bus.store.folder import RunFolder
 
+log = structlog.get_logger()
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or a controller's tcp://HOST:PORT.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def status(run: Run, as_json: AsJson = False) -> None:
-    """Show a run's state, its workers, and what it waits for."""
-    found = uvloop.run(Target.parse(run).ask(AskStatus()))
-    print(found.model_dump_json() if as_json else "\n".join(status_lines(found)))
-
-
-def tap(run: Run, as_json: AsJson = False) -> None:
-    """Print a live run's events until it ends."""
+def status(
+    run: Run,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep a live view until the run ends.")] = False,
+) -> None:
+    """Show a run's state and workers, what it waits for, and which role holds it back."""
+    target = Target.parse(run)
 
     async def show() -> None:
-        async for summary in tapping.tap(Target.parse(run)):
-            print(tapping.as_json(summary) if as_json else tapping.as_text(summary), flush=True)
+        if not watch:
+            found = await target.ask(AskStatus())
+            print(json.dumps(found.model_dump()) if as_json else "\n".join(status_lines(found)))
+        elif as_json:
+            async for found in statuses(target):
+                print(json.dumps(found.model_dump()), flush=True)
+        else:
+            await show_dashboard(statuses(target))
 
     uvloop.run(show())
+
+
+def tap(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, tcp://HOST:PORT or a recording.")],
+    event: Annotated[list[str] | None, typer.Option(help="Only these, such as StepDone,GroupDone.")] = None,
+    role: Annotated[list[str] | None, typer.Option(help="Only what these roles send or get.")] = None,
+    group: Annotated[
+        str | None, typer.Option(help='Follow a lease, such as g12.0, to its step. "next" takes the next.')
+    ] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Leave out heartbeats, acks and repeats.")] = False,
+    answers: Annotated[bool, typer.Option("--answers", help="Show prompts and answers as text.")] = False,
+    as_json: AsJson = False,
+    record: Annotated[Path | None, typer.Option(help="Also write every event to this new file.")] = None,
+    speed: Annotated[
+        float | None, typer.Option(min=0.001, help="For a recording: 1 is real time. Default: no pauses.")
+    ] = None,
+) -> None:
+    """Print a live run's events until it ends, or a recording's."""
+    wanted, printer = Filter(event or [], role or [], group, quiet), Printer(as_json, answers)
+    if (path := Path(run).expanduser()).exists() and not path.is_dir():
+        events = replayed(path, speed)
+    elif speed:
+        raise UserError(f"--speed is for a recording, and {run} is not a file.")
+    else:
+        events = live_events(Target.parse(run))
+        if group not in (None, "next"):
+            log.info(f"waiting for {group}. If it is over, use --group next, or `areal-bus rollouts`")
+
+    async def show() -> None:
+        shown = 0
+        async for summary in recorded(events, record) if record else events:
+            if wanted.passes(summary):
+                printer.show(summary)
+                shown += 1
+            if wanted.is_exhausted:
+                break
+        if not shown:
+            log.warning("no event passed the filters")
+
+    uvloop.run(show())
+
+
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="A run folder, or several to compare.")],
+    output: Annotated[
+        Path | None, typer.Option(help="Default: report.html or comparison.html, in the first run's folder.")
+    ] = None,
+) -> None:
+    """Write a run's curves, timeline and sample answers as one HTML file."""
+    from areal_bus.observe.report.page import write_report  # matplotlib would slow every other command
+
+    folders = [RunFolder.existing(run) for run in runs]
+    output = output or folders[0].path / ("report.html" if len(folders) == 1 else "comparison.html")
+    write_report(folders, output)
+    print(output)
 
 
 def stop(

@@ -45,6 +45,11 @@ class Algorithm(NamedTuple):
     def has_values(self) -> bool:
         return self.advantage == "gae"
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether the proximal policy comes from a forward pass."""
+        return self.correction == "decoupled" and self.proximal == "recompute"
+
 
 Preset = Literal["areal", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo", "staleness_ppo"]
 PRESETS: dict[Preset, Algorithm] = {

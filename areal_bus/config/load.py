@@ -1,7 +1,9 @@
 """From a YAML file or recipe and `key=value` overrides to a checked config."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -26,9 +28,18 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file or a shipped recipe. Relative paths start from the working folder."""
-    return _with_absolute_paths(read_config(source, overrides))
+def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
+    """From a YAML file, a recipe's name or the settings themselves. Paths start from the working folder."""
+    if isinstance(overrides, str | Mapping):
+        raise UserError('overrides are a list of "key=value", such as ["train.steps=40"].')
+    if isinstance(source, str | Path):
+        return _with_absolute_paths(read_config(source, overrides))
+    given = source.model_dump() if isinstance(source, Config) else dict(source)
+    try:
+        settings = json.loads(json.dumps(given, default=os.fspath))  # a copy, with its paths as text
+    except TypeError:
+        raise UserError("settings: each must be text, a path, a number, a list or a mapping.") from None
+    return _with_absolute_paths(_checked(settings, overrides, "settings"))
 
 
 def read_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:

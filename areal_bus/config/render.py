@@ -1,11 +1,14 @@
 """Configs as text: commented for editing, and compared for resuming."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
 from areal_bus.config.base import Section
+
+_SECRET = re.compile(r"(token|key|secret|password)$")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -49,3 +52,15 @@ def changes(old: Section, new: Section) -> dict[str, tuple[Any, Any]]:
         elif before != after:
             found[name] = (before, after)
     return found
+
+
+def shareable(config: Section) -> dict[str, Any]:
+    """Each setting by its dotted name, but for the cluster's and vLLM's credentials."""
+    found: dict[str, Any] = {}
+    for name, value in config.model_dump(mode="json", exclude={"cluster"}).items():
+        if isinstance(getattr(config, name), Section):
+            found |= {f"{name}.{inner}": each for inner, each in value.items()}
+        else:
+            found[name] = value
+    options = found["generator.vllm"].items()
+    return found | {"generator.vllm": {name: each for name, each in options if not _SECRET.search(name)}}

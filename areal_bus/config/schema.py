@@ -17,7 +17,7 @@ from areal_bus.records import BYTES_PER_TOKEN
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
 # Settings that a controller may come back with while its workers run on.
 CONTROLLER_ONLY = (
-    *("data.train", "data.eval", "staleness.", "buffer.", "keep.", "cluster.", "recovery."),
+    *("data.train", "data.eval", "staleness.", "buffer.", "keep.", "cluster.", "recovery.", "track."),
     *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
 )
 
@@ -153,7 +153,7 @@ class GeneratorConfig(Section):
     gpu_memory: Share = 0.9
     """The share of a GPU's free memory that the engine takes, after a trainer on it has taken its own."""
     vllm: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments for vLLM's engine, such as {enforce_eager: true}."""
+    """Further arguments for vLLM, such as {enforce_eager: true}. Those that training needs are refused."""
 
 
 class LoraConfig(Section):
@@ -224,6 +224,13 @@ class KeepConfig(Section):
     """Recent versions that stay in the run folder, or all."""
 
 
+class TrackConfig(Section):
+    tensorboard: bool = False
+    """Whether metrics also go to trackers/tensorboard in the run folder. Needs the [tensorboard] extra."""
+    wandb: Text | None = None
+    """A Weights & Biases project, or ENTITY/PROJECT, to send them to. Needs the [wandb] extra."""
+
+
 class BusConfig(Section):
     heartbeat_s: PositiveFloat = 1.0
     """Time between heartbeats."""
@@ -233,6 +240,10 @@ class BusConfig(Section):
     """A worker that holds work and makes no progress for this long exits, to be started again."""
     controller_timeout_s: PositiveFloat = 600.0
     """A worker exits when its controller has been away for this long."""
+
+    @property
+    def silent_after_s(self) -> float:
+        return max(3 * self.heartbeat_s, 1)
 
 
 class RecoveryConfig(Section):
@@ -299,6 +310,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     weights: WeightsConfig = WeightsConfig()
     keep: KeepConfig = KeepConfig()
+    track: TrackConfig = TrackConfig()
     bus: BusConfig = BusConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     cluster: ClusterConfig = ClusterConfig()

@@ -82,9 +82,8 @@ class Decode:
     def __init__(self, cache: KvCache, positions_B: Tensor, length: int) -> None:
         self._cache, self._positions_B, self._length, self._layer = cache, positions_B, length, 0
         self._rows_B = torch.arange(len(positions_B), device=positions_B.device)
-        self._distance_B11L = positions_B[:, None, None, None] - torch.arange(
-            length, device=positions_B.device
-        )
+        positions_L = torch.arange(length, device=positions_B.device)
+        self._distance_B11L = positions_B[:, None, None, None] - positions_L
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(

@@ -6,8 +6,7 @@ from pathlib import Path
 from areal_bus.background import Lane
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Engine
-from areal_bus.errors import UserError
-from areal_bus.launch.devices import choose_engine
+from areal_bus.launch.placement import choose_engine
 from areal_bus.models.source import context_tokens
 
 
@@ -22,10 +21,7 @@ async def load_engine(
 def _build(config: Config, model: Path, on_gpu: bool, lane: Lane, is_alone: Callable[[], bool]) -> Engine:
     # Imported here, on the lane, because it takes seconds and heartbeats must go on.
     context = context_tokens(config, model)
-    engine = choose_engine(config.generator.engine, on_gpu)
-    if config.generator.int8 and on_gpu:
-        raise UserError("generator.int8 is for the torch engine on a CPU, and this generator has a GPU.")
-    if engine == "vllm":
+    if choose_engine(config.generator, on_gpu) == "vllm":
         from areal_bus.engines.vllm_engine import VllmEngine
 
         return VllmEngine(config, model, on_gpu, context)

@@ -16,7 +16,7 @@ from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, Sampling
 from areal_bus.engines.sampling import Draft, sample
 from areal_bus.errors import UserError
-from areal_bus.launch.devices import THREADS_ALONE
+from areal_bus.launch.placement import THREADS_ALONE
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.weights.tensors import load_into
 
@@ -53,9 +53,8 @@ class TorchEngine:
 
     def limit_cache(self, budget_bytes: int, context: int) -> None:
         assert isinstance(self._decoder, BatchDecoder)
-        self._step(
-            [Draft((0, 0), Sampling(max_new_tokens=1))]
-        )  # the cache learns its shapes from the first token
+        # The cache learns its shapes from the first token.
+        self._step([Draft((0, 0), Sampling(max_new_tokens=1))])
         cache = self._decoder.cache
         cache.max_tokens = budget_bytes // cache.bytes_per_token
         if cache.max_tokens < context:

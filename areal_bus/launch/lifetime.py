@@ -22,9 +22,14 @@ def python_module(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    """With what `die_with_parent` needs."""
+    return {**os.environ, **extra, _PARENT: str(os.getpid())}
+
+
 async def spawn(command: Sequence[str], environment: Mapping[str, str], **streams: Any) -> Process:
     """In a session of its own, so that Ctrl-C reaches only us, and one signal reaches all that it starts."""
-    inherited = {**os.environ, **environment, _PARENT: str(os.getpid())}
+    inherited = child_environment(environment)
     return await asyncio.create_subprocess_exec(*command, env=inherited, start_new_session=True, **streams)
 
 

@@ -12,7 +12,7 @@ from areal_bus.bus.keys import ensure_key
 from areal_bus.bus.sockets import LOOPBACK, Address, Sockets
 from areal_bus.config.schema import Config
 from areal_bus.launch.children import Child
-from areal_bus.launch.devices import Placement
+from areal_bus.launch.placement import Placement
 from areal_bus.launch.signals import StopSignals
 from areal_bus.launch.supervisor import Supervisor, failure_of
 from areal_bus.observe.progress import Progress
@@ -45,7 +45,8 @@ class LocalRun:
             )
         self._progress.catch_up()
         if controller and controller.status == 0:
-            return stored_status(self._folder)
+            self._progress.update(status := stored_status(self._folder))
+            return status
         if not controller or (self.signals.first and controller.status < 0):
             return None
         raise failure_of(self._supervisor.casualty or controller)

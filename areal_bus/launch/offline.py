@@ -12,7 +12,8 @@ from areal_bus.bus.events import Generate, Grade
 from areal_bus.config.schema import Config
 from areal_bus.engines.load import load_engine
 from areal_bus.errors import UserError
-from areal_bus.launch.devices import cores, gpus_per_process, visible_gpus
+from areal_bus.launch.devices import cores, visible_gpus
+from areal_bus.launch.placement import gpus_per_process
 from areal_bus.launch.preflight import Inputs
 from areal_bus.models.source import context_tokens
 from areal_bus.rewards.functions import built_in_graders

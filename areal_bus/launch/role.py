@@ -19,16 +19,9 @@ from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import BusConfig, Config
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, Child
-from areal_bus.launch.devices import (
-    Placement,
-    cores,
-    given_threads,
-    gpus_per_process,
-    keep_freed_memory,
-    select_gpus,
-    visible_gpus,
-)
+from areal_bus.launch.devices import cores, given_threads, keep_freed_memory, select_gpus, visible_gpus
 from areal_bus.launch.lifetime import exit_if_wedged, python_module, start_over
+from areal_bus.launch.placement import Placement, gpus_per_process
 from areal_bus.launch.preflight import Inputs
 from areal_bus.launch.signals import StopSignals
 from areal_bus.launch.supervisor import Supervisor

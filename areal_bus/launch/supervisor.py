@@ -14,7 +14,7 @@ from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.launch.children import DO_NOT_RESTART, Child
-from areal_bus.launch.devices import Placement
+from areal_bus.launch.placement import Placement
 from areal_bus.launch.signals import StopSignals
 from areal_bus.store.folder import RunFolder
 

@@ -122,8 +122,7 @@ class Learner:
     @torch.no_grad()
     def _look_before_the_step(self, plans: list[Plan]) -> None:
         algorithm, batch = self._algorithm, [tokens for plan in plans for tokens in plan]
-        recomputes = algorithm.correction == "decoupled" and algorithm.proximal == "recompute"
-        if algorithm.has_values or recomputes:
+        if algorithm.has_values or algorithm.recomputes:
             # The first minibatch runs on the weights before the step, so its own forward pass will do.
             for tokens in batch[0 if algorithm.has_values else len(plans[0]) :]:
                 tokens.before_N, _, tokens.values_N = self.forward(tokens)

@@ -74,6 +74,5 @@ class Lora:
 
 
 def _matrices(layer: Any) -> tuple[Tensor, Tensor]:
-    return whole(layer.lora_A[_NAME].weight.detach()).float(), whole(
-        layer.lora_B[_NAME].weight.detach()
-    ).float()
+    down, up = (whole(each[_NAME].weight.detach()).float() for each in (layer.lora_A, layer.lora_B))
+    return down, up

@@ -45,9 +45,10 @@ _BUILT_IN = {"ppo": ppo, "cispo": cispo}
 class Loss:
     def __init__(self, algorithm: Algorithm, longest_answer: int) -> None:
         self._algorithm, self._longest = algorithm, longest_answer
-        self._surrogate: Callable[[Terms], Tensor] = _BUILT_IN.get(
-            algorithm.loss
-        ) or users_code.load_strictly(algorithm.loss, "algorithm.loss")
+        self._surrogate: Callable[[Terms], Tensor]
+        self._surrogate = _BUILT_IN.get(algorithm.loss) or users_code.load_strictly(
+            algorithm.loss, "algorithm.loss"
+        )
 
     @property
     def needs_an_advantage(self) -> bool:

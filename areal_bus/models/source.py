@@ -25,10 +25,17 @@ def find_model(model: str) -> Path:
     if not folder.exists():
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise UserError(f"model {model}: no such folder.")
-        folder = _download(model)
+        # A complete cached copy comes first: it works offline, and a resumed run gets the same revision.
+        folder = _cached(model) or _download(model)
     if problem := _problem(folder):
         raise UserError(f"model {model}: {problem}. It must be a Hugging Face folder or hub name.")
     return folder
+
+
+def model_at_hand(model: str) -> Path:
+    """As `find_model`, with no download."""
+    folder = Path(model).expanduser().absolute()
+    return (None if folder.exists() else _cached(model)) or find_model(str(folder))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -104,12 +111,15 @@ def _problem(folder: Path) -> str | None:
     return None
 
 
-def _download(name: str) -> Path:
-    # A complete cached copy comes first: it works offline, and a resumed run gets the same revision.
+def _cached(name: str) -> Path | None:
     with suppress(OSError, ValueError):
         cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and not _problem(Path(cached).parent):
             return Path(cached).parent
+    return None
+
+
+def _download(name: str) -> Path:
     try:
         for weights in _WEIGHT_FILES:
             patterns = [*_SMALL_FILES, weights]

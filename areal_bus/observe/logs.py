@@ -5,16 +5,22 @@ import sys
 from contextlib import suppress
 
 import structlog
+from structlog.typing import EventDict
+
+from areal_bus.observe.text import printable
 
 
 class _Stderr:
     def info(self, line: str) -> None:
-        with suppress(
-            OSError
-        ):  # a full disk or a closed terminal must not keep a role from stopping in order
+        # A full disk or a closed terminal must not keep a role from stopping in order.
+        with suppress(OSError):
             print(line, file=sys.stderr, flush=True)
 
     debug = warning = error = info
+
+
+def _made_printable(_logger: object, _level: str, entry: EventDict) -> EventDict:
+    return {key: printable(value) if isinstance(value, str) else value for key, value in entry.items()}
 
 
 def configure_logs() -> None:
@@ -27,6 +33,7 @@ def configure_logs() -> None:
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
+            _made_printable,
             renderer,
         ],
         logger_factory=lambda *_: _Stderr(),

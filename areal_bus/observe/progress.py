@@ -1,50 +1,32 @@
 """What `train` shows: a line for each step and evaluation, a live line on a terminal, and the result."""
 
-import json
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 from rich import progress as bars
-from rich.console import Console
 
 from areal_bus.bus.events import Status
+from areal_bus.observe.terminal import console
+from areal_bus.observe.text import duration, one_line, printable
+from areal_bus.schedule.evaluation import first_comparable
 from areal_bus.store.folder import RunFolder
+from areal_bus.store.lines import Follower, stored_rows
 
 _RECENT_STEPS = 10  # that the rate is taken over
 _LONG_WAIT_S = 60.0
 
 
-class _NewRows:
-    """The rows that a JSON Lines file gains from now on."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = path.stat().st_size if path.exists() else 0
-
-    def read(self) -> list[dict[str, Any]]:
-        if not self._path.exists():
-            return []
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._offset += sum(map(len, lines))
-        rows = []
-        for line in lines:
-            with suppress(ValueError):  # the controller rewrites a file that a crash left torn
-                rows.append(json.loads(line))
-        return rows
-
-
 class Progress:
     def __init__(self, folder: RunFolder, steps: int) -> None:
         self._steps = steps
-        self._metrics, self._evals = _NewRows(folder.metrics), _NewRows(folder.evals)
+        self._metrics, self._evals = Follower(folder.metrics), Follower(folder.evals)
+        for earlier in (self._metrics, self._evals):
+            earlier.read()
+        self._warned: set[str] = set()
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS + 1)
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = console(stderr=True)
         self._spoke_at = time.monotonic()
         self._bar = bars.Progress(
             bars.SpinnerColumn(),
@@ -67,12 +49,15 @@ class Progress:
 
     def say(self, line: str) -> None:
         self._spoke_at = time.monotonic()
-        self._console.print(line, soft_wrap=True)
+        self._console.print(printable(line), soft_wrap=True)
 
     def update(self, status: Status) -> None:
         self.catch_up()
         doing = f"waiting for {status.waiting_for}" if status.waiting_for else status.state
-        self._bar.update(self._task, completed=status.version, description=doing)
+        self._bar.update(self._task, completed=status.version, description=one_line(doing))
+        for warning in sorted(set(status.warnings) - self._warned):
+            self._warned.add(warning)
+            self.say(f"warning: {warning}")
         if not self._console.is_terminal and time.monotonic() - self._spoke_at > _LONG_WAIT_S:
             self.say(doing)
 
@@ -91,9 +76,8 @@ class Progress:
             seconds, counted = row["wait_s"] + row["train_s"] + row["publish_s"], [row]
         seconds = max(seconds, 1e-3)
         rate = sum(each["response_tokens"] for each in counted) / seconds
-        minutes, rest = divmod(round((self._steps - row["step"]) * seconds / len(counted)), 60)
-        left = f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
-        left = left if since else "?"  # the first step's time is mostly start-up
+        # The first step's time is mostly start-up.
+        left = duration((self._steps - row["step"]) * seconds / len(counted)) if since else "?"
         troubles = {"grading errors": row["grading_errors"], "updates skipped": row["skipped_updates"]} | {
             f"groups {fate}": count for fate, count in row["dropped"].items()
         }
@@ -105,11 +89,10 @@ class Progress:
 
 def result_lines(folder: RunFolder) -> Iterator[str]:
     by_set: dict[str, list[dict[str, Any]]] = {}
-    for row in map(json.loads, folder.evals.read_text().splitlines()):
+    for row in stored_rows(folder.evals):
         by_set.setdefault(row["set"], []).append(row)
     for name, rows in by_set.items():
-        last = rows[-1]
-        first = next(row for row in rows if row["setup"] == last["setup"])
+        first, last = first_comparable(rows), rows[-1]
         when = "before" if first["step"] == 0 else f"at step {first['step']}"
         before = "" if first is last else f"{_accuracy(first)} {when}, "
         after = f"{_accuracy(last)} after {last['step']} steps"

@@ -1,7 +1,8 @@
 """Reaching a run by its folder or address: `status` and `stop`."""
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator
 from typing import NamedTuple, Self
 
 from areal_bus.bus.codec import ANY_RUN
@@ -9,10 +10,11 @@ from areal_bus.bus.door import ask_status
 from areal_bus.bus.events import AskStatus, Event, Status, Stop
 from areal_bus.bus.keys import read_key
 from areal_bus.bus.sockets import Address, Sockets
-from areal_bus.errors import RunFailed
+from areal_bus.errors import RunFailed, UserError
 from areal_bus.store.folder import RunFolder
 
 ENDED = ("stopped", "finished", "failed", "crashed")
+_PATIENCE_S = 90.0  # longer than a supervisor's longest pause
 
 
 class Target(NamedTuple):
@@ -27,12 +29,12 @@ class Target(NamedTuple):
 
     @property
     def address(self) -> Address:
-        if self.folder:
-            if not (recorded := self.folder.info().address):
-                raise RunFailed(f"{self.folder.path}: its controller is still starting. Try again.")
-            return Address.parse(recorded)
-        assert self.given_address
-        return self.given_address
+        if self.given_address:
+            return self.given_address
+        assert self.folder
+        if not (recorded := self.folder.info().address):
+            raise RunFailed(f"{self.folder.path}: its controller is still starting. Try again.")
+        return Address.parse(recorded)
 
     async def ask(self, question: Event) -> Status:
         """From the controller if it lives, and otherwise as the run left it."""
@@ -48,13 +50,40 @@ class Target(NamedTuple):
         return stored_status(folder)
 
 
-def stored_status(folder: RunFolder) -> Status:
+def stored_status(folder: RunFolder, may_be_live: bool = False) -> Status:
     if not folder.status.exists():
         raise RunFailed(f"{folder.path}: the run ended before it began. See its logs.")
-    status = Status.model_validate_json(folder.status.read_text())
-    if status.state in ENDED:
+    try:
+        status = Status.model_validate_json(folder.status.read_bytes())
+    except ValueError:
+        raise UserError(f"{folder.status}: damaged. Resuming the run writes it again.") from None
+    if status.state in ENDED or (may_be_live and folder.has_controller()):
         return status
     return status.model_copy(update={"state": "crashed", "waiting_for": None, "workers": []})
+
+
+async def statuses(target: Target) -> AsyncIterator[Status]:
+    """Twice a second, until the run ends. A controller that dies meanwhile gets time to be restarted."""
+    status = await target.ask(AskStatus())
+    yield status
+    folder, heard_at = RunFolder(status.output), time.monotonic()
+    if folder.holds_a_run() and folder.info().ports == status.ports:
+        target = Target(folder, target.given_address)  # which will still say how the run ended
+    is_over = status.state in ENDED
+    while not is_over:
+        await asyncio.sleep(0.5)
+        try:
+            status = await target.ask(AskStatus())
+        except RunFailed:
+            if time.monotonic() - heard_at > _PATIENCE_S:
+                raise
+            status = status.model_copy(update={"waiting_for": "the controller, which does not answer"})
+        else:
+            heard_at = heard_at if status.state == "crashed" else time.monotonic()
+        yield status
+        is_over = (
+            time.monotonic() - heard_at > _PATIENCE_S if status.state == "crashed" else status.state in ENDED
+        )
 
 
 async def stop_run(target: Target, error: str | None) -> Status:
@@ -69,22 +98,3 @@ async def stop_run(target: Target, error: str | None) -> Status:
     if was_live and status.state == "crashed":
         raise RunFailed("the controller died while it was stopping. The same command resumes the run.")
     return status
-
-
-def status_lines(status: Status) -> Iterator[str]:
-    yield f"{status.output}: {status.state}, version {status.version} of {status.steps}"
-    if status.error:
-        yield f"error: {status.error}"
-    if status.waiting_for:
-        yield f"waiting for {status.waiting_for}"
-    if status.workers:
-        yield f"groups: {status.running_groups} running, {status.ready_groups} ready"
-        yield f"trainer ranks: {status.ranks_joined} of {status.ranks} have joined"
-        rows = [["ROLE", "HOST", "PID", "DEVICE", "VERSION", "LOAD", "HEARD"]]
-        for each in status.workers:
-            version = "loading" if not each.ready else "-" if each.version is None else each.version
-            cells = each.role, each.host, each.pid, each.device, version, each.load, f"{each.silent_s} s ago"
-            rows.append([str(cell) for cell in cells])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,9 +1,9 @@
 """A live run's events, as they cross the bus."""
 
-import json
-import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+
+import structlog
 
 from areal_bus.bus.codec import BadEvent, decode
 from areal_bus.bus.events import AskStatus, Summary
@@ -12,47 +12,33 @@ from areal_bus.bus.sockets import TAP_TOPIC, Sockets
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.observe.status import ENDED, Target
 
+log = structlog.get_logger()
 _QUIET_MS = 5000
 
 
-async def tap(target: Target) -> AsyncIterator[Summary]:
+async def live_events(target: Target) -> AsyncIterator[Summary]:
     """Ends with the run. A slow reader misses events, and never holds the run up."""
     status = await target.ask(AskStatus())
     if status.state in ENDED:
         raise UserError(
-            f"{status.output} is {status.state}, so there are no live events. Try `areal-bus rollouts`."
+            f"{status.output} is {status.state}, so there are no live events. Try `areal-bus report`."
         )
     with Sockets(read_key()) as sockets:
         socket = sockets.subscribe(target.address.at(status.ports["broadcasts"]), TAP_TOPIC)
+        number = None
         while True:
             if not await socket.poll(_QUIET_MS):
-                if (state := (await target.ask(AskStatus())).state) == "crashed":
+                if (status := await target.ask(AskStatus())).state == "crashed":
                     raise RunFailed("the controller has died.")
-                if state in ENDED:
+                if status.state in ENDED:
                     return
                 continue
             with suppress(BadEvent):
                 summary = decode((await socket.recv_multipart())[-1]).event
                 if isinstance(summary, Summary):
+                    if number is not None and summary.number > number + 1:
+                        log.warning(f"this tap fell behind, and missed {summary.number - number - 1} events")
+                    number = summary.number
                     yield summary
                     if summary.event == "RunEnded":
                         return
-
-
-def as_json(summary: Summary) -> str:
-    head = {"time": summary.time, "event": summary.event, "source": summary.source, "target": summary.target}
-    return json.dumps(head | summary.fields)
-
-
-def as_text(summary: Summary) -> str:
-    clock = time.strftime("%H:%M:%S", time.localtime(summary.time)) + f"{summary.time % 1:.3f}"[1:]
-    fields = " ".join(
-        f"{name}={_shown(value)}" for name, value in summary.fields.items() if value is not None
-    )
-    return f"{clock}  {summary.event:<15} {_shown(summary.source)} > {_shown(summary.target)}  {fields}"
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return str(value) if str(value).isprintable() else ascii(value)

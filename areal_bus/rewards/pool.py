@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from areal_bus.background import race
+from areal_bus.background import for_ever
 from areal_bus.bus.events import Grade, Score
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
@@ -29,8 +29,7 @@ class GraderPool:
 
     async def run(self) -> NoReturn:
         """Nothing is graded unless this runs. Cancelling it kills the graders."""
-        await race(*(self._keep_a_grader() for _ in range(self.size)))
-        raise AssertionError("graders are kept for ever")
+        await for_ever(*(self._keep_a_grader() for _ in range(self.size)))
 
     async def grade(self, request: Grade) -> Score:
         job: dict[str, Any] = {"python": request.response}

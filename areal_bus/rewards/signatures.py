@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from areal_bus.rewards.reference import BadRow
 from areal_bus.tasks.columns import PROMPT_KEYS, lookup, quoted, structured, value_of
@@ -24,42 +24,40 @@ Reward = Callable[[Attempt], float | None]  # None if it does not apply to this 
 
 
 def adapt(function: Callable[..., Any]) -> Reward:
-    signature = inspect.signature(function)
-    parameters = signature.parameters
-    names = [
-        name for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    ]
-    takes_anything = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-    loop = asyncio.new_event_loop()  # one for all calls, because clients and sessions are bound to theirs
+    return _Adapter(function).reward
 
-    def call(arguments: list[Any], offered: dict[str, Any], as_list: bool = False) -> Any:
-        row = {key: [value] for key, value in offered.items()} if as_list else offered
-        options = {key: value for key, value in row.items() if key not in names} if takes_anything else {}
-        for name in names[len(arguments) :]:
-            if key := lookup(row, name)[0]:
-                options.pop(key, None)
-                options[name] = row[key]
-        try:
-            signature.bind(*arguments, **options)
-        except TypeError as error:
-            raise BadRow(
-                f"the reward function, taken to have {kind} signature, cannot be called: {error}. "
-                f"The row has {quoted(offered)}."
-            ) from None
-        result = function(*arguments, **options)
-        return loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
-    def ours(attempt: Attempt) -> float:
-        extras = {"prompt": attempt.prompt} if "prompt" in names else {}
-        return _number(call([attempt.response], extras | attempt.row))
+class _Adapter:
+    reward: Reward
 
-    def areal(attempt: Attempt) -> float:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._signature = function, inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._takes_anything = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        self._names = names = [
+            each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ]
+        self._loop = asyncio.new_event_loop()  # one for all calls, because clients are bound to theirs
+        if "solution_str" in names:
+            self._kind, self.reward = "verl's", self._verl
+        elif names[:1] == ["prompt"] and names[1:2] in (["completions"], ["completion"], ["response"]):
+            self._kind, self.reward = "AReaL's", self._areal
+        elif "completions" in names:
+            self._kind, self.reward = "TRL's", self._trl
+        else:
+            self._kind, self.reward = "our", self._ours
+
+    def _ours(self, attempt: Attempt) -> float:
+        extras = {"prompt": attempt.prompt} if "prompt" in self._names else {}
+        return _number(self._call([attempt.response], extras | attempt.row))
+
+    def _areal(self, attempt: Attempt) -> float:
         given: list[Any] = [attempt.prompt, attempt.response]
-        if len(names) > 3 and all(name.endswith("_ids") for name in names[2:4]):
+        if len(self._names) > 3 and all(name.endswith("_ids") for name in self._names[2:4]):
             given += [list(attempt.prompt_ids), list(attempt.response_ids)]
-        return _number(call(given, attempt.row))
+        return _number(self._call(given, attempt.row))
 
-    def verl(attempt: Attempt) -> float:
+    def _verl(self, attempt: Attempt) -> float:
         row = attempt.row
         options = {
             "data_source": value_of(row, "data_source"),
@@ -67,32 +65,38 @@ def adapt(function: Callable[..., Any]) -> Reward:
             "ground_truth": value_of(row, "reward_model.ground_truth", "answer"),
             "extra_info": structured(value_of(row, "extra_info")) or row,
         }
-        return _number(call([], options))
+        return _number(self._call([], options))
 
-    def trl(attempt: Attempt) -> float | None:
+    def _trl(self, attempt: Attempt) -> float | None:
         given = value_of(attempt.row, *PROMPT_KEYS) or attempt.prompt
-        messages = as_messages(given)
+        messages, reply = as_messages(given), [{"role": "assistant", "content": attempt.response}]
         ours = {
             "prompts": messages or given,
-            "completions": [{"role": "assistant", "content": attempt.response}]
-            if messages
-            else attempt.response,
+            "completions": reply if messages else attempt.response,
             "completion_ids": list(attempt.response_ids),
         }
-        scores = call([], attempt.row | ours, as_list=True)
+        scores = self._call([], {key: [value] for key, value in (attempt.row | ours).items()})
         if not hasattr(scores, "__len__") or len(scores) != 1:
             raise TypeError(
                 f"the reward function returned {scores!r:.200} for one completion, not a list of one"
             )
         return None if scores[0] is None else _number(scores[0])
 
-    if "solution_str" in names:
-        kind, reward = "verl's", cast(Reward, verl)
-    elif names[:1] == ["prompt"] and names[1:2] in (["completions"], ["completion"], ["response"]):
-        kind, reward = "AReaL's", areal
-    else:
-        kind, reward = ("TRL's", trl) if "completions" in names else ("our", ours)
-    return reward
+    def _call(self, arguments: list[Any], offered: dict[str, Any]) -> Any:
+        options = {key: offered[key] for key in offered if self._takes_anything and key not in self._names}
+        for name in self._names[len(arguments) :]:
+            if key := lookup(offered, name)[0]:
+                options.pop(key, None)
+                options[name] = offered[key]
+        try:
+            self._signature.bind(*arguments, **options)
+        except TypeError as error:
+            raise BadRow(
+                f"the reward function, taken to have {self._kind} signature, cannot be called: {error}. "
+                f"The row has {quoted(offered)}."
+            ) from None
+        result = self._function(*arguments, **options)
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 def _number(result: Any) -> float:

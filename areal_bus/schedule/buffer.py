@@ -96,6 +96,13 @@ class Buffer:
         """The position that the next admission gets."""
         return self._retries[0].position if self._retries else self._next_position
 
+    @property
+    def needs_more(self) -> bool:
+        """False once every group that the run's last step needs has been admitted."""
+        return (
+            len(self.running) + len(self.ready) < (self.rules.steps - self.released) * self.rules.batch_size
+        )
+
     def has_room(self, version: int) -> bool:
         """The paper's equation 3, for a generator that has loaded `version`."""
         return len(self.running) + len(self.ready) < self._limit(version)

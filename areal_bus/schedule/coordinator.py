@@ -21,8 +21,10 @@ from areal_bus.schedule.ledger import History, Ledger
 from areal_bus.schedule.order import DataOrder
 from areal_bus.schedule.swarm import Swarm
 from areal_bus.schedule.training import Training
+from areal_bus.schedule.usage import Usage
 from areal_bus.schedule.versions import Versions
 from areal_bus.store.folder import RunFolder
+from areal_bus.store.lines import append_rows
 
 log = structlog.get_logger()
 _HEARTBEATS_TO_RETURN = 10  # for a generator to claim its leases from a controller that has restarted
@@ -67,6 +69,8 @@ class Coordinator:
         self._started_at = clock() - history.elapsed_s
         self.training = Training(self, history.incarnation)
         self._swarm = Swarm(self.fleet)
+        self.usage = Usage()
+        self._first_version = self.versions.committed
         self.last_losses: dict[Role, str] = {}
         self.given_up = 0
         self._trainer_waits: bool | None = None  # as last broadcast
@@ -88,6 +92,13 @@ class Coordinator:
     @property
     def elapsed_s(self) -> float:
         return self.clock() - self._started_at
+
+    @property
+    def _is_in_full_swing(self) -> bool:
+        has_stepped = self.versions.committed > self._first_version
+        return (
+            self.state == "running" and has_stepped and self.buffer.needs_more and self.fleet.has_every_role
+        )
 
     def join(self, name: str, join: events.Join) -> events.Refused | None:
         if join.incarnation and (refusal := self.training.team.readmit(name, join.incarnation)):
@@ -120,6 +131,7 @@ class Coordinator:
             elif worker.name not in self.training.team.members:  # a rank stays until another wants its place
                 self.remove(worker.name, f"was silent for {bus.lease_s:g} s", crashed=True)
         self._take_back(self.fleet.expire())
+        self._save_activity()
         self._trainer_waits = None
         self._announce()
         self._advance()
@@ -136,6 +148,7 @@ class Coordinator:
                 if unwanted := self.fleet.hear(sender, event):
                     self.post.send(sender, events.Revoke(leases=unwanted))
                 self._swarm.hear(worker)
+                self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_in_full_swing)
             case events.FindWeights() if worker.role == "generator":
                 self._swarm.ask(sender, event)
             case events.VersionLoaded():
@@ -191,6 +204,8 @@ class Coordinator:
     def commit(self, version: int, checksum: str) -> None:
         log.info("version committed", version=version)
         self.versions.commit(version, checksum)
+        if self._is_in_full_swing:
+            self.usage.next_step()
         self._announce()
         self.prune()
         self._advance()
@@ -245,6 +260,7 @@ class Coordinator:
         self.post.close_outlet(name)
         lost = self.fleet.leave(name)
         self._swarm.leave(name)
+        self.usage.leave(name)
         for work in self.dispatcher.blame(lost) if crashed else ():
             log.warning("giving up on work that keeps killing workers", worker=name)
             lost.remove(work)
@@ -259,6 +275,13 @@ class Coordinator:
         self.journal.write(
             partial(self.ledger.expire, running), partial(self.ledger.show_discards, self.buffer.released + 1)
         )
+        for name in self.fleet.workers:
+            self.usage.leave(name)
+        self._save_activity()
+
+    def _save_activity(self) -> None:
+        if rows := self.usage.take_rows():
+            self.journal.write(partial(append_rows, self.folder.activity, rows))
 
     def _take_back(self, lost: list[Work]) -> None:
         if slots := self.dispatcher.take_back(lost):

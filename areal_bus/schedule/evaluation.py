@@ -90,3 +90,8 @@ def score(rewards_by_task: Sequence[Sequence[float | None]]) -> dict[str, float 
 
 def _standard_error(values: Sequence[float]) -> float | None:
     return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+
+
+def first_comparable(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Of one set's rows, the earliest that was measured as the last one was."""
+    return next(row for row in rows if row["setup"] == rows[-1]["setup"])

@@ -1,7 +1,7 @@
 """Who is in the run, and what work each one holds."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -92,6 +92,10 @@ class Fleet(Generic[Work]):
     def of(self, role: Role) -> Iterable[Worker[Work]]:
         return self._by_role.get(role, {}).values()
 
+    @property
+    def has_every_role(self) -> bool:
+        return all(any(each.ready for each in self.of(role)) for role in ("generator", "reward", "trainer"))
+
     def hear(self, name: str, beat: Heartbeat) -> list[str]:
         """Renew the leases that the heartbeat names. Returns those that the worker no longer has."""
         worker, now = self.workers[name], self._clock()
@@ -147,7 +151,7 @@ class Fleet(Generic[Work]):
             if worker.leases[lease].renewed_at < worker.heard_at - self._lease_s
         ]
 
-    def statuses(self) -> list[WorkerStatus]:
+    def statuses(self, busy: Mapping[str, float]) -> list[WorkerStatus]:
         now = self._clock()
         return [
             WorkerStatus(
@@ -159,6 +163,8 @@ class Fleet(Generic[Work]):
                 version=worker.version,
                 ready=worker.ready,
                 load=worker.load,
+                capacity=worker.capacity,
+                busy=busy.get(worker.name),
                 silent_s=round(now - worker.heard_at, 1),
             )
             for worker in self.workers.values()

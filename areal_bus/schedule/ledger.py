@@ -5,7 +5,6 @@ import sqlite3
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -15,6 +14,7 @@ from areal_bus.schedule.buffer import Release, Slot
 from areal_bus.schedule.metrics import batch_metrics
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder, require_format
+from areal_bus.store.lines import Row, append_rows
 from areal_bus.store.rollouts import write_rollouts
 
 FORMAT = 1
@@ -44,6 +44,7 @@ _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
 )
+_RECENT_STEPS = 60
 _THIS_GROUP = "position = ? AND attempt = ?"
 
 
@@ -75,6 +76,9 @@ class Ledger:
         require_format(found, FORMAT, folder.ledger)
         if not found:
             self._db.executescript(_SCHEMA)
+        latest = f"SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step DESC LIMIT {_RECENT_STEPS}"
+        # Replaced and never changed, so that any thread may read it.
+        self.recent_metrics: list[Row] = [json.loads(line) for (line,) in self._db.execute(latest)][::-1]
 
     def close(self) -> None:
         self._db.close()
@@ -88,7 +92,6 @@ class Ledger:
 
     def history(self) -> History:
         query = self._db.execute
-        last = self._value("SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step DESC")
         lost = """SELECT position, attempt, version FROM groups AS this WHERE state = 'expired'
             AND NOT EXISTS (SELECT 1 FROM groups WHERE position = this.position AND attempt > this.attempt)"""
         ready = "SELECT position, attempt, version FROM groups WHERE state = 'ready'"
@@ -98,7 +101,7 @@ class Ledger:
             checksums=dict(query("SELECT step, checksum FROM steps WHERE checksum NOT NULL")),
             checkpoint=self._value("SELECT MAX(step) FROM checkpoints") or 0,
             incarnation=self._value("SELECT MAX(number) FROM incarnations") or 0,
-            elapsed_s=json.loads(last)["elapsed_s"] if last else 0.0,
+            elapsed_s=self.recent_metrics[-1]["elapsed_s"] if self.recent_metrics else 0.0,
             next_position=self._value("SELECT MAX(position) + 1 FROM groups") or 0,
             ready=[Slot(*row) for row in query(ready)],
             running={Slot(*row): worker for worker, *row in query(running)},
@@ -146,11 +149,11 @@ class Ledger:
     def commit_version(self, step: int, checksum: str, elapsed_s: float, metrics: dict[str, Any]) -> None:
         known = self._value("SELECT metrics FROM steps WHERE step = ? AND checksum IS NULL", step)
         if known:
-            line = json.dumps({"step": step, "elapsed_s": round(elapsed_s, 3)} | json.loads(known) | metrics)
-            self._db.execute(
-                "UPDATE steps SET metrics = ?, checksum = ? WHERE step = ?", (line, checksum, step)
-            )
-            self.after_commit(partial(_append, self._folder.metrics, line))
+            row = {"step": step, "elapsed_s": round(elapsed_s, 3)} | json.loads(known) | metrics
+            values = json.dumps(row), checksum, step
+            self._db.execute("UPDATE steps SET metrics = ?, checksum = ? WHERE step = ?", values)
+            self.recent_metrics = [*self.recent_metrics, row][-_RECENT_STEPS:]
+            self.after_commit(partial(append_rows, self._folder.metrics, [row]))
 
     def open_evaluations(self, sets: Iterable[tuple[int, str]]) -> None:
         self._db.executemany("INSERT OR IGNORE INTO evaluations VALUES (?, ?, NULL)", sets)
@@ -162,7 +165,7 @@ class Ledger:
     def finish_evaluation(self, result: dict[str, Any]) -> None:
         line = json.dumps(result)
         self._db.execute("REPLACE INTO evaluations VALUES (?, ?, ?)", (result["step"], result["set"], line))
-        self.after_commit(partial(_append, self._folder.evals, line))
+        self.after_commit(partial(append_rows, self._folder.evals, [result]))
 
     def record_checkpoint(self, step: int) -> None:
         self._db.execute("INSERT OR IGNORE INTO checkpoints VALUES (?)", (step,))
@@ -201,8 +204,3 @@ class Ledger:
     def _value(self, query: str, *arguments: object) -> Any:
         row = self._db.execute(query, arguments).fetchone()
         return row[0] if row else None
-
-
-def _append(path: Path, line: str) -> None:
-    with path.open("a") as file:
-        file.write(line + "\n")

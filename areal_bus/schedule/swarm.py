@@ -57,5 +57,5 @@ class Swarm:
                 receiving.add(host)
                 yield (
                     name,
-                    WeightsAt(key=request.key, policy=policy, source=source.name, address=source.serves_at),
+                    WeightsAt(key=request.key, policy=policy, holder=source.name, address=source.serves_at),
                 )

@@ -147,11 +147,13 @@ class Training:
         if final or run.state == "stopping" or self._a_rank_is_leaving:
             # The trainer asks again when it is done, in case a controller comes back with more to do.
             return None if self.done else events.Finish(key=asks.key, final=final)
-        if asks.step > run.buffer.released:
-            if not (release := run.dispatcher.release()):
-                return None
-            run.journal.write(partial(run.ledger.release, release))
-        return events.BatchReady(key=asks.key, step=asks.step, replay=asks.step <= run.versions.committed)
+        if asks.step <= run.buffer.released:
+            return events.BatchReady(key=asks.key, step=asks.step, replay=asks.step <= run.versions.committed)
+        if not (release := run.dispatcher.release()):
+            return None
+        run.journal.write(partial(run.ledger.release, release))
+        leases, overdue = ([slot.lease for slot in slots] for slots in (release.batch, release.overdue))
+        return events.BatchReady(key=asks.key, step=asks.step, replay=False, leases=leases, overdue=overdue)
 
     def _promotion(self, target: Path) -> Callable[[], None]:
         return partial(self._run.folder.promote, self.team.incarnation, target)

@@ -95,4 +95,4 @@ def _silence(run: Coordinator, worker: Worker[Work]) -> str:
     seconds = run.fleet.silence(worker)
     if not worker.joined:
         return ", yet to join again"
-    return f", silent for {seconds:.0f} s" if seconds > max(3 * run.config.bus.heartbeat_s, 1) else ""
+    return f", silent for {seconds:.0f} s" if seconds > run.config.bus.silent_after_s else ""

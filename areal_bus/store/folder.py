@@ -35,9 +35,11 @@ class RunFolder:
         self.ledger = self.path / "ledger.sqlite"
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "eval.jsonl"
+        self.activity = self.path / "activity.jsonl"
         self.status = self.path / "status.json"
         self.final = self.path / "final"
         self.logs = self.path / "logs"
+        self.trackers = self.path / "trackers"
         self.launch = self.path / "launch"
         self.address = self.path / "address"  # for shell scripts
         self._info = self.path / "run.json"
@@ -95,7 +97,7 @@ class RunFolder:
 
     def require_room_for_a_run(self) -> None:
         """A run prunes and replaces things by name, so it must not start among someone else's."""
-        ours = (self.final, self.metrics, self.evals, self.ledger, self.config, self.status)
+        ours = (self.final, self.metrics, self.evals, self.activity, self.ledger, self.config, self.status)
         for path in (*ours, *(self.path / kind for kind in get_args(Kind))):
             if path.exists():
                 raise UserError(f"{self.path} holds {path.name} but no run. Set output to a new folder.")

@@ -22,15 +22,19 @@ class Passage(NamedTuple):
     ids: list[int]
 
 
+def load_tokenizer(model: Path) -> Any:
+    from transformers import AutoTokenizer  # takes seconds, so it waits for a thread
+
+    try:
+        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{model}: cannot load its tokenizer: {error}") from None
+
+
 class Chat:
     def __init__(self, model: Path, config: DataConfig) -> None:
-        from transformers import AutoTokenizer  # takes seconds, so it waits for a thread
-
         self._lane = Lane("tokenizer")
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"{model}: cannot load its tokenizer: {error}") from None
+        self._tokenizer = load_tokenizer(model)
         self.stop_ids = self._stop_ids(model)
         self._arguments = config.chat_template_args
         self._has_template = bool(config.chat_template and self._tokenizer.chat_template)

@@ -4,7 +4,7 @@ import json
 import math
 import traceback
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
@@ -12,7 +12,8 @@ import xxhash
 from areal_bus.bus.events import Grade, Reply, Score
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Engine, Sampling
-from areal_bus.records import NOT_SAMPLED, Answer, Task, pack_ids
+from areal_bus.meter import Meter
+from areal_bus.records import NOT_SAMPLED, Activity, Answer, Task, pack_ids
 from areal_bus.rewards.reasoning import opens_reasoning
 from areal_bus.tasks.chat import Chat, Passage
 from areal_bus.users_code import is_users
@@ -34,19 +35,16 @@ class Stage:
     engine: Engine
     chat: Chat
     request: Callable[[Grade], Awaitable[Reply]]
+    meter: Meter = field(default_factory=Meter)
+    activity: Activity = "generating"  # what time in the engine counts as
 
 
 class Episode:
     """What a workflow acts on. It keeps the ids as they were sampled, with their logprobs and versions."""
 
     def __init__(self, stage: Stage, name: str, task: Task, prompt: Passage, sampling: Sampling) -> None:
-        self._stage, self._name, self._task, self._prompt, self._sampling = (
-            stage,
-            name,
-            task,
-            prompt,
-            sampling,
-        )
+        self._stage, self._name, self._task = stage, name, task
+        self._prompt, self._sampling = prompt, sampling
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
@@ -78,7 +76,8 @@ class Episode:
         seed = turn_seed(self._sampling.seed, self._name, len(self._ids))
         sampling = replace(self._sampling, max_new_tokens=longest, seed=seed)
         try:
-            completion = await self._stage.engine.generate(self._prompt.ids + self._ids, sampling)
+            with self._stage.meter.doing(self._stage.activity):
+                completion = await self._stage.engine.generate(self._prompt.ids + self._ids, sampling)
         except Exception as error:
             raise _EngineFailed from error
         self._ids += completion.ids
@@ -128,7 +127,8 @@ class Episode:
         # An evaluation's leases recur after a controller's restart, so the name alone might get an old score.
         key = f"{self._name}/{self._requests}/{xxhash.xxh32_hexdigest(text.encode(errors='replace'))}"
         self._requests += 1
-        score = await self._stage.request(Grade(key=key, response=text, **fields))
+        with self._stage.meter.doing("awaiting_rewards"):
+            score = await self._stage.request(Grade(key=key, response=text, **fields))
         assert isinstance(score, Score)
         if score.error:
             raise GradingFailed(score.error)

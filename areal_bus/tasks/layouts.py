@@ -27,7 +27,7 @@ def understand(row: dict[str, Any], config: DataConfig, graders: frozenset[str])
     """`graders` are the built-in rewards that must be able to grade it. Raises BadRow."""
     answer, tests = find_target(row, config, graders)
     usual = (*PROMPT_KEYS, "text") if tests else PROMPT_KEYS
-    key, given = lookup(row, *((config.prompt_key,) if config.prompt_key else usual))
+    key, given = lookup(row, *_keys(config.prompt_key, usual))
     if key is None:
         raise _missing("prompt", row, config.prompt_key, taken=lookup(row, *ANSWER_KEYS)[0])
     return Meaning(_prompt(given, key, row, tests, config), answer, tests)
@@ -48,7 +48,7 @@ def find_target(
         )
     if tests and "math" not in graders and not config.answer_key:
         return None, tests
-    key, answer = lookup(row, *((config.answer_key,) if config.answer_key else ANSWER_KEYS))
+    key, answer = lookup(row, *_keys(config.answer_key, ANSWER_KEYS))
     if tests and "math" in graders and (key is None or key.startswith("solution")):
         raise BadRow("it has tests and no answer. Set reward.function to code, or to auto for a mixture.")
     needs_one = "math" in graders or ("auto" in graders and not tests)
@@ -78,12 +78,9 @@ def quick_check(row: dict[str, Any], config: DataConfig) -> Callable[[dict[str, 
 
     Most rows are text and a number. Passing those at a glance is what lets a million load in seconds.
     """
-    prompt_key = lookup(dict.fromkeys(row, 1), *((config.prompt_key,) if config.prompt_key else PROMPT_KEYS))[
-        0
-    ]
-    answer_key = lookup(dict.fromkeys(row, 1), *((config.answer_key,) if config.answer_key else ANSWER_KEYS))[
-        0
-    ]
+    filled = dict.fromkeys(row, 1)
+    prompt_key, _ = lookup(filled, *_keys(config.prompt_key, PROMPT_KEYS))
+    answer_key, _ = lookup(filled, *_keys(config.answer_key, ANSWER_KEYS))
     if prompt_key not in row or answer_key not in row or lookup(row, *TEST_KEYS, "reward_model")[0]:
         return lambda _: False
     keys = set(row)
@@ -101,6 +98,10 @@ def quick_check(row: dict[str, Any], config: DataConfig) -> Callable[[dict[str, 
         )
 
     return is_plainly_fine
+
+
+def _keys(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    return (chosen,) if chosen else usual
 
 
 def _missing(what: str, row: dict[str, Any], chosen: str | None, taken: str | None) -> BadRow:
@@ -163,9 +164,8 @@ def _filled(template: str, prompt: str, row: dict[str, Any]) -> str:
         raise BadRow(f"data.prompt_template names neither {{prompt}} nor a column ({quoted(row)}).")
 
     def fill(found: re.Match[str]) -> str:
-        if found[1] not in values or re.search(
-            r"\\[a-zA-Z]+$", template[: found.start()]
-        ):  # as in \boxed{answer}
+        follows_a_command = re.search(r"\\[a-zA-Z]+$", template[: found.start()])  # as in \boxed{answer}
+        if found[1] not in values or follows_a_command:
             return found[0]
         value = values[found[1]]
         return value if isinstance(value, str) else json.dumps(value)

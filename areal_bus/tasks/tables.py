@@ -52,12 +52,8 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, 
                 if decimal_commas:
                     cells = [_with_a_point(cell, config, f"{path}, line {line}") for cell in cells]
                 cells += [""] * (len(header) - len(cells))
-                yield (
-                    "line",
-                    line,
-                    {name: cell for name, cell in zip(header, cells, strict=False) if name},
-                    None,
-                )
+                row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                yield "line", line, row, None
             line = reader.line_num + 1
     except csv.Error as error:
         cause = f"a cell is longer than the limit of {MAX_ROW_CHARACTERS} characters"

@@ -64,8 +64,8 @@ class Mirror:
                 break
             except (TimeoutError, BadWeights) as error:
                 reason = str(error) or "it fell silent."
-                log.warning("pulling weights failed", source=found.source, reason=reason)
-                failed = [*{*failed, found.source}]
+                log.warning("pulling weights failed", holder=found.holder, reason=reason)
+                failed = [*{*failed, found.holder}]
                 bad_copies += isinstance(error, BadWeights)
                 if bad_copies == _BAD_COPIES:
                     raise RunFailed(f"cannot get version {found.policy.version}: {reason}") from None

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import zmq
 
-from areal_bus.background import Lane, race
+from areal_bus.background import Lane, for_ever
 from areal_bus.bus.codec import BadEvent, decode, encode
 from areal_bus.bus.events import Chunk, ReadChunk
 from areal_bus.bus.interfaces import address_towards, is_loopback
@@ -40,8 +40,7 @@ class WeightServer:
         self.address = str(Address(ours, port))
 
     async def run(self) -> NoReturn:
-        await race(self._link.sockets.authenticate(), self._serve())
-        raise AssertionError("the server's loops never return")
+        await for_ever(self._link.sockets.authenticate(), self._serve())
 
     async def _serve(self) -> None:
         link, lane = self._link, Lane("uploads")

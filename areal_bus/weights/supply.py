@@ -1,11 +1,10 @@
 """Where a generator gets each version: the run folder, or the network."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn, Protocol
 
-from areal_bus.background import in_thread
+from areal_bus.background import for_ever, in_thread
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
 from areal_bus.store.folder import RunFolder
@@ -39,8 +38,7 @@ class SharedDisk:
         self._link = link
 
     async def run(self) -> NoReturn:
-        await asyncio.Event().wait()
-        raise AssertionError("nobody sets that event")
+        await for_ever()
 
     async def fetch(self) -> Weights:
         link = self._link

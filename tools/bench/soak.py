@@ -14,7 +14,7 @@ import psutil
 from tests.support.runs import questions, scratch_run
 
 MARKS = (500, 1000, 1500, 2000)
-_GROWING = ("metrics.jsonl", "eval.jsonl", "ledger.sqlite")
+_GROWING = ("metrics.jsonl", "eval.jsonl", "activity.jsonl", "ledger.sqlite")
 
 
 def kilobytes(folder: Path, growing: bool) -> int:

@@ -79,9 +79,8 @@ class Confinement:
             limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(name, (limit, limit))
         if self._filter:
-            _checked(
-                _libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24))
-            )  # root's powers, if we have them
+            # Give up root's powers, if we have them.
+            _checked(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
             library, context = self._filter
             if failure := library.seccomp_load(context):
                 raise OSError(-failure, os.strerror(-failure))

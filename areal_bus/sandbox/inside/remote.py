@@ -127,9 +127,8 @@ class Caller:
             if outcome == "returned":
                 return _decode(data, self._handle)
             error = getattr(builtins, data)
-            assert (
-                issubclass(error, Exception) and error is not StopIteration
-            )  # which would end a loop of tests
+            # StopIteration would end a loop of tests.
+            assert issubclass(error, Exception) and error is not StopIteration
         except Exception:
             _give_up()
         raise error

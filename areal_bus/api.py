@@ -1,0 +1,136 @@
+"""Training from Python."""
+
+import inspect
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from areal_bus.config.load import load_config
+from areal_bus.config.render import commented
+from areal_bus.config.schema import Config
+from areal_bus.errors import RunFailed, UserError
+from areal_bus.launch.lifetime import child_environment, python_module
+from areal_bus.store.folder import RunFolder
+from areal_bus.store.lines import stored_rows
+
+_INSIDE_A_RUN = "AREAL_BUS_INSIDE_A_RUN"
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    model: Path | None  # None if the run was stopped before its last step
+    metrics: list[dict[str, Any]] = field(repr=False)
+    evaluations: list[dict[str, Any]] = field(repr=False)
+
+
+def train(
+    config: str | Path | Mapping[str, Any] | Config,
+    overrides: Sequence[str] = (),
+    *,
+    reward: Callable[..., Any] | None = None,
+) -> Result:
+    """Do what `areal-bus train` does, and return when the run has ended. The same call resumes it.
+
+    `reward` takes the place of `reward.function`. Raises UserError for a mistake in the input, and RunFailed
+    if the run fails. An interrupt checkpoints the run, and is then raised. So does SIGTERM, as SystemExit.
+    """
+    if _INSIDE_A_RUN in os.environ:
+        raise UserError(
+            "a worker imported your file, which called areal_bus.train again. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+    settings = load_config(config, overrides)
+    if reward is not None:
+        settings = load_config(settings, [f"reward.function={_spec_of(reward)}"])
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
+        print(commented(settings), file=file, flush=True)
+        with _signals_as_exits():
+            _run(python_module("areal_bus", "train", file.name))
+    folder = RunFolder(settings.output)
+    is_finished = json.loads(folder.status.read_text())["state"] == "finished"
+    return Result(
+        folder.path, folder.final if is_finished else None, *map(stored_rows, (folder.metrics, folder.evals))
+    )
+
+
+def _spec_of(function: Callable[..., Any]) -> str:
+    """Graders are other processes, which find it by its file and name."""
+    module, name = inspect.getmodule(function), getattr(function, "__name__", "")
+    file = getattr(module, "__file__", None) or ""
+    if not (file.endswith(".py") and Path(file).is_file() and callable(getattr(module, name, None))) or (
+        getattr(function, "__qualname__", name) != name
+    ):
+        raise UserError(
+            "reward must be a function at the top level of a .py file, for other processes to import. "
+            "In a notebook, save it with %%writefile rewards.py, and import it from there."
+        )
+    return f"{Path(file).resolve()}:{name}"
+
+
+@contextmanager
+def _signals_as_exits() -> Iterator[None]:
+    """Those that would end this process at once, and the run with it, before it has a checkpoint."""
+    endings = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    unhandled = [each for each in endings if signal.getsignal(each) == signal.SIG_DFL]
+
+    def leave(number: int, _: object) -> NoReturn:
+        for each in unhandled:
+            signal.signal(each, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    for each in unhandled:
+        signal.signal(each, leave)
+    try:
+        yield
+    finally:
+        for each in unhandled:
+            signal.signal(each, signal.SIG_DFL)
+
+
+def _run(command: list[str]) -> None:
+    """In a process of its own, because a notebook already has an event loop and signal handlers."""
+    last_lines: deque[str] = deque(maxlen=200)
+    interrupt: KeyboardInterrupt | None = None
+    environment = child_environment({_INSIDE_A_RUN: "1", "PYTHONIOENCODING": "utf-8"})
+    environment.pop("FORCE_COLOR", None)  # a notebook sets it, and would get each frame of the live line
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        assert process.stdout
+        while process.returncode is None:
+            try:
+                for line in process.stdout:
+                    last_lines.append(line)
+                    print(line, end="", file=sys.stderr, flush=True)
+                process.wait()
+            except KeyboardInterrupt as error:
+                interrupt = error
+                process.send_signal(signal.SIGINT)
+            except BaseException:
+                process.terminate()
+                process.communicate()
+                raise
+    if interrupt:
+        raise interrupt
+    if process.returncode:
+        _, said, message = "".join(["\n", *last_lines]).partition("\nerror: ")
+        kind = UserError if process.returncode == UserError.exit_status else RunFailed
+        raise kind(message.strip() if said else f"`areal-bus train` ended with status {process.returncode}.")

@@ -1,0 +1,108 @@
+"""Which worker gets which of this machine's cores and GPUs, and which engine."""
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from areal_bus.config.schema import Config, GeneratorConfig
+from areal_bus.engines.vllm_options import check_options, installed_options
+from areal_bus.errors import UserError
+from areal_bus.launch.devices import cores, given_threads
+from areal_bus.records import Role
+
+THREADS_ALONE = "AREAL_BUS_THREADS_ALONE"
+
+
+class Placement(NamedTuple):
+    role: Role
+    gpus: Sequence[str]  # as CUDA_VISIBLE_DEVICES names them; none for the CPU
+    threads: int
+    threads_alone: int | None = None  # for a generator, while the trainer waits
+
+    @property
+    def environment(self) -> dict[str, str]:
+        alone = {THREADS_ALONE: str(self.threads_alone)} if self.threads_alone else {}
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), "OMP_NUM_THREADS": str(self.threads), **alone}
+
+    def describe(self) -> str:
+        if self.gpus:
+            return f"GPU {','.join(self.gpus)}"
+        return f"CPU, {self.threads} thread{'s' if self.threads > 1 else ''}"
+
+
+def gpus_per_process(role: Role, config: Config, gpus: Sequence[str]) -> list[Sequence[str]]:
+    """One entry for each engine or rank that these GPUs make."""
+    size = config.generator.tensor_parallel if role == "generator" else 1
+    if len(gpus) % size:
+        raise UserError(
+            f"generator.tensor_parallel is {size}, which does not divide the {len(gpus)} GPUs given."
+        )
+    if role == "trainer" and len(gpus) > config.train.ranks:
+        raise UserError(
+            f"--gpus makes {len(gpus)} ranks, but train.ranks is {config.train.ranks}. "
+            "Give the controller the total over all nodes."
+        )
+    if size > 1 and gpus and choose_engine(config.generator, True) != "vllm":
+        raise UserError("generator.tensor_parallel needs vLLM. Install the [vllm] extra.")
+    return [gpus[start : start + size] for start in range(0, len(gpus), size)]
+
+
+def choose_engine(config: GeneratorConfig, on_gpu: bool) -> Literal["torch", "vllm"]:
+    setting, installed = config.engine, importlib.util.find_spec("vllm") is not None
+    if config.int8 and on_gpu:
+        raise UserError("generator.int8 is for the torch engine on a CPU, and this generator has a GPU.")
+    if setting == "vllm" and not installed:
+        raise UserError(
+            "generator.engine is vllm, which is not installed. Install the [vllm] extra, or use torch."
+        )
+    return "vllm" if setting == "vllm" or (setting == "auto" and on_gpu and installed) else "torch"
+
+
+def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Placement]:
+    """The workers that `train` starts. The trainer takes the last GPUs, and shares if there is no other."""
+    ranks, size = config.train.ranks, config.generator.tensor_parallel
+    if gpus and ranks > len(gpus):
+        raise UserError(
+            f"train.ranks is {ranks}, but there are {len(gpus)} GPUs here. Try `areal-bus launch`."
+        )
+    spare = gpus[:-ranks] if len(gpus) - ranks >= size else gpus
+    room = gpus_per_process("generator", config, spare[: len(spare) // size * size] or spare)
+    generators = config.generator.workers or max(len(room), 1)
+    if gpus and generators > len(room):
+        raise UserError(f"generator.workers is {generators}, but the GPUs here have room for {len(room)}.")
+    threads, alone = max(core_count // (generators + ranks), 1), None
+    rank_threads = max((core_count - generators * threads) // ranks, 1)
+    if given := given_threads():
+        threads = rank_threads = given
+    elif not gpus:
+        # Each side takes the other's cores while that one waits. The trainer's threads sleep when there is
+        # no core for them, but their number is fixed, so that a replay adds up in the same order.
+        rank_threads, alone = max(core_count // ranks, 1), max(core_count // generators, 1)
+    return [
+        *(Placement("trainer", gpus[-ranks:][rank : rank + 1], rank_threads) for rank in range(ranks)),
+        *(Placement("generator", room[index] if room else [], threads, alone) for index in range(generators)),
+        *(Placement("reward", [], 1) for _ in range(config.reward.workers)),
+    ]
+
+
+def describe_placements(config: Config, placements: Sequence[Placement]) -> list[str]:
+    ranks = [each for each in placements if each.role == "trainer"]
+    training = {gpu for each in ranks for gpu in each.gpus}
+    lines = []
+    for each in placements:
+        if each.role == "generator":
+            shared = ", with the memory that the trainer leaves" if training & set(each.gpus) else ""
+            engine = choose_engine(config.generator, bool(each.gpus))
+            lines.append(f"generator: {engine} engine on {each.describe()}{shared}")
+    return [*lines, *(f"trainer: on {each.describe()}" for each in ranks)]
+
+
+def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], list[str]]:
+    """What `train` would start here, and the lines that say so."""
+    placements = place_roles(config, gpus, cores())
+    notes = describe_placements(config, placements)
+    if config.generator.vllm and choose_engine(config.generator, bool(gpus)) == "vllm":
+        check_options(config.generator.vllm, installed_options())
+    elif config.generator.vllm:
+        notes.append("warning: generator.vllm has no effect on the torch engine")
+    return placements, notes

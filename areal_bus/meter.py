@@ -1,0 +1,43 @@
+"""Where a worker's time goes."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import get_args
+
+from areal_bus.records import Activity
+
+_BY_PRECEDENCE: tuple[Activity, ...] = get_args(Activity)
+
+
+class Meter:
+    """Its seconds add up to its age. With four `hands`, one piece of work takes a quarter of each second."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.hands = 1
+        self._clock, self._settled_at = clock, clock()
+        self._under_way: Counter[Activity] = Counter()
+        self._seconds: defaultdict[Activity, float] = defaultdict(float)
+
+    @contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        self._settle()
+        self._under_way[activity] += 1
+        try:
+            yield
+        finally:
+            self._settle()
+            self._under_way[activity] -= 1
+
+    def read(self) -> dict[Activity, float]:
+        self._settle()
+        return dict(self._seconds)
+
+    def _settle(self) -> None:
+        now, free = self._clock(), self.hands
+        for activity in _BY_PRECEDENCE:
+            if taken := free if activity == "idle" else min(self._under_way[activity], free):
+                self._seconds[activity] += (now - self._settled_at) * taken / self.hands
+                free -= taken
+        self._settled_at = now

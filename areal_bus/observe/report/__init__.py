@@ -1,0 +1,1 @@
+"""`areal-bus report`: one HTML file that needs nothing else."""

@@ -1,0 +1,84 @@
+"""A few of a run's answers, cut where the version that wrote them changes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby, islice
+from typing import NamedTuple
+
+from areal_bus.errors import UserError
+from areal_bus.models.source import model_at_hand
+from areal_bus.observe.report.runs import Run
+from areal_bus.records import Answer, Rollout
+from areal_bus.store.rollouts import read_rollouts
+from areal_bus.tasks.chat import load_tokenizer
+
+_GROUPS_READ = 32  # of a batch, which may be gigabytes
+Decode = Callable[[Sequence[int]], str]
+
+
+class Stretch(NamedTuple):
+    version: int
+    text: str
+
+
+class Sample(NamedTuple):
+    step: int
+    row: int
+    reward: float | None
+    truncated: bool
+    prompt: str
+    stretches: list[Stretch]
+
+    @property
+    def versions(self) -> list[int]:
+        return sorted({each.version for each in self.stretches})
+
+
+def samples(run: Run) -> Iterator[Sample]:
+    """From the first, middle and last steps that are kept: the best, the worst, and the most interrupted."""
+    if not (steps := [step for step in run.folder.numbered("rollouts") if step <= len(run.metrics)]):
+        return
+    decode = _decoder(run)
+    for step in sorted({steps[0], steps[len(steps) // 2], steps[-1]}):
+        with suppress(FileNotFoundError):  # a live run prunes as we read
+            trained = (each for each in read_rollouts(run.folder.rollouts(step)) if each.fate == "trained")
+            for rollout, answer in _chosen(list(islice(trained, _GROUPS_READ))):
+                prompt = decode(rollout.group.prompt_ids.tolist())
+                yield Sample(
+                    step, rollout.row, answer.reward, answer.truncated, prompt, stretches(answer, decode)
+                )
+
+
+def stretches(answer: Answer, decode: Decode) -> list[Stretch]:
+    """Cut from the whole text. A character that two tokens share goes to the one that completes it."""
+    ids = answer.ids.tolist()
+    text, found, tokens, start = decode(ids), [], 0, 0
+    for version, run in groupby(answer.versions.tolist()):
+        tokens += len(list(run))
+        end = (
+            len(text) if tokens == len(ids) else len(decode(ids[:tokens]).rstrip("\N{REPLACEMENT CHARACTER}"))
+        )
+        found.append(Stretch(version, text[start:end]))
+        start = max(start, end)
+    return found
+
+
+def _chosen(rollouts: list[Rollout]) -> list[tuple[Rollout, Answer]]:
+    answers = [
+        (rollout, answer) for rollout in rollouts for answer in rollout.group.answers if answer.trainable
+    ]
+    answers.sort(key=lambda pair: -(pair[1].reward or 0))
+    between = sorted(
+        answers[1:-1], key=lambda pair: (-len(set(pair[1].versions.tolist())), pair[0] is answers[0][0])
+    )
+    return answers[:1] + between[:1] + answers[1:][-1:]
+
+
+def _decoder(run: Run) -> Decode:
+    try:
+        tokenizer = load_tokenizer(
+            run.folder.final if run.folder.final.exists() else model_at_hand(run.config.model)
+        )
+    except UserError:  # the folder was copied to a machine that lacks the model
+        return lambda ids: "".join(f"[{each}]" for each in ids)
+    return lambda ids: str(tokenizer.decode(ids))

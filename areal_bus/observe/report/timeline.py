@@ -1,0 +1,70 @@
+"""What each worker did, and when."""
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from areal_bus.observe.report.charts import STYLE, as_image
+from areal_bus.observe.report.runs import Run
+from areal_bus.observe.text import one_line
+from areal_bus.records import Activity
+from areal_bus.store.lines import Row, stored_rows
+
+# From the bottom of a lane up.
+COLOURS: dict[Activity, str] = {
+    "generating": "#0072b2",
+    "evaluating": "#56b4e9",
+    "swapping": "#d55e00",
+    "fetching": "#7b3294",
+    "grading": "#e69f00",
+    "training": "#009e73",
+    "saving": "#cc79a7",
+    "loading": "#8c8c8c",
+    "awaiting_rewards": "#f0e442",
+    "idle": "#ececec",
+}
+
+
+def timeline(run: Run) -> str | None:
+    """A lane for each worker. At any time, its height is divided as that stretch of its time was."""
+    lanes: dict[str, list[Row]] = {}
+    for row in sorted(stored_rows(run.folder.activity), key=lambda row: row["role"]):
+        lanes.setdefault(row["worker"], []).append(row)
+    if not lanes:
+        return None
+    lane_inches = min(max(12 / len(lanes), 0.1), 0.45)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(10.2, min(1 + lane_inches * len(lanes), 200)))
+        axes = figure.subplots()
+        for index, rows in enumerate(lanes.values()):
+            _draw_lane(axes, rows, -index)
+        labels = [one_line(name.rpartition("-")[0]) for name in lanes]
+        axes.set_yticks(
+            [0.45 - index for index in range(len(lanes))], labels, fontsize=min(9, 60 * lane_inches)
+        )
+        axes.set(xlabel="minutes", xlim=(0, None), ylim=(0.9 - len(lanes), 1))
+        seen = {activity for rows in lanes.values() for row in rows for activity in row["seconds"]}
+        key = [
+            Patch(color=colour, label=name.replace("_", " "))
+            for name, colour in COLOURS.items()
+            if name in seen
+        ]
+        figure.legend(
+            handles=key, loc="outside upper center", ncols=len(key), columnspacing=1, handlelength=1
+        )
+        return as_image(figure, "png")  # a large fleet's shapes would make megabytes of SVG
+
+
+def _draw_lane(axes: Axes, rows: list[Row], floor: float) -> None:
+    totals = np.array([sum(row["seconds"].values()) for row in rows])
+    ends = np.array([row["elapsed_s"] for row in rows])
+    edges = np.column_stack([ends - totals, ends]).ravel() / 60
+    below = np.full(edges.shape, floor, float)
+    for activity, colour in COLOURS.items():
+        shares = np.array([row["seconds"].get(activity, 0) for row in rows]) / np.maximum(totals, 1e-9)
+        if shares.any():
+            above = below + 0.9 * shares.repeat(2)
+            axes.fill_between(np.maximum.accumulate(edges), below, above, color=colour, linewidth=0)
+            below = above

@@ -1,0 +1,102 @@
+"""A tracker's process. It copies a run's metrics, from where the last one left off, until its input ends."""
+
+import importlib.util
+import json
+import select
+import sys
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from areal_bus.config.load import read_config
+from areal_bus.config.render import shareable
+from areal_bus.errors import UserError
+from areal_bus.launch.lifetime import die_with_parent
+from areal_bus.store.files import write_atomically
+from areal_bus.store.folder import RunFolder
+from areal_bus.store.lines import Follower, Row
+
+_POLL_S = 1.0
+
+
+class Tracker(Protocol):
+    def __init__(self, folder: RunFolder) -> None: ...
+    def log(self, step: int, figures: dict[str, float]) -> None: ...
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, folder: RunFolder) -> None:
+        from tensorboard.summary import Writer
+
+        self._writer = Writer(str(folder.trackers / "tensorboard"))
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, folder: RunFolder) -> None:
+        import wandb
+
+        config = read_config(folder.config)
+        entity, _, project = (config.track.wandb or "").rpartition("/")
+        self._run = wandb.init(
+            entity=entity or None,
+            project=project,
+            name=folder.path.name,
+            id=folder.info().id,
+            resume="allow",
+            dir=folder.trackers,
+        )
+        self._run.config.update(shareable(config), allow_val_change=True)
+        # Its own step may only rise, and an evaluation ends after later steps have.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        self._run.log({"step": step, **figures})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+
+
+def figures(row: Row, prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from figures(value, f"{name}/")
+        elif isinstance(value, int | float) and name != "step":
+            yield (name if "/" in name else prefix + name), value
+
+
+def copy_metrics(name: str, folder: RunFolder) -> None:
+    folder.trackers.mkdir(exist_ok=True)
+    tracker, bookmark = TRACKERS[name](folder), folder.trackers / f"{name}.json"
+    sent: dict[str, Any] = json.loads(bookmark.read_text()) if bookmark.exists() else {}
+    if sent.get("destination") != (destination := getattr(read_config(folder.config).track, name)):
+        sent = {"destination": destination}
+    followers, is_last = (Follower(folder.metrics), Follower(folder.evals)), False
+    while not is_last:
+        is_last = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
+        rows = [row for follower in followers for row in follower.read()]
+        for row in rows:
+            prefix = f"eval/{row['set']}/" if "set" in row else "train/"
+            if row["step"] > sent.get(prefix, -1):
+                tracker.log(row["step"], dict(figures(row, prefix)))
+                sent[prefix] = row["step"]
+        if rows:
+            write_atomically(bookmark, json.dumps(sent))
+    tracker.close()
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    if not importlib.util.find_spec(sys.argv[1]):
+        sys.exit(UserError.exit_status)
+    copy_metrics(sys.argv[1], RunFolder(sys.argv[2]))

@@ -1,0 +1,94 @@
+"""The controller's trackers. Each is a process of its own, so that none can fail or hold up the run."""
+
+import asyncio
+import signal
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from contextlib import suppress
+from typing import NoReturn
+
+import structlog
+
+from areal_bus.background import for_ever, race
+from areal_bus.config.schema import Config
+from areal_bus.errors import UserError, describe
+from areal_bus.launch.lifetime import python_module, signal_group, spawn
+from areal_bus.store.folder import RunFolder
+
+log = structlog.get_logger()
+LAST_CALL_S = 30.0  # for trackers to catch up when the run has ended
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 600.0
+
+
+class Tracking:
+    def __init__(self, config: Config) -> None:
+        self._folder = RunFolder(config.output)
+        self._unfinished = {name for name, is_on in config.track if is_on}
+        self._failures: dict[str, str] = {}
+        self._ending, self._all_finished = asyncio.Event(), asyncio.Event()
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._failures.values())
+
+    async def run(self) -> NoReturn:
+        await for_ever(*map(self._keep, sorted(self._unfinished)))
+
+    async def finish(self) -> bool:
+        """Whether that changed the warnings."""
+        before = self.warnings
+        self._ending.set()
+        if self._unfinished:
+            await _at_most(LAST_CALL_S, self._all_finished)
+        for name in self._unfinished:
+            self._warn(name, f"it had not caught up {LAST_CALL_S:g} s after the run's end")
+        return self.warnings != before
+
+    async def _keep(self, name: str) -> None:
+        """One that has failed gets a last try when the run ends."""
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            is_last_try = self._ending.is_set()
+            if await self._track(name) or is_last_try:
+                break
+            await _at_most(pause_s, self._ending)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        self._unfinished.remove(name)
+        if not self._unfinished:
+            self._all_finished.set()
+
+    async def _track(self, name: str) -> bool:
+        """False if another try might do better."""
+        command = python_module("areal_bus.observe.trackers", name, str(self._folder.path))
+        log_file = self._folder.logs / f"{name}.log"
+        try:
+            with log_file.open("ab") as output:
+                process = await spawn(command, {}, stdin=PIPE, stdout=DEVNULL, stderr=output)
+        except OSError as error:
+            self._warn(name, describe(error))
+            return False
+        try:
+            status = await race(process.wait(), self._tell_of_the_end(process))
+        finally:
+            signal_group(process, signal.SIGKILL)
+        if status == UserError.exit_status:
+            self._warn(name, f"it is not installed. Install the [{name}] extra")
+        elif status:
+            self._warn(name, f"its process ended with status {status}. See {log_file}")
+        else:
+            self._failures.pop(name, None)
+        return status in (0, UserError.exit_status)
+
+    async def _tell_of_the_end(self, process: Process) -> int:
+        await self._ending.wait()
+        assert process.stdin
+        process.stdin.close()
+        return await process.wait()
+
+    def _warn(self, name: str, cause: str) -> None:
+        self._failures[name] = f"the {name} tracker failed, which does not affect the run: {cause}"
+        log.warning(self._failures[name])
+
+
+async def _at_most(seconds: float, event: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)

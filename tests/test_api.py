@@ -1,0 +1,71 @@
+"""`areal_bus.train`, from a script and from inside an event loop, as in a notebook."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import areal_bus
+from areal_bus import RunFailed, UserError
+from tests.support.rewards import vowels
+from tests.support.runs import questions, write_rows
+
+SCRIPT = """
+import sys
+import areal_bus
+
+def seven(response, **row):
+    return 7.0
+
+{guard}:
+    result = areal_bus.train({config!r}, sys.argv[1:], reward=seven)
+    print(result.metrics[-1]["reward_mean"], result.model.name)
+"""
+
+
+def script(run, guard, *overrides):
+    (file := run.home / "mine.py").write_text(SCRIPT.format(guard=guard, config=str(run.config)))
+    pipes, as_in_a_notebook = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE), {"FORCE_COLOR": "1"}
+    arguments = [sys.executable, file, *overrides]
+    return subprocess.Popen(arguments, **pipes, text=True, env=os.environ | as_in_a_notebook)
+
+
+@pytest.mark.parametrize(("number", "exit_status"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)])
+def test_a_script_trains_with_its_own_reward_and_resumes_after_a_signal(run, number, exit_status):
+    with script(run, 'if __name__ == "__main__"', "train.steps=9999") as first:
+        next(line for line in first.stderr if line.startswith("step "))
+        first.send_signal(number)
+        first.communicate()
+    assert first.returncode == exit_status
+    status = run.status()
+    assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [status.version]
+    out, err = script(run, 'if __name__ == "__main__"', f"train.steps={status.version + 1}").communicate()
+    assert out == "7.0 final\n" and f"resuming after step {status.version}" in err and "\x1b" not in err
+
+
+def test_a_script_with_no_main_guard_is_told_so(run):
+    _, err = script(run, "if True").communicate()
+    assert "UserError" in err.splitlines()[-1] and '__name__ == "__main__"' in err.splitlines()[-1]
+
+
+async def test_inside_an_event_loop_a_failed_run_raises_its_reason(run):
+    write_rows(run.data, questions(40, grading="raise"))
+    settings = run.settings | {"output": run.folder.path, "reward": {"processes": 1}}
+    with pytest.raises(RunFailed, match="this row cannot be graded"):
+        areal_bus.train(settings, reward=vowels)
+
+
+def test_mistakes_are_raised_before_anything_starts(run):
+    def inner(response):
+        return 0
+
+    for reward in (inner, lambda response: 0, len, "math"):
+        with pytest.raises(UserError, match="top level"):
+            areal_bus.train(run.config, reward=reward)
+    with pytest.raises(UserError, match="a list"):
+        areal_bus.train(run.config, "train.steps=1")
+    with pytest.raises(UserError, match="no such file"):
+        areal_bus.train(areal_bus.load_config(run.config), ["data.train=absent.csv"])
+    assert not run.folder.path.exists()

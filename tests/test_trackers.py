@@ -1,0 +1,94 @@
+"""TensorBoard and Weights & Biases, both offline."""
+
+import json
+import signal
+
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tests.support.processes import alive, until
+from tests.support.runs import WORKERS, questions, succeed
+
+BOTH = "track.tensorboard=true", "track.wandb=trials"
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb"))
+
+
+def in_tensorboard(run, name):
+    return sorted(
+        (event.step, value.tensor.float_val[0] if value.tensor.float_val else value.simple_value)
+        for file in (run.folder.trackers / "tensorboard").iterdir()
+        for event in EventFileLoader(str(file)).Load()
+        for value in event.summary.value
+        if value.tag == name
+    )
+
+
+def wandb_records(run):
+    """Its file is LevelDB's log: a header, and pieces that never cross a block of 32 KiB."""
+    for file in sorted(run.folder.trackers.glob("wandb/offline-run-*/*.wandb")):
+        data, at, record = file.read_bytes(), 7, b""
+        while at + 7 <= len(data):
+            size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+            record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
+            at += left if (left := -at % 32768) < 7 else 0
+            if kind in (1, 4):
+                yield Record.FromString(record)
+                record = b""
+
+
+def in_wandb(run, name):
+    rows = (
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in wandb_records(run)
+    )
+    return sorted((row["step"], row[name]) for row in rows if name in row)
+
+
+def test_both_trackers_get_every_step_and_evaluation_once_across_a_resume(run):
+    settings = *BOTH, run.eval_set(questions(4)), "cluster.env.TOKEN=hunter2"
+    for steps in (2, 4):
+        run.finish(*settings, f"train.steps={steps}")
+    rewards = [(row["step"], pytest.approx(row["reward_mean"])) for row in run.metrics()]
+    accuracies = [(row["step"], pytest.approx(row["accuracy"])) for row in run.evals()]
+    for read in (in_tensorboard, in_wandb):
+        assert read(run, "train/reward_mean") == rewards and read(run, "eval/held/accuracy") == accuracies
+    sent = "".join(map(str, wandb_records(run)))
+    assert len(rewards) == 4 and "train.lr" in sent and "hunter2" not in sent and not run.status().warnings
+
+
+def be_impatient():
+    from areal_bus.observe import tracking
+
+    tracking.LAST_CALL_S = 1
+
+
+def test_a_tracker_that_raises_or_freezes_never_stops_the_run(run):
+    run.folder.trackers.mkdir(parents=True)
+    (run.folder.trackers / "tensorboard").write_text("a file, where its folder should be")
+    controller = run.controller(*BOTH, prepare=(be_impatient,))
+    frozen = until(lambda: [each for each in alive(controller.descendants()) if "wandb" in each.cmdline()])
+    frozen[0].send_signal(signal.SIGSTOP)
+    controller.wait_for_log("the tensorboard tracker failed")
+    succeed([controller, *map(run.worker, WORKERS)])
+    assert len(run.metrics()) == 3
+    warnings = run.status().warnings
+    assert "the tensorboard tracker failed" in warnings[0] and "had not caught up" in warnings[1]
+    until(lambda: not alive(frozen))
+
+
+def test_a_tracker_that_recovers_misses_nothing(run):
+    run.folder.trackers.mkdir(parents=True)
+    (obstacle := run.folder.trackers / "tensorboard").write_text("a file, where its folder should be")
+    controller = run.controller("track.tensorboard=true")
+    controller.wait_for_log("tensorboard.log")
+    obstacle.unlink()
+    succeed([controller, *map(run.worker, WORKERS)])
+    assert [step for step, _ in in_tensorboard(run, "train/loss")] == [1, 2, 3] and not run.status().warnings
