@@ -9,6 +9,7 @@ from typing import get_args
 from areal_bus.records import Activity
 
 _BY_PRECEDENCE: tuple[Activity, ...] = get_args(Activity)
+_ONE_BATCH: tuple[Activity, ...] = ("evaluating", "generating")  # which share its time by their answers
 
 
 class Meter:
@@ -38,6 +39,13 @@ class Meter:
         now, free = self._clock(), self.hands
         for activity in _BY_PRECEDENCE:
             if taken := free if activity == "idle" else min(self._under_way[activity], free):
-                self._seconds[activity] += (now - self._settled_at) * taken / self.hands
+                self._credit(activity, (now - self._settled_at) * taken / self.hands)
                 free -= taken
         self._settled_at = now
+
+    def _credit(self, activity: Activity, seconds: float) -> None:
+        sharers = Counter({activity: 1})
+        if activity in _ONE_BATCH:
+            sharers = +Counter({each: self._under_way[each] for each in _ONE_BATCH})
+        for each, count in sharers.items():
+            self._seconds[each] += seconds * count / sharers.total()

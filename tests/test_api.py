@@ -64,8 +64,11 @@ def test_mistakes_are_raised_before_anything_starts(run):
     for reward in (inner, lambda response: 0, len, "math"):
         with pytest.raises(UserError, match="top level"):
             areal_bus.train(run.config, reward=reward)
-    with pytest.raises(UserError, match="a list"):
-        areal_bus.train(run.config, "train.steps=1")
+    for overrides in ("train.steps=1", {"train.steps": 1}, [("train.steps", 1)], None):
+        with pytest.raises(UserError, match="a list"):
+            areal_bus.train(run.config, overrides)
+    with pytest.raises(UserError, match="the config is None"):
+        areal_bus.train(None)
     with pytest.raises(UserError, match="no such file"):
         areal_bus.train(areal_bus.load_config(run.config), ["data.train=absent.csv"])
     assert not run.folder.path.exists()

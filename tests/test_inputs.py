@@ -135,5 +135,7 @@ def test_check_tries_the_reward_and_estimates_without_starting_a_run(run, comman
     ).succeed()
     assert all(words in report for words in ("2000 tasks", "score 1.00", "trainer memory", "disk"))
     assert not run.folder.path.exists()
+    write_rows(run.data, [{"question": "a", "grading": "plain"}])
+    assert "no answers of their own" in command("check", run.config).succeed()
     write_rows(run.data, [{"question": "a", "grading": "raise"}])
     assert "cannot be graded" in command("check", run.config).refuse()

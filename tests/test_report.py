@@ -16,7 +16,7 @@ from matplotlib.image import imread
 from areal_bus.observe.report.samples import stretches
 from areal_bus.observe.report.timeline import COLOURS
 from areal_bus.records import Activity, Answer
-from areal_bus.store.lines import stored_rows
+from areal_bus.store.lines import append_rows, stored_rows
 from tests.support.models import TOKENS
 from tests.support.runs import Run, questions
 
@@ -106,6 +106,16 @@ def test_a_run_with_no_step_or_without_its_model_still_gets_a_report(run, comman
     assert re.search(r'title="version 0">\[\d+\]', page.read_text())
     assert "ends in .html" in command("report", run.folder.path, "--output", run.folder.metrics).refuse()
     assert "not a run folder" in command("report", run.folder.path, tmp_path).refuse()
+
+
+def test_the_timeline_of_a_resumed_run_goes_on_where_it_ended(run):
+    run.finish("train.steps=1")
+    last = stored_rows(run.folder.activity)[-1]
+    append_rows(run.folder.activity, [last | {"elapsed_s": 1000}])  # as after a long evaluation
+    before = len(stored_rows(run.folder.activity))
+    run.finish("train.steps=2")
+    resumed = stored_rows(run.folder.activity)[before:] + run.metrics()[1:]
+    assert min(row["elapsed_s"] for row in resumed) > 1000
 
 
 def test_a_character_that_two_versions_share_is_shown_once_and_whole():

@@ -54,9 +54,21 @@ def test_each_verdict_names_settings_that_exist(generator, grading, trainer, bot
     found = verdict(shares, read_config("quickstart"))
     assert found.bottleneck == bottleneck and words in found.advice
     assert set(re.findall(r"[a-z]+\.[a-z_]+", found.advice)) <= set(setting_names())
-    for unbounded in ("staleness.max=null", "buffer.size=4"):
-        advice = verdict(shares, read_config("quickstart", [unbounded])).advice
-        assert advice == found.advice.replace("staleness.max", "buffer.size")
+    for setting, bound in {
+        "staleness.max=null": "buffer.size",
+        "buffer.size=4": "buffer.size",
+        "buffer.size=8": "staleness.max and buffer.size",
+        "buffer.size=9": "staleness.max",
+    }.items():
+        config = read_config("quickstart", ["staleness.max=1", "train.batch_size=4", setting])
+        assert verdict(shares, config).advice == found.advice.replace("staleness.max", bound)
+
+
+def test_a_short_run_with_no_staleness_bound_is_judged_by_its_backlog(run, command):
+    watch = command("status", run.folder.path, "--watch", "--json")
+    watch.wait_for_log("holds no run yet")
+    succeed([*start_starved_of(run, "trainer", "train.steps=8", "staleness.max=null"), watch])
+    assert read_rows(watch.out)[-1]["verdict"]["bottleneck"] == "trainer"
 
 
 def test_a_meter_counts_each_second_once():
@@ -70,6 +82,16 @@ def test_a_meter_counts_each_second_once():
     with meter.doing("grading"):
         now = 11
     assert meter.read() == {"awaiting_rewards": 1, "generating": 2, "grading": 2, "idle": 6}
+
+
+def test_a_little_evaluating_takes_only_its_share_of_a_generators_time():
+    now = 0
+    meter = Meter(lambda: now)
+    with meter.doing("evaluating"):
+        with meter.doing("generating"), meter.doing("generating"), meter.doing("generating"):
+            now = 8
+        now = 9
+    assert meter.read() == {"evaluating": 3, "generating": 6, "idle": 0}
 
 
 def test_shares_follow_a_change_and_a_long_runs_timeline_stays_short_and_whole():

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
@@ -84,11 +85,32 @@ def test_a_tracker_that_raises_or_freezes_never_stops_the_run(run):
     until(lambda: not alive(frozen))
 
 
-def test_a_tracker_that_recovers_misses_nothing(run):
+def test_a_tracker_that_recovers_misses_nothing(run, command):
     run.folder.trackers.mkdir(parents=True)
     (obstacle := run.folder.trackers / "tensorboard").write_text("a file, where its folder should be")
-    controller = run.controller("track.tensorboard=true")
+    controller = run.controller("track.tensorboard=true", "train.steps=9999")
     controller.wait_for_log("tensorboard.log")
+    assert run.status().warnings
     obstacle.unlink()
-    succeed([controller, *map(run.worker, WORKERS)])
-    assert [step for step, _ in in_tensorboard(run, "train/loss")] == [1, 2, 3] and not run.status().warnings
+    workers = list(map(run.worker, WORKERS))
+    until(lambda: not run.status().warnings)
+    command("stop", run.folder.path).succeed()
+    succeed([controller, *workers])
+    steps = [row["step"] for row in run.metrics()]
+    assert (
+        steps
+        and [step for step, _ in in_tensorboard(run, "train/loss")] == steps
+        and not run.status().warnings
+    )
+
+
+def uninstall_wandb():
+    sys.modules["wandb"] = None
+
+
+def test_a_tracker_that_is_not_installed_is_named_before_and_during_the_run(run, command):
+    advice, without = "pip install wandb", {"prepare": (uninstall_wandb,)}
+    assert advice in command("check", run.config, *BOTH, **without).succeed()
+    succeed([run.controller(*BOTH, **without), *map(run.worker, WORKERS)])
+    (warning,) = run.status().warnings
+    assert advice in warning and len(in_tensorboard(run, "train/loss")) == 3

@@ -25,6 +25,7 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
             fields["row"] = event.task.row
             groups, text = [event.lease], _prompt(event.task.prompt_json)
         case events.Grade() | events.Score():
+            fields = {name: value for name, value in fields.items() if value is not False}
             groups = [event.key.rsplit("/", 3)[0]]
             if target == "controller":  # it crosses the bus twice
                 text = event.response if isinstance(event, events.Grade) else event.output

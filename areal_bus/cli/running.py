@@ -12,7 +12,7 @@ from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.launch.check import algorithm_warnings, try_reward, try_the_algorithm
+from areal_bus.launch.check import config_warnings, try_reward, try_the_algorithm
 from areal_bus.launch.devices import set_aside_cpus, visible_gpus
 from areal_bus.launch.estimates import estimates
 from areal_bus.launch.layout import lay_out
@@ -48,7 +48,7 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
             for line in (
                 *_resuming(config),
                 *choices,
-                *algorithm_warnings(config),
+                *config_warnings(config),
                 f"run folder: {folder.path}",
             ):
                 progress.say(line)
@@ -122,7 +122,7 @@ def launch(
     """Start every role over the machines in the config's cluster section. The same command resumes."""
     layout = lay_out(load_config(source, overrides or []))
     job = SlurmJob(layout) if launcher == "slurm" else TmuxSession(layout)
-    print(*layout.describe(), *algorithm_warnings(layout.config), sep="\n", file=sys.stderr)
+    print(*layout.describe(), *config_warnings(layout.config), sep="\n", file=sys.stderr)
     if dry_run:
         print(job.preview())
         return
@@ -155,7 +155,7 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     reward = uvloop.run(try_reward(inputs))
     sizes = {"train": inputs.train_set} | inputs.eval_sets
     print("data: " + ", ".join(f"{len(tasks)} tasks in {name}" for name, tasks in sizes.items()))
-    print(f"reward: {reward}", *choices, *algorithm_warnings(config), sep="\n")
+    print(f"reward: {reward}", *choices, *config_warnings(config), sep="\n")
     print(*estimates(inputs, on_gpu), *_resuming(config), sep="\n")
 
 

@@ -30,7 +30,10 @@ def recipes() -> dict[str, Path]:
 
 def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
     """From a YAML file, a recipe's name or the settings themselves. Paths start from the working folder."""
-    if isinstance(overrides, str | Mapping):
+    if not isinstance(source, str | Path | Mapping | Config):
+        raise UserError(f"the config is {source!r}. Give a YAML file, a recipe's name or a mapping.")
+    is_list = isinstance(overrides, Sequence) and not isinstance(overrides, str)
+    if not is_list or not all(isinstance(each, str) for each in overrides):
         raise UserError('overrides are a list of "key=value", such as ["train.steps=40"].')
     if isinstance(source, str | Path):
         return _with_absolute_paths(read_config(source, overrides))

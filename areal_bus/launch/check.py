@@ -13,6 +13,7 @@ from areal_bus.config.algorithm import Algorithm
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.launch.preflight import Inputs
+from areal_bus.observe.tracking import missing_trackers
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rewards.reference import BadRow, references
 from areal_bus.tasks.code_tests import tests_of
@@ -21,13 +22,14 @@ from areal_bus.tasks.columns import structured, value_of
 _TRIED_TASKS = 16
 
 
-def algorithm_warnings(config: Config) -> Iterator[str]:
+def config_warnings(config: Config) -> Iterator[str]:
     algorithm = config.algorithm.resolved
     if config.rollout.group_size == 1 and algorithm.advantage in ("group", "leave_one_out"):
         yield "warning: with rollout.group_size=1 every advantage is 0, so nothing is learned"
     is_tuned = (algorithm.clip, algorithm.clip_high, algorithm.clip_decay) != (Algorithm().clip, None, 1)
     if is_tuned and algorithm.recomputes and config.train.minibatches == 1:
         yield "warning: the ratio is always 1, so no clip acts. Raise train.minibatches to use it."
+    yield from (f"warning: {advice}" for _, advice in missing_trackers(config))
 
 
 def try_the_algorithm(config: Config) -> None:
@@ -41,14 +43,17 @@ async def try_reward(inputs: Inputs) -> str:
     pool = GraderPool(inputs.config, inputs.needs_sandbox, size=1)
 
     async def grade_references() -> str:
-        rewards = []
+        rewards, has_references = [], False
         for task in islice(inputs.train_set, _TRIED_TASKS):
             response = _reference_response(json.loads(task.columns_json))
+            has_references |= bool(response)
             score = await pool.grade(Grade(key="check", response=response, columns_json=task.columns_json))
             if score.reward is None:
                 cause = str(score.error).strip().splitlines()[-1]
                 raise UserError(f"reward.function fails on task {task.row + 1} of data.train: {cause}")
             rewards.append(score.reward)
+        if not has_references:
+            return f"it runs on the first {len(rewards)} tasks, which have no answers of their own to score"
         return (
             f"the first {len(rewards)} tasks' own answers score {sum(rewards) / len(rewards):.2f} on average"
         )

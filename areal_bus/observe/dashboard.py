@@ -17,6 +17,7 @@ from areal_bus.schedule.verdict import busy
 _LEVELS = "▁▂▃▄▅▆▇█"
 _STYLES = {"error:": "red", "warning:": "yellow", "verdict:": "bold"}
 _STATE_STYLES = {"running": "green", "finished": "green", "failed": "red", "crashed": "red"}
+_NO_VERDICT = "no verdict: that takes a whole step with every role at work and groups still to start"
 _ERROR_LINES = 6  # of a traceback, while the screen is live
 
 
@@ -59,7 +60,7 @@ class Dashboard:
             shown = "\n".join(text.splitlines()[-_ERROR_LINES:]) if self._fitted else text
             top.add_row(Text(f"{label} {shown}", _STYLES.get(label, ""), overflow="fold"))
         if not status.verdict:
-            top.add_row(Text("verdict: none, until a step has run with every role at work", "dim"))
+            top.add_row(Text(_NO_VERDICT, "dim"))
         yield top
         if status.workers:
             used = len(screen.render_lines(top, options.update(height=None))) + 2
@@ -82,7 +83,7 @@ def _gauges(status: Status, bar_width: int) -> Table:
     if status.state not in ENDED:
         ready, running, size = status.ready_groups, status.running_groups, max(status.buffer_size, 1)
         bar = _bar(ready / size, running / size, bar_width, "blue")
-        gauges.add_row("buffer", bar, f"{ready} groups ready, {running} running, room for {size}")
+        gauges.add_row("buffer", bar, f"{ready} of {size} groups ready, {running} running")
     for role, shares in sorted(status.activities.items()):
         parts = sorted(shares.items(), key=lambda part: -part[1])
         words = ", ".join(
@@ -91,7 +92,7 @@ def _gauges(status: Status, bar_width: int) -> Table:
             if name != "idle" and share >= 0.01
         )
         bar = _bar(busy(shares), shares.get("awaiting_rewards", 0), bar_width, ROLE_COLOURS[role])
-        label = {"generator": "generators", "reward": "graders"}.get(role, role)
+        label = {"generator": "generators", "reward": "reward workers"}.get(role, role)
         gauges.add_row(label, bar, f"{busy(shares):.0%} busy{': ' if words else ''}{words}")
     return gauges
 

@@ -3,7 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import NamedTuple, Self
+
+import structlog
 
 from areal_bus.bus.codec import ANY_RUN
 from areal_bus.bus.door import ask_status
@@ -15,6 +18,8 @@ from areal_bus.store.folder import RunFolder
 
 ENDED = ("stopped", "finished", "failed", "crashed")
 _PATIENCE_S = 90.0  # longer than a supervisor's longest pause
+_START_S = 20.0  # for a run that was started a moment ago to read its inputs
+log = structlog.get_logger()
 
 
 class Target(NamedTuple):
@@ -48,6 +53,15 @@ class Target(NamedTuple):
                 if not folder or folder.has_controller():
                     raise RunFailed(f"no controller answers at {self.address}.") from None
         return stored_status(folder)
+
+
+def await_a_start(run: str) -> None:
+    if "://" in run or (status := RunFolder(Path(run).expanduser()).status).exists():
+        return
+    log.info(f"{run} holds no run yet. Waiting {_START_S:g} s for one to start")
+    deadline = time.monotonic() + _START_S
+    while not status.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def stored_status(folder: RunFolder, may_be_live: bool = False) -> Status:

@@ -1,6 +1,5 @@
 """A tracker's process. It copies a run's metrics, from where the last one left off, until its input ends."""
 
-import importlib.util
 import json
 import select
 import sys
@@ -9,7 +8,6 @@ from typing import Any, Protocol
 
 from areal_bus.config.load import read_config
 from areal_bus.config.render import shareable
-from areal_bus.errors import UserError
 from areal_bus.launch.lifetime import die_with_parent
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
@@ -77,7 +75,7 @@ def figures(row: Row, prefix: str) -> Iterator[tuple[str, float]]:
 
 def copy_metrics(name: str, folder: RunFolder) -> None:
     folder.trackers.mkdir(exist_ok=True)
-    tracker, bookmark = TRACKERS[name](folder), folder.trackers / f"{name}.json"
+    tracker, bookmark = TRACKERS[name](folder), folder.bookmark(name)
     sent: dict[str, Any] = json.loads(bookmark.read_text()) if bookmark.exists() else {}
     if sent.get("destination") != (destination := getattr(read_config(folder.config).track, name)):
         sent = {"destination": destination}
@@ -97,6 +95,4 @@ def copy_metrics(name: str, folder: RunFolder) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
-    if not importlib.util.find_spec(sys.argv[1]):
-        sys.exit(UserError.exit_status)
     copy_metrics(sys.argv[1], RunFolder(sys.argv[2]))

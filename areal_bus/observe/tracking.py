@@ -1,16 +1,18 @@
 """The controller's trackers. Each is a process of its own, so that none can fail or hold up the run."""
 
 import asyncio
+import importlib.util
 import signal
 from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
 
 import structlog
 
-from areal_bus.background import for_ever, race
+from areal_bus.background import for_ever, in_thread, race
 from areal_bus.config.schema import Config
-from areal_bus.errors import UserError, describe
+from areal_bus.errors import describe
 from areal_bus.launch.lifetime import python_module, signal_group, spawn
 from areal_bus.store.folder import RunFolder
 
@@ -19,11 +21,18 @@ LAST_CALL_S = 30.0  # for trackers to catch up when the run has ended
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 600.0
 
 
+def missing_trackers(config: Config) -> Iterator[tuple[str, str]]:
+    """Each that is switched on and cannot run, with what to do about it."""
+    for name, is_on in config.track:
+        if is_on and not importlib.util.find_spec(name):
+            yield name, f"track.{name} does nothing until you install it: pip install {name}"
+
+
 class Tracking:
     def __init__(self, config: Config) -> None:
         self._folder = RunFolder(config.output)
-        self._unfinished = {name for name, is_on in config.track if is_on}
-        self._failures: dict[str, str] = {}
+        self._failures = dict(missing_trackers(config))
+        self._unfinished = {name for name, is_on in config.track if is_on} - self._failures.keys()
         self._ending, self._all_finished = asyncio.Event(), asyncio.Event()
 
     @property
@@ -31,6 +40,8 @@ class Tracking:
         return list(self._failures.values())
 
     async def run(self) -> NoReturn:
+        for warning in self.warnings:
+            log.warning(warning)
         await for_ever(*map(self._keep, sorted(self._unfinished)))
 
     async def finish(self) -> bool:
@@ -57,7 +68,7 @@ class Tracking:
             self._all_finished.set()
 
     async def _track(self, name: str) -> bool:
-        """False if another try might do better."""
+        """Whether it sent everything."""
         command = python_module("areal_bus.observe.trackers", name, str(self._folder.path))
         log_file = self._folder.logs / f"{name}.log"
         try:
@@ -67,16 +78,30 @@ class Tracking:
             self._warn(name, describe(error))
             return False
         try:
-            status = await race(process.wait(), self._tell_of_the_end(process))
+            status = await race(
+                process.wait(), self._tell_of_the_end(process), for_ever(self._notice_recovery(name))
+            )
         finally:
             signal_group(process, signal.SIGKILL)
-        if status == UserError.exit_status:
-            self._warn(name, f"it is not installed. Install the [{name}] extra")
-        elif status:
+        if status:
             self._warn(name, f"its process ended with status {status}. See {log_file}")
         else:
             self._failures.pop(name, None)
-        return status in (0, UserError.exit_status)
+        return not status
+
+    async def _notice_recovery(self, name: str) -> None:
+        """A tracker that works moves its bookmark."""
+
+        def moved_at() -> int | None:
+            with suppress(OSError):
+                return self._folder.bookmark(name).stat().st_mtime_ns
+            return None
+
+        before = await in_thread(moved_at)
+        while name in self._failures:
+            await asyncio.sleep(1)
+            if await in_thread(moved_at) != before:
+                self._failures.pop(name, None)
 
     async def _tell_of_the_end(self, process: Process) -> int:
         await self._ending.wait()

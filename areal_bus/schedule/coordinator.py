@@ -95,10 +95,15 @@ class Coordinator:
 
     @property
     def _is_in_full_swing(self) -> bool:
-        has_stepped = self.versions.committed > self._first_version
-        return (
-            self.state == "running" and has_stepped and self.buffer.needs_more and self.fleet.has_every_role
-        )
+        """Near the end generators run out of work. That counts only with a backlog beyond one burst."""
+        if self.state != "running" or self.versions.committed == self._first_version:
+            return False
+        return self.fleet.has_every_role and (self.buffer.needs_more or self._has_a_backlog)
+
+    @property
+    def _has_a_backlog(self) -> bool:
+        burst = sum(worker.capacity for worker in self.fleet.of("generator"))
+        return len(self.buffer.ready) * self.config.rollout.group_size > burst
 
     def join(self, name: str, join: events.Join) -> events.Refused | None:
         if join.incarnation and (refusal := self.training.team.readmit(name, join.incarnation)):

@@ -14,7 +14,7 @@ from areal_bus.schedule.buffer import Release, Slot
 from areal_bus.schedule.metrics import batch_metrics
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder, require_format
-from areal_bus.store.lines import Row, append_rows
+from areal_bus.store.lines import Row, append_rows, stored_rows
 from areal_bus.store.rollouts import write_rollouts
 
 FORMAT = 1
@@ -96,12 +96,14 @@ class Ledger:
             AND NOT EXISTS (SELECT 1 FROM groups WHERE position = this.position AND attempt > this.attempt)"""
         ready = "SELECT position, attempt, version FROM groups WHERE state = 'ready'"
         running = "SELECT worker, position, attempt, version FROM groups WHERE state = 'running'"
+        # Workers' timelines go on past the last step, and a later start must not overlap them.
+        timed = self.recent_metrics[-1:] + stored_rows(self._folder.activity)
         return History(
             released=self._value("SELECT COUNT(*) FROM steps"),
             checksums=dict(query("SELECT step, checksum FROM steps WHERE checksum NOT NULL")),
             checkpoint=self._value("SELECT MAX(step) FROM checkpoints") or 0,
             incarnation=self._value("SELECT MAX(number) FROM incarnations") or 0,
-            elapsed_s=self.recent_metrics[-1]["elapsed_s"] if self.recent_metrics else 0.0,
+            elapsed_s=max((row["elapsed_s"] for row in timed), default=0.0),
             next_position=self._value("SELECT MAX(position) + 1 FROM groups") or 0,
             ready=[Slot(*row) for row in query(ready)],
             running={Slot(*row): worker for worker, *row in query(running)},

@@ -26,8 +26,9 @@ def verdict(activities: Mapping[Role, Shares], config: Config) -> Verdict | None
 
 def _what_bounds_generating_ahead(config: Config) -> str:
     lag = config.staleness.max
-    fills_first = lag is None or 0 < (config.buffer.size or 0) <= (lag + 1) * config.train.batch_size
-    return "buffer.size" if fills_first else "staleness.max"
+    if lag is None or config.buffer_size < (admitted := (lag + 1) * config.train.batch_size):
+        return "buffer.size"
+    return "staleness.max and buffer.size" if config.buffer.size == admitted else "staleness.max"
 
 
 def _judge(generators: Shares, graders: Shares, trainer: Shares, bound: str) -> tuple[Bottleneck, str]:
@@ -50,7 +51,7 @@ def _judge(generators: Shares, graders: Shares, trainer: Shares, bound: str) -> 
     if (saving := trainer.get("saving", 0)) > trainer.get("training", 0):
         cure = "raise train.batch_size or train.checkpoint_every, or put output on a faster disk"
         return "trainer", f"{generators_wait}, and the trainer saves for {saving:.0%}: {cure}"
-    return "trainer", f"{generators_wait} for the trainer: raise train.ranks, or run fewer generators"
+    return "trainer", f"{generators_wait} for the trainer: give it more cores or GPUs (train.ranks)"
 
 
 def _cure_for_busy(generators: Shares, bound: str) -> tuple[Bottleneck, str]:

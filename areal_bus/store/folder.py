@@ -49,7 +49,8 @@ class RunFolder:
     def existing(cls, path: str | Path) -> Self:
         folder = cls(Path(path).expanduser())
         if not folder.holds_a_run():
-            raise UserError(f"{path}: not a run folder. Give the `output` of a run that has started.")
+            fault = "not a run folder" if folder.path.exists() else "no such file or folder"
+            raise UserError(f"{path}: {fault}. Give the `output` of a run that has started.")
         folder.info()
         return folder
 
@@ -61,6 +62,9 @@ class RunFolder:
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step}.msgpack"
+
+    def bookmark(self, tracker: str) -> Path:
+        return self.trackers / f"{tracker}.json"
 
     def staged(self, incarnation: int, target: Path) -> Path:
         """Where a trainer writes `target`. The controller moves it, so a replaced trainer harms nothing."""

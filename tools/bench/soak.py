@@ -42,7 +42,7 @@ if __name__ == "__main__":
                     f"{role} {p.memory_info().rss / 1e6:.1f} MB, {p.num_fds()} files;"
                     for role, p in processes.items()
                 ),
-                f"metrics and ledger {kilobytes(run.folder.path, True)} kB,",
+                f"metrics, activity and ledger {kilobytes(run.folder.path, True)} kB,",
                 f"the rest {kilobytes(run.folder.path, False)} kB",
                 flush=True,
             )

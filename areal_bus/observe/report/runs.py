@@ -28,9 +28,10 @@ class Run:
         figures = {"State": self.status.state, "Steps": f"{len(self.metrics)} of {self.status.steps}"}
         if self.metrics:
             seconds, last = self.metrics[-1]["elapsed_s"], self.metrics[-5:]
+            tokens = sum(row["response_tokens"] for row in self.metrics)
             figures |= {
                 "Time": duration(seconds),
-                "Tokens a second": f"{sum(row['response_tokens'] for row in self.metrics) / seconds:,.0f}",
+                "Tokens a second, with start-up": f"{tokens / seconds:,.0f}",
                 "Reward, last 5 steps": f"{sum(row['reward_mean'] for row in last) / len(last):.3f}",
                 "Greatest lag": str(max(row["staleness_max"] for row in self.metrics)),
             }

@@ -1,5 +1,6 @@
 """A few of a run's answers, cut where the version that wrote them changes."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
@@ -13,6 +14,7 @@ from areal_bus.store.rollouts import read_rollouts
 from areal_bus.tasks.chat import load_tokenizer
 
 _GROUPS_READ = 32  # of a batch, which may be gigabytes
+_ENDING = 110  # characters
 Decode = Callable[[Sequence[int]], str]
 
 
@@ -28,6 +30,12 @@ class Sample(NamedTuple):
     truncated: bool
     prompt: str
     stretches: list[Stretch]
+
+    @property
+    def prompt_ending(self) -> str:
+        """Without the tokens that most chat templates put round a turn."""
+        words = " ".join(re.sub(r"<\|\w+\|>(?:system|user|assistant)?", " ", self.prompt).split())
+        return words if len(words) <= _ENDING else f"…{words[-_ENDING:]}"
 
     @property
     def versions(self) -> list[int]:
