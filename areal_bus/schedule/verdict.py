@@ -12,7 +12,7 @@ _MOSTLY = 0.75
 
 
 def busy(shares: Shares) -> float:
-    return round(max(1 - shares.get("idle", 0) - shares.get("awaiting_rewards", 0), 0), 3)
+    return round(max(1 - shares.get("idle", 0) - shares.get("awaiting_rewards", 0), 0), 2)
 
 
 def verdict(activities: Mapping[Role, Shares], config: Config) -> Verdict | None:
