@@ -109,6 +109,21 @@ def test_onednn_gives_the_same_gradient_on_sharded_and_checkpointed_layers(tiny_
         torch.testing.assert_close(found, plain, atol=2e-6, rtol=1e-4)
 
 
+def test_a_users_loss_that_writes_in_place_gives_the_same_gradient(tiny_model, tmp_path, capfd):
+    (tmp_path / "mine.py").write_text(
+        "def plain(terms): return terms.logprobs * -terms.advantage\n"
+        "def in_place(terms):\n"
+        "    terms.behaviour_logprobs.zero_()\n"
+        "    return terms.logprobs.mul_(terms.advantage.neg_())\n"
+    )
+    batch = make_batch(tiny_model, UNEVEN)
+    cases = [(batch, {"algorithm": {"loss": f"{tmp_path}/mine.py:{name}"}}) for name in ("plain", "in_place")]
+    one, (two, _) = gradients(ALONE, tiny_model, cases), on_ranks(2, tmp_path, gradients, tiny_model, cases)
+    for _, _, found in (one[1], *two):
+        torch.testing.assert_close(found, one[0][2], atol=2e-6, rtol=1e-4)
+    assert "returned a view tensor" not in capfd.readouterr().err
+
+
 def test_fewer_answers_than_ranks_give_the_same_gradient(tiny_model, tmp_path):
     cases = [(make_batch(tiny_model, rewards), {}) for rewards in ([[0.0, 1.0]], [[1.0]])]
     three = on_ranks(3, tmp_path, gradients, tiny_model, cases)[0]

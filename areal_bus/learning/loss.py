@@ -42,13 +42,16 @@ def cispo(terms: Terms) -> Tensor:
 _BUILT_IN = {"ppo": ppo, "cispo": cispo}
 
 
+def _users_loss(name: str) -> Callable[[Terms], Tensor]:
+    function = users_code.load_strictly(name, "algorithm.loss")
+    # Copies, since it may write in place: terms share memory, and are read again after it.
+    return lambda terms: function(Terms(**{key: each.clone() for key, each in vars(terms).items()}))
+
+
 class Loss:
     def __init__(self, algorithm: Algorithm, longest_answer: int) -> None:
         self._algorithm, self._longest = algorithm, longest_answer
-        self._surrogate: Callable[[Terms], Tensor]
-        self._surrogate = _BUILT_IN.get(algorithm.loss) or users_code.load_strictly(
-            algorithm.loss, "algorithm.loss"
-        )
+        self._surrogate = _BUILT_IN.get(algorithm.loss) or _users_loss(algorithm.loss)
 
     @property
     def needs_an_advantage(self) -> bool:

@@ -63,7 +63,8 @@ class Policy(nn.Module):
         values_N = None
         if (head := self.value_head) is not None:
             values_N = (hidden_NE.float() * head[:-1]).sum(-1) + head[-1]
-        return Outputs(columns[0], columns[1] if self._entropies else None, values_N)
+        # Not views, because a write to one would drop the hook that FSDP hangs on it.
+        return Outputs(columns[0].clone(), columns[1].clone() if self._entropies else None, values_N)
 
     def _read_logits(self, hidden_CE: Tensor, ids_C: Tensor) -> Tensor:
         logits_CV = self.model.logits(hidden_CE)
