@@ -44,8 +44,10 @@ class Meter:
         self._settled_at = now
 
     def _credit(self, activity: Activity, seconds: float) -> None:
-        sharers = Counter({activity: 1})
-        if activity in _ONE_BATCH:
-            sharers = +Counter({each: self._under_way[each] for each in _ONE_BATCH})
-        for each, count in sharers.items():
-            self._seconds[each] += seconds * count / sharers.total()
+        if activity not in _ONE_BATCH:
+            self._seconds[activity] += seconds
+            return
+        answers = sum(self._under_way[each] for each in _ONE_BATCH)
+        for each in _ONE_BATCH:
+            if count := self._under_way[each]:
+                self._seconds[each] += seconds * count / answers

@@ -13,7 +13,7 @@ from areal_bus.errors import UserError
 from areal_bus.observe.dashboard import watch as show_dashboard
 from areal_bus.observe.recordings import recorded, replayed
 from areal_bus.observe.rollouts import answer_rows
-from areal_bus.observe.status import Target, await_a_start, statuses, stop_run
+from areal_bus.observe.status import Target, statuses, stop_run
 from areal_bus.observe.status_text import status_lines
 from areal_bus.observe.tap import live_events
 from areal_bus.observe.tap_filters import Filter
@@ -31,9 +31,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep a live view until the run ends.")] = False,
 ) -> None:
     """Show a run's state and workers, what it waits for, and which role holds it back."""
-    if watch:
-        await_a_start(run)
-    target = Target.parse(run)
+    target = Target.parse(run, await_a_start=watch)
 
     async def show() -> None:
         if not watch:

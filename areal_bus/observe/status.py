@@ -29,8 +29,12 @@ class Target(NamedTuple):
     given_address: Address | None
 
     @classmethod
-    def parse(cls, run: str) -> Self:
-        return cls(None, Address.parse(run)) if "://" in run else cls(RunFolder.existing(run), None)
+    def parse(cls, run: str, await_a_start: bool = False) -> Self:
+        if "://" in run:
+            return cls(None, Address.parse(run))
+        if await_a_start:
+            _await_a_start(run)
+        return cls(RunFolder.existing(run), None)
 
     @property
     def address(self) -> Address:
@@ -55,8 +59,8 @@ class Target(NamedTuple):
         return stored_status(folder)
 
 
-def await_a_start(run: str) -> None:
-    if "://" in run or (status := RunFolder(Path(run).expanduser()).status).exists():
+def _await_a_start(run: str) -> None:
+    if (status := RunFolder(Path(run).expanduser()).status).exists():
         return
     log.info(f"{run} holds no run yet. Waiting {_START_S:g} s for one to start")
     deadline = time.monotonic() + _START_S
