@@ -148,6 +148,24 @@ def test_a_restarted_controller_gets_the_groups_that_were_running(run, tmp_path)
     assert list(attempts(run).values()) == [["trained"]] * 12
 
 
+def die_while_storing_a_group():
+    from areal_bus.schedule.ledger import Ledger
+
+    def stall_and_die(*_):
+        time.sleep(1)  # a slow disk: several heartbeats arrive meanwhile
+        os._exit(9)
+
+    Ledger.deliver = stall_and_die
+
+
+def test_a_generator_keeps_a_delivered_group_until_the_ledger_has_it(run):
+    doomed = run.controller("bus.heartbeat_s=0.3", prepare=(die_while_storing_a_group,))
+    workers = [run.worker(role) for role in WORKERS]
+    assert doomed.wait() == 9
+    succeed([run.controller("bus.heartbeat_s=0.3"), *workers])
+    assert list(attempts(run).values()) == [["trained"]] * 6
+
+
 def test_after_all_roles_are_killed_the_first_answers_have_the_current_version(run, tmp_path):
     settings = (
         *gated(run, tmp_path / "gate", 10),

@@ -237,6 +237,19 @@ def test_a_worker_that_dies_before_it_confirms_a_lease_is_still_found_holding_it
     assert (fleet.silent(), fleet.leave("doomed")) == (["doomed"], ["poison"])
 
 
+def test_a_heartbeat_that_crosses_a_result_revokes_only_what_was_taken_away():
+    fleet = Fleet(lambda: 0, lease_s=10, stall_s=99)
+    dispatcher = Dispatcher(Buffer(Rules(9, 2, 0, "wait", 99)), fleet, Evaluations({}, 1), group_size=1)
+    fleet.join(Worker("one", "generator"))
+    fleet.hear("one", Heartbeat(ready=True, version=0, capacity=2))
+    delivered, taken = (slot.lease for _, slot in dispatcher.assignments())
+    assert dispatcher.settle("one", delivered, Slot) and fleet.settle("one", taken)
+    for _ in range(2):
+        assert fleet.hear("one", Heartbeat(leases=[delivered, taken])) == [taken]
+    fleet.hear("one", Heartbeat())
+    assert not fleet.workers["one"].delivered
+
+
 def test_each_epoch_takes_every_row_once_in_its_own_seeded_order():
     order = DataOrder(20, seed=1, shuffle=True)
     first, second = ([order.locate(20 * epoch + index) for index in range(20)] for epoch in range(2))

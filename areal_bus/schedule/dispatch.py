@@ -48,6 +48,7 @@ class Dispatcher:
 
     def settle(self, name: str, lease: str, kind: type | tuple[type, ...]) -> Work | None:
         if work := self.fleet.settle(name, lease, kind):
+            self.fleet.workers[name].delivered.add(lease)
             self._deaths.pop(_subject(work), None)
         return work
 

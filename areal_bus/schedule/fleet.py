@@ -32,6 +32,7 @@ class Worker(Generic[Work]):
     capacity: int = 0
     load: int = 0
     leases: dict[str, Lease[Work]] = field(default_factory=dict)
+    delivered: set[str] = field(default_factory=set)  # ended leases that its heartbeats may still name
     heard_at: float = 0.0
     progress: int = 0
     progressed_at: float = 0.0
@@ -97,7 +98,7 @@ class Fleet(Generic[Work]):
         return all(any(each.ready for each in self.of(role)) for role in ("generator", "reward", "trainer"))
 
     def hear(self, name: str, beat: Heartbeat) -> list[str]:
-        """Renew the leases that the heartbeat names. Returns those that the worker no longer has."""
+        """Renew the leases that the heartbeat names. Returns those that were taken from the worker."""
         worker, now = self.workers[name], self._clock()
         if beat.progress != worker.progress or not beat.leases:
             worker.progressed_at = now
@@ -114,7 +115,9 @@ class Fleet(Generic[Work]):
             if held.restored and name not in beat.leases:  # the last controller died before it was sent
                 held.renewed_at = -math.inf
             held.restored = False
-        return [lease for lease in beat.leases if lease not in worker.leases]
+        # Revoking a delivered group would make the worker drop it before the ledger has it.
+        worker.delivered.intersection_update(beat.leases)
+        return [each for each in beat.leases if each not in worker.leases and each not in worker.delivered]
 
     def least_loaded(
         self, role: Role, weight: int, suits: Callable[[Worker[Work]], bool] = lambda _: True
