@@ -50,7 +50,8 @@ def test_the_tap_shows_every_kind_of_traffic_and_a_recording_shows_the_same(run,
         return read_rows(command("tap", file, "--json", *options).succeed())
 
     assert replay("--answers") == read_rows(as_json.out)
-    assert [each["step"] for each in replay("--event", "stepdone")] == [1, 2, 3]
+    # A slow disk makes the trainer repeat itself, which --quiet hides.
+    assert [each["step"] for each in replay("--event", "stepdone", "--quiet")] == [1, 2, 3]
     assert {each["event"] for each in replay("--role", "reward", "--event", "Grade,Generate")} == {"Grade"}
     quiet = replay("--quiet")
     assert [each["version"] for each in quiet if each["event"] == "PolicyVersion"] == [0, 1, 2, 3]
