@@ -3,15 +3,18 @@
 import asyncio
 import itertools
 import os
+import time
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+import structlog
 import torch
 
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Completion, Sampling
-from areal_bus.engines.vllm_options import REQUIRED, check_options
+from areal_bus.engines.vllm_core import TiedToGenerator
+from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.launch.devices import ask_torch
 from areal_bus.models.causal import compute_dtype
@@ -22,8 +25,12 @@ os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # forking would 
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+log = structlog.get_logger()
+
+_WARNING_INTERVAL_S = 300
 _START_UP_BYTES = 1 << 30  # what NCCL and others take before vLLM checks that its share is free
 _INITIAL_LABEL = "default"  # what vLLM calls the weights that it started with
 # Unpinned, because the trainer shares the cores; uncompiled and with one process fewer, to start sooner.
@@ -34,20 +41,39 @@ CPU_ENVIRONMENT = {
 }
 
 
+class PreemptionWarning:
+    """Out of KV cache, vLLM drops a running answer's part of it, and silently computes it again later."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._memory_setting = "generator.gpu_memory" if on_gpu else "generator.vllm.kv_cache_memory_bytes"
+        self._total = 0
+        self._quiet_until = 0.0
+
+    def record(self, preemptions: int) -> None:
+        self._total += preemptions
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARNING_INTERVAL_S
+            log.warning(
+                "vLLM's KV cache is full, so it preempts answers and computes them again. "
+                f"Lower generator.max_concurrent, or raise {self._memory_setting}.",
+                preemptions=self._total,
+            )
+
+
 class VllmEngine:
     def __init__(self, config: Config, model: Path, on_gpu: bool, context: int) -> None:
         self.version = 0
         self.sampled_tokens = 0
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._request_ids = itertools.count()
+        self._cache_resets = 0
+        self._preemptions = PreemptionWarning(on_gpu)
         if not on_gpu:
             if not current_platform.is_cpu():
                 raise UserError("this build of vLLM needs a GPU. Give it one, or set generator.engine=torch.")
             os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
         free_share = _free_share_of_gpu() if on_gpu else None
-        self._llm = AsyncLLM.from_engine_args(
-            AsyncEngineArgs(**engine_arguments(config, model, context, free_share))
-        )
+        self._llm = _start(AsyncEngineArgs(**engine_arguments(config, model, context, free_share)))
 
     @property
     def busy(self) -> bool:
@@ -62,6 +88,7 @@ class VllmEngine:
             self._llm.shutdown()
 
     async def generate(self, prompt_ids: list[int], sampling: Sampling) -> Completion:
+        check_temperature(sampling.temperature)
         parameters = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=sampling.temperature,
@@ -69,10 +96,11 @@ class VllmEngine:
             seed=sampling.seed,
             stop_token_ids=list(sampling.stop_ids),
             ignore_eos=True,  # only our stop ids count
-            logprobs=0,
+            logprobs=0,  # only the sampled token's
+            flat_logprobs=True,  # a list of floats, rather than a dict and an object for each token
             detokenize=False,
         )
-        counted = 0
+        counted, earlier_resets = 0, self._cache_resets
         async for result in self._llm.generate(
             tokens_input(prompt_ids), parameters, str(next(self._request_ids))
         ):
@@ -81,35 +109,51 @@ class VllmEngine:
             counted = len(output.token_ids)
         if output.finish_reason not in ("stop", "length"):
             raise RunFailed(f"vLLM ended an answer with the reason {output.finish_reason!r}.")
-        ids = list(output.token_ids)
+        # A swap that resets the cache preempts every running answer too, which is no sign of a full cache.
+        resets = self._cache_resets - earlier_resets
+        if result.metrics and result.metrics.num_preemptions > resets:
+            self._preemptions.record(result.metrics.num_preemptions - resets)
         versions = [
             0 if span.version == _INITIAL_LABEL else int(span.version)
             for span in output.weight_versions
             for _ in range(span.start, span.end)
         ]
-        return Completion(
-            ids, [each[token].logprob for token, each in zip(ids, output.logprobs, strict=True)], versions
-        )
+        logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
+        return Completion(list(output.token_ids), logprobs, versions)
 
     async def swap(self, weights: Path, version: int) -> None:
         # Reloading alone would leave the old weights' keys and values in the prefix cache.
         await self._llm.pause_generation(mode="keep", clear_cache=not self._keeps_cache)
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights)})
         await self._llm.update_weight_version(str(version))
+        self._cache_resets += not self._keeps_cache
         await self._llm.resume_generation()
         self.version = version
+
+
+def _start(arguments: AsyncEngineArgs) -> AsyncLLM:
+    # The usage context picks the prefill budget: 8,192 or 16,384 tokens a step on a GPU, rather than 2,048.
+    usage = UsageContext.LLM_CLASS
+    vllm_config = arguments.create_engine_config(usage)
+    parallel = vllm_config.parallel_config
+    parallel.worker_extension_cls = TiedToGenerator(parallel.worker_extension_cls)
+    return AsyncLLM.from_vllm_config(
+        vllm_config,
+        usage_context=usage,
+        enable_log_requests=arguments.enable_log_requests,
+        disable_log_stats=arguments.disable_log_stats,  # the statistics count preemptions, and print nothing
+    )
 
 
 def engine_arguments(config: Config, model: Path, context: int, free_share: float | None) -> dict[str, Any]:
     """`free_share` is the part of the GPU's memory that is free, or None on a CPU."""
     generator = config.generator
-    dtype = compute_dtype(config.dtype, torch.device("cpu" if free_share is None else "cuda"))
+    dtype = compute_dtype(config.dtype, torch.device("cpu" if free_share is None else "cuda"), model)
     defaults: dict[str, Any] = {
         "dtype": str(dtype).removeprefix("torch."),
         "max_model_len": context,
         "max_num_seqs": generator.max_concurrent,
         "skip_tokenizer_init": True,
-        "disable_log_stats": True,
     }
     if free_share is None:
         # On a CPU, vLLM crashes when it splits the prefill of a request that has a seed.

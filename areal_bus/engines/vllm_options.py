@@ -1,4 +1,4 @@
-"""Checking `generator.vllm`, without importing vLLM here."""
+"""Checking what a config asks of vLLM, without importing vLLM here."""
 
 import difflib
 import subprocess
@@ -14,6 +14,7 @@ REQUIRED = {
     "worker_extension_cls": "areal_bus.engines.vllm_worker.WorkerExtension",
 }
 _OURS = {*REQUIRED, "model", "override_generation_config"}
+_MAX_TEMPERATURE = 2
 
 
 def check_options(options: Mapping[str, Any], known: Collection[str]) -> None:
@@ -27,6 +28,14 @@ def check_options(options: Mapping[str, Any], known: Collection[str]) -> None:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, 1, 0)[0]
             raise UserError(f'generator.vllm.{name}: vLLM has no such argument. Did you mean "{nearest}"?')
+
+
+def check_temperature(temperature: float, setting: str = "the temperature") -> None:
+    if temperature > _MAX_TEMPERATURE:
+        raise UserError(
+            f"{setting} is {temperature}, and vLLM takes at most {_MAX_TEMPERATURE}. "
+            "Lower it, or set generator.engine=torch."
+        )
 
 
 def installed_options() -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from areal_bus.config.schema import Config, GeneratorConfig
-from areal_bus.engines.vllm_options import check_options, installed_options
+from areal_bus.engines.vllm_options import check_options, check_temperature, installed_options
 from areal_bus.errors import UserError
 from areal_bus.launch.devices import cores, given_threads
 from areal_bus.records import Role
@@ -58,6 +58,14 @@ def choose_engine(config: GeneratorConfig, on_gpu: bool) -> Literal["torch", "vl
     return "vllm" if setting == "vllm" or (setting == "auto" and on_gpu and installed) else "torch"
 
 
+def check_temperatures(config: Config, on_gpu: bool) -> None:
+    """Refuse those that a run would sample at and its engine does not take."""
+    if choose_engine(config.generator, on_gpu) == "vllm":
+        check_temperature(config.rollout.temperature, "rollout.temperature")
+        if config.data.eval_sets:
+            check_temperature(config.eval_temperature, "eval.temperature")
+
+
 def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Placement]:
     """The workers that `train` starts. The trainer takes the last GPUs, and shares if there is no other."""
     ranks, size = config.train.ranks, config.generator.tensor_parallel
@@ -101,6 +109,7 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
     """What `train` would start here, and the lines that say so."""
     placements = place_roles(config, gpus, cores())
     notes = describe_placements(config, placements)
+    check_temperatures(config, bool(gpus))
     if config.generator.vllm and choose_engine(config.generator, bool(gpus)) == "vllm":
         check_options(config.generator.vllm, installed_options())
     elif config.generator.vllm:
