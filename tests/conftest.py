@@ -19,10 +19,12 @@ from tests.support.network import Network
 from tests.support.runs import Run, commands_in
 
 SHARED = Path(__file__).parents[2] / "shared"
+# Asked now, because CUDA reads CUDA_VISIBLE_DEVICES once, and most tests blank it.
+HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
     lacking = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):

@@ -200,6 +200,8 @@ class TrainConfig(Section):
     """Tokens whose logits exist at one time."""
     activation_checkpointing: bool | None = None
     """Whether to recompute each layer in the backward pass. null does so on GPUs."""
+    compile: bool = True
+    """Whether a trainer on a GPU compiles each layer and the output head. It takes a minute at first."""
     checkpoint_every: Count = 50
     """Steps between checkpoints. There is also one when the run stops or finishes."""
     skip_steps: list[Count] = Field(default_factory=list)
@@ -296,7 +298,7 @@ class Config(Section):
     seed: Whole = 0
     """Seeds the data order and sampling."""
     dtype: Precision = "auto"
-    """The precision of computing and of published weights. auto is bfloat16 on GPUs, float32 on CPUs."""
+    """The precision of computing and of published weights. auto takes the fastest, for the whole run."""
     data: DataConfig
     eval: EvalConfig = EvalConfig()
     reward: RewardConfig = RewardConfig()

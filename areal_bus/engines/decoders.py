@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from areal_bus.engines.kv_cache import Decode, KvCache, Prefill
+from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Draft
+from areal_bus.models import self_check
 from areal_bus.models.causal import CausalModel
 from areal_bus.models.pack import Pack, Tree
 
@@ -30,9 +32,9 @@ class Decoder(Protocol):
 class BatchDecoder:
     """One forward pass for all answers. The cache holds each one's tokens but the last."""
 
-    def __init__(self, model: CausalModel) -> None:
+    def __init__(self, model: CausalModel, max_concurrent: int) -> None:
         self.drafts: list[Draft] = []
-        self.cache = KvCache()
+        self.cache = KvCache(max_concurrent)
         self._model = model
         self._uncached: set[Draft] = set()
 
@@ -57,10 +59,10 @@ class BatchDecoder:
 
     def next_logits(self) -> Tensor:
         model, length = self._model, max(draft.length for draft in self.drafts)
-        self.cache.reserve(len(self.drafts), length)
+        self.cache.reserve(len(self.drafts), length, max(draft.longest for draft in self.drafts))
         for trees, rows in self._prefills():
             pack = Pack(trees, model.device)
-            model.hidden(pack.ids_T, pack.positions_T, Prefill(self.cache, pack, rows))
+            model.hidden(pack.ids_T, pack.positions_T, Prefill(self.cache, pack, model.layout(pack), rows))
         self._uncached.clear()
         last_tokens = [(draft.last_id, draft.length - 1) for draft in self.drafts]
         ids_B, positions_B = torch.tensor(last_tokens, device=model.device).unbind(1)
@@ -126,3 +128,26 @@ class SoloDecoder:
         }
         logits_V: Tensor = output.logits[0, -1].float()
         return logits_V
+
+
+@torch.inference_mode()
+def choose_decoder(model: CausalModel, max_concurrent: int) -> Decoder:
+    """Answers are batched if decoding from the cache gives the logits of a whole forward pass."""
+    if not model.packs:
+        return SoloDecoder(model)
+    prompts = (5, 9, 4, 7, 3), (8, 6)
+    pack = Pack([Tree((), prompts)], model.device)
+    hidden_TE = model.hidden(pack.ids_T, pack.positions_T, pack)
+    expected_BV = model.logits(hidden_TE[[path[-1] for path in pack.paths]])
+
+    def decode() -> self_check.Results:
+        decoder = BatchDecoder(model, max_concurrent)
+        for prompt in prompts:
+            decoder.add(Draft(prompt, Sampling(max_new_tokens=1)))
+        return [decoder.next_logits()]
+
+    limit = self_check.tolerance(model.pretrained.dtype, whole_layers=True)
+    if self_check.agrees("batched decoding", decode, [expected_BV], limit):
+        return BatchDecoder(model, max_concurrent)
+    model.stop_packing()
+    return SoloDecoder(model)

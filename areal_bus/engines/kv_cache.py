@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from areal_bus.models.attention import Layout
 from areal_bus.models.pack import Pack
 
 
 class KvCache:
     """Rows stay packed at the front, so a decoding step reads a view and copies nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual_rows: int) -> None:
+        self._usual_rows = usual_rows  # past which no room is kept to spare
         self.max_tokens = 1 << 62  # the most rows times length that memory allows
         self._rows = 0
         self._length = 0
@@ -23,12 +25,12 @@ class KvCache:
     def bytes_per_token(self) -> int:
         return sum(each[0, :, 0].nbytes for layer in self._layers for each in layer)
 
-    def reserve(self, rows: int, length: int) -> None:
+    def reserve(self, rows: int, length: int, longest: int) -> None:
         """Grows with room to spare, so that copying is rare. rows x length must be within `max_tokens`."""
         if rows <= self._rows and length <= self._length:
             return
-        self._length = min(max(length * 3 // 2, 64), self.max_tokens // rows)
-        self._rows = min(rows * 3 // 2, self.max_tokens // self._length)
+        self._length = min(max(length * 3 // 2, 64), longest, self.max_tokens // rows)
+        self._rows = min(rows * 3 // 2, max(rows, self._usual_rows), self.max_tokens // self._length)
         for layer in self._layers:
             for index, old in enumerate(layer):
                 new = layer[index] = self._allocate(old[0, :, 0])
@@ -55,8 +57,8 @@ class KvCache:
 class Prefill:
     """A `Layout` that runs a pack and leaves each branch's keys and values in its row."""
 
-    def __init__(self, cache: KvCache, pack: Pack, rows: Sequence[int]) -> None:
-        self._cache, self._pack, self._layer = cache, pack, 0
+    def __init__(self, cache: KvCache, pack: Pack, layout: Layout, rows: Sequence[int]) -> None:
+        self._cache, self._layout, self._layer = cache, layout, 0
         lengths = [len(path) for path in pack.paths]
         self._sources_N, self._rows_N, self._positions_N = (
             torch.from_numpy(indices).to(pack.ids_T.device)
@@ -73,7 +75,7 @@ class Prefill:
         sources = self._sources_N
         self._cache.write(self._layer, self._rows_N, self._positions_N, key_TKD[sources], value_TKD[sources])
         self._layer += 1
-        return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)
+        return self._layout.attend(query_THD, key_TKD, value_TKD, scale, window)
 
 
 class Decode:

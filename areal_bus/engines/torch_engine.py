@@ -11,7 +11,7 @@ import torch
 
 from areal_bus.background import Lane
 from areal_bus.config.schema import Config
-from areal_bus.engines.decoders import BatchDecoder, Decoder, SoloDecoder
+from areal_bus.engines.decoders import BatchDecoder, choose_decoder
 from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, Sampling
 from areal_bus.engines.sampling import Draft, sample
@@ -36,8 +36,10 @@ class TorchEngine:
         self.version = 0
         self.sampled_tokens = 0
         device = torch.device("cuda" if on_gpu else "cpu")
-        self._model = CausalModel(load_pretrained(model, compute_dtype(config.dtype, device)).to(device))
-        self._decoder: Decoder = BatchDecoder(self._model) if self._model.packs else SoloDecoder(self._model)
+        dtype = compute_dtype(config.dtype, device, model)
+        self._model = CausalModel(load_pretrained(model, dtype).to(device))
+        self._model.try_flash_attention(device, dtype)
+        self._decoder = choose_decoder(self._model, config.generator.max_concurrent)
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
         self._lane, self._is_alone = lane, is_alone

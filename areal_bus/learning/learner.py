@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from areal_bus.config.schema import Config
@@ -13,15 +12,16 @@ from areal_bus.errors import UserError
 from areal_bus.learning import checkpoints
 from areal_bus.learning.advantages import Advantages, Sample
 from areal_bus.learning.health import Health
+from areal_bus.learning.kernels import choose_kernels
 from areal_bus.learning.loss import Loss
 from areal_bus.learning.packing import minibatches, share_out
 from areal_bus.learning.policy import Outputs, Policy
 from areal_bus.learning.ranks import ALONE, Ranks
 from areal_bus.learning.sharding import drop_gathered_weights, shard
-from areal_bus.learning.tokens import Tokens
+from areal_bus.learning.tokens import Tokens, made_up
 from areal_bus.learning.values import estimate_advantages
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
-from areal_bus.records import Answer, Group
+from areal_bus.records import Group
 from areal_bus.weights.publish import publish, write_final
 from areal_bus.weights.tensors import Adapter, Snapshot, whole
 
@@ -37,7 +37,9 @@ class Learner:
         self._config, self._algorithm = config, config.algorithm.resolved
         self._original = model
         self._device = torch.device("cuda" if on_gpu else "cpu")
-        self._dtype = compute_dtype(config.dtype, self._device)
+        self._dtype = compute_dtype(config.dtype, self._device, model)
+        if ranks.count > 1:  # machines may differ in what auto stands for
+            self._dtype = (torch.float32, torch.bfloat16)[ranks.follow([self._dtype == torch.bfloat16])[0]]
         self._autocasts = ranks.count == 1 and self._dtype != torch.float32  # FSDP casts as it gathers
         self.advantages = Advantages(self._algorithm, config.rollout.max_new_tokens)
         self._loss = Loss(self._algorithm, config.rollout.max_new_tokens)
@@ -48,13 +50,10 @@ class Learner:
             from areal_bus.learning.lora import Lora  # peft is an extra
 
             self._adapter = Lora(self.pretrained, config)
-        checkpointing = config.train.activation_checkpointing
-        if on_gpu if checkpointing is None else checkpointing:
-            self.policy.checkpoint_activations()
         self._reference = self._load().requires_grad_(False) if self._algorithm.kl_penalty else None
-        for each in (self.policy, self._reference):
-            if each and ranks.count > 1:
-                shard(each, self._device, self._dtype, ranks.count)
+        self.kernels = self._prepare(self.policy)
+        if self._reference:
+            self._prepare(self._reference)
         self._trained = self.policy.trained()
         self.optimizer = self._optimizer()
 
@@ -65,6 +64,11 @@ class Learner:
             pretrained = load_pretrained(self._original, torch.float32).to(self._device)
         temperature, chunk = self._config.rollout.temperature, self._config.train.logits_chunk_tokens
         return Policy(CausalModel(pretrained), temperature, chunk, entropies, values)
+
+    def _prepare(self, policy: Policy) -> list[str]:
+        if self.ranks.count > 1:
+            shard(policy, self._device, self._dtype, self.ranks.count)
+        return choose_kernels(policy, self._config.train, self._device, self._dtype, self.forward)
 
     def _optimizer(self) -> torch.optim.Optimizer:
         train, own = self._config.train, dict(self._trained)
@@ -115,7 +119,7 @@ class Learner:
         return [Tokens(micro_batch, self._device, step) for micro_batch in packed[self.ranks.rank]]
 
     def forward(self, tokens: Tokens, policy: Policy | None = None) -> Outputs:
-        with torch.autocast(self._device.type, self._dtype, enabled=self._autocasts):
+        with torch.autocast(self._device.type, self._dtype, self._autocasts, cache_enabled=False):
             outputs: Outputs = (policy or self.policy)(tokens)
         return outputs
 
@@ -151,15 +155,15 @@ class Learner:
 
     def reserve_memory(self, context: int) -> None:
         """Run the largest micro-batch once. CUDA's allocator keeps that memory from a generator beside us."""
-        answer = Answer.of([1] * (context - 1), [0.0] * (context - 1), [0] * (context - 1), 1.0)
-        count = math.ceil(self._config.train.micro_batch_tokens / context) if self.policy.model.packs else 1
-        largest = [Tokens([[Sample(0, np.ones(1, np.int32), answer, 1.0)] * count], self._device)]
+        budget = self._config.train.micro_batch_tokens if self.policy.model.packs else 0
+        size = max(budget, context)
+        largest = [made_up(size, context, self._device)]
         try:
             self._look_before_the_step([largest])
             self._accumulate(largest, context, Health(self._device), first=True)
         except torch.OutOfMemoryError:
             raise UserError(
-                f"the trainer's GPU cannot hold a micro-batch of {count * context} tokens. "
+                f"the trainer's GPU cannot hold a micro-batch of {size} tokens. "
                 "Lower train.micro_batch_tokens or rollout.max_new_tokens."
             ) from None
 

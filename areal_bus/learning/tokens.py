@@ -9,8 +9,8 @@ from areal_bus.learning.packing import MicroBatch
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.records import NOT_SAMPLED, Answer
 
-# A rank with nothing to do must still take part in each pass.
-_FILLER = [[Sample(0, np.zeros(1, np.int32), Answer.of([0], [0.0], [0], 0.0), 0.0)]]
+# A rank with nothing to do must still take part in each pass. A size of 1 would need compiling again.
+_FILLER = [[Sample(0, np.zeros(2, np.int32), Answer.of([0] * 4, [0.0] * 4, [0] * 4, 0.0), 0.0)]]
 
 
 class Tokens:
@@ -52,3 +52,13 @@ class Tokens:
     def answer_sums(self, terms_N: Tensor) -> Tensor:
         """For each token, the sum over its answer."""
         return terms_N.new_zeros(len(self.lengths)).index_add(0, self.answers_N, terms_N)[self.answers_N]
+
+
+def made_up(size: int, context: int, device: torch.device) -> Tokens:
+    """A micro-batch of that many tokens, in as few sequences as the context allows."""
+    lengths = [min(context, size - start) for start in range(0, size, context)]
+    prompt = np.ones(1, np.int32)
+    # Of the small ids that every vocabulary has, and varied, so that attention has something to choose from.
+    ids = [position**2 % 23 for position in range(context)]
+    answers = (Answer.of(ids[:length], [0.0] * length, [0] * length, 1.0) for length in lengths)
+    return Tokens([[Sample(0, prompt, answer, 1.0)] for answer in answers], device)

@@ -4,15 +4,24 @@ The model sees one row of tokens, with no mask and no cache. A `Layout`, passed 
 which tokens attend to which. So no mask can be misread, and none is quadratic in the row's length.
 """
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "areal_bus"
 _LARGEST_MASK = 1 << 20
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    scale: float | None
+    window: int | None
 
 
 class Layout(Protocol):
@@ -43,11 +52,12 @@ def causal_attention(
     output = F.scaled_dot_product_attention(
         query, key, value, mask_QS, is_causal=mask_QS is None, scale=scale, enable_gqa=True
     )
-    return output[0].transpose(0, 1)[-queries:]
+    output_SHD = output.squeeze(0).transpose(0, 1)
+    return output_SHD if len(output_SHD) == queries else output_SHD[-queries:]
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -57,9 +67,13 @@ def _attention(
     if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
         raise NotImplementedError("this model's attention has its own mask, a soft cap or sinks")
     layout: Layout = options["areal_layout"]
-    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    if not hasattr(module, "areal_window"):  # kept, or each layer's index would need compiled code of its own
+        module.areal_window = None if "sliding_window" in options else _configured_window(module)
+    window = options.get("sliding_window", module.areal_window)
     # Under autocast the rotary embedding leaves queries and keys in fp32.
-    query_THD, key_TKD, value_TKD = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    query_THD, key_TKD, value_TKD = (
+        each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value)
+    )
     return layout.attend(query_THD, key_TKD, value_TKD, options.get("scaling"), window)[None], None
 
 

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from areal_bus.config.schema import Precision
 from areal_bus.errors import UserError
-from areal_bus.models import onednn
-from areal_bus.models.attention import IMPLEMENTATION, Layout
+from areal_bus.models import flash, onednn
+from areal_bus.models.attention import IMPLEMENTATION, AttentionShape, Layout
 from areal_bus.models.pack import Pack, Tree
+from areal_bus.models.precision import cpu_precision
 
 log = structlog.get_logger()
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if fast else torch.float32
+def compute_dtype(precision: Precision, device: torch.device, model: Path) -> torch.dtype:
+    if precision == "auto" and device.type == "cuda":
+        precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    elif precision == "auto":
+        precision = cpu_precision(model)
     return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
 
@@ -48,9 +50,14 @@ class CausalModel(nn.Module):
         self.pretrained = pretrained
         config = pretrained.config.get_text_config()
         scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
-        self._logit_scale: float = scale / (getattr(config, "logits_scaling", None) or 1.0)
-        self._soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.logit_scale: float = scale / (getattr(config, "logits_scaling", None) or 1.0)
+        self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
         self.packs = False
+        self._own_attention: str = pretrained.config._attn_implementation
+        self.flash_kernel: str | None = None
+        self._attention_shapes: set[AttentionShape] = set()
+        # cuDNN plans each new shape for tenths of a second, and nearly every call here has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         onednn.take_over_linear_layers(pretrained)
         with torch.no_grad():
             self._probe(config)
@@ -59,6 +66,25 @@ class CausalModel(nn.Module):
     def device(self) -> torch.device:
         device: torch.device = self.pretrained.device
         return device
+
+    def try_flash_attention(self, device: torch.device, dtype: torch.dtype) -> None:
+        """For where the model will run, which for a sharded one is not where it was loaded."""
+        if self.packs:
+            self.flash_kernel = flash.choose_flash_kernel(self._attention_shapes, device, dtype)
+
+    def fits_flash_attention(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether every layer's attention would."""
+        fit = all(flash.fits_heads(each.key_size, each.value_size) for each in self._attention_shapes)
+        return self.packs and fit and flash.has_flash_attention(device, dtype)
+
+    def layout(self, pack: Pack) -> Layout:
+        return flash.FlashLayout(pack) if self.flash_kernel else pack
+
+    def stop_packing(self) -> None:
+        self.packs, self.flash_kernel = False, None
+        self.pretrained.set_attn_implementation(self._own_attention)
+        model_type = self.pretrained.config.get_text_config().model_type
+        log.warning("this architecture runs one sequence at a time", model_type=model_type)
 
     def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: Layout) -> Tensor:
         """What the output head would be given, for each token."""
@@ -76,9 +102,9 @@ class CausalModel(nn.Module):
     def logits(self, hidden_TE: Tensor) -> Tensor:
         head = self.pretrained.get_output_embeddings()
         logits_TV = onednn.linear(head, hidden_TE).float()
-        if self._logit_scale != 1:
-            logits_TV = logits_TV * self._logit_scale
-        return torch.tanh(logits_TV / self._soft_cap) * self._soft_cap if self._soft_cap else logits_TV
+        if self.logit_scale != 1:
+            logits_TV = logits_TV * self.logit_scale
+        return torch.tanh(logits_TV / self.soft_cap) * self.soft_cap if self.soft_cap else logits_TV
 
     def _probe(self, config: Any) -> None:
         """Take no shortcut on trust: compare each with the model's own forward pass."""
@@ -88,13 +114,14 @@ class CausalModel(nn.Module):
         tolerance = 1e-3 if self.pretrained.dtype == torch.float32 else 0.1
 
         def agrees(pack: Pack) -> bool:
-            logits_TV = self.logits(self.hidden(pack.ids_T, pack.positions_T, pack))[pack.paths[-1]]
+            layout = _NotingShapes(pack, self._attention_shapes)
+            logits_TV = self.logits(self.hidden(pack.ids_T, pack.positions_T, layout))[pack.paths[-1]]
             return bool((logits_TV - expected_TV).norm() <= tolerance * expected_TV.norm())
 
         if not agrees(alone):
             raise UserError(f"{config.model_type} models change their logits in a way that is not supported.")
         layer_types = set(getattr(config, "layer_types", None) or ())
-        pretrained, native = self.pretrained, self.pretrained.config._attn_implementation
+        pretrained = self.pretrained
         if pretrained.is_backend_compatible() and layer_types <= _PLAIN_LAYERS:
             pretrained.set_attn_implementation(IMPLEMENTATION)
             self.packs = True
@@ -103,5 +130,18 @@ class CausalModel(nn.Module):
             except (NotImplementedError, KeyError):
                 self.packs = False
         if not self.packs:
-            pretrained.set_attn_implementation(native)
-            log.warning("this architecture runs one sequence at a time", model_type=config.model_type)
+            self.stop_packing()
+
+
+class _NotingShapes:
+    def __init__(self, pack: Pack, shapes: set[AttentionShape]) -> None:
+        self._pack, self._shapes = pack, shapes
+
+    def attend(
+        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        _, key_heads, key_size = key_TKD.shape
+        self._shapes.add(
+            AttentionShape(query_THD.shape[1], key_heads, key_size, value_TKD.shape[2], scale, window)
+        )
+        return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)

@@ -1,4 +1,4 @@
-"""fp32 linear layers through oneDNN, on AMD's AVX-512 cores. torch would use MKL, at half the speed there."""
+"""Linear layers on a CPU, through oneDNN where that is faster than torch's own choice of MKL."""
 
 from functools import cache, partial
 from typing import Any
@@ -7,41 +7,101 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from areal_bus.models import self_check
+
 SMALLEST_WEIGHT = 1 << 16  # values; below that, calling oneDNN costs more than it saves
+FEW_ROWS = 128
+_VECTOR = 16  # values in a register
+
+
+def _processor() -> dict[str, Any]:
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return capabilities if torch.backends.mkldnn.is_available() else {}
 
 
 @cache
 def is_faster() -> bool:
-    """Decided by the processor and not by timing, so that a replayed step rounds as it did before."""
-    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(torch.backends.mkldnn.is_available() and cpu.get("avx512_f") and "AMD" in cpu["cpu_name"])
+    """For every fp32 product: MKL runs at half its speed on AMD's AVX-512 cores.
+
+    Decided by the processor and not by timing, so that a replayed step rounds as it did before.
+    """
+    return is_faster_for_few_rows() and "AMD" in _processor()["cpu_name"]
+
+
+@cache
+def is_faster_for_few_rows() -> bool:
+    return bool(_processor().get("avx512_f"))
 
 
 def take_over_linear_layers(model: nn.Module) -> None:
-    for layer in model.modules():
-        if type(layer) is nn.Linear and _suits(layer.weight):
-            layer.forward = partial(linear, layer)  # type: ignore[method-assign]
+    layers = [each for each in model.modules() if type(each) is nn.Linear and _suits(each.weight)]
+    if layers and not _agrees(layers[0].weight):
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        return
+    for layer in layers:
+        layer.forward = partial(linear, layer)  # type: ignore[method-assign]
 
 
 def linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """Asks again at each call, because a trainer moves and casts its weights after it has loaded them."""
     weight_OI, bias_O = layer.weight, layer.bias
-    is_plain = inputs.dtype == weight_OI.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_plain = inputs.dtype == weight_OI.dtype and not torch.is_autocast_enabled("cpu")
     if not (is_plain and inputs.numel() and _suits(weight_OI)):
         return F.linear(inputs, weight_OI, bias_O)
-    multiply = _Product.apply if torch.is_grad_enabled() else _product
-    outputs_TO: Tensor = multiply(inputs.reshape(-1, inputs.shape[-1]), weight_OI)
+    inputs_TI = inputs.reshape(-1, inputs.shape[-1])
+    if torch.is_inference_mode_enabled() and len(inputs_TI) <= FEW_ROWS:
+        outputs_TO = _product_with_few_rows(inputs_TI, weight_OI)
+    elif _takes_every_product(weight_OI):
+        outputs_TO = (_Product.apply if torch.is_grad_enabled() else _product)(inputs_TI, weight_OI)
+    else:
+        return F.linear(inputs, weight_OI, bias_O)
     return (outputs_TO if bias_O is None else outputs_TO + bias_O).reshape(*inputs.shape[:-1], -1)
 
 
+def product(left_MK: Tensor, right_NK: Tensor) -> Tensor:
+    """On any device, with no gradient."""
+    return _product(left_MK, right_NK) if _takes_every_product(right_NK) else left_MK @ right_NK.T
+
+
+def add_product(total_MN: Tensor, left_MK: Tensor, right_NK: Tensor) -> None:
+    if _takes_every_product(total_MN):
+        total_MN += _product(left_MK, right_NK)
+    else:
+        total_MN.addmm_(left_MK, right_NK.T)
+
+
 def _suits(weight: Tensor) -> bool:
-    is_large = weight.numel() >= SMALLEST_WEIGHT
-    return is_large and weight.is_cpu and bool(torch.backends.mkldnn.enabled) and is_faster()
+    is_large = weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT
+    return is_large and bool(torch.backends.mkldnn.enabled) and (is_faster_for_few_rows() or is_faster())
+
+
+def _takes_every_product(weight: Tensor) -> bool:
+    return _suits(weight) and weight.dtype == torch.float32 and is_faster()
+
+
+@torch.enable_grad()
+def _agrees(like: Tensor) -> bool:
+    inputs = self_check.random_tensors([(19, like.shape[1]), like.shape], like.device, like.dtype)
+    plain = self_check.with_gradients(F.linear(*inputs), inputs)
+
+    def fast() -> self_check.Results:
+        few_rows = _product_with_few_rows(*(each.detach() for each in inputs))
+        return [few_rows, *self_check.with_gradients(_Product.apply(*inputs), inputs)]
+
+    return self_check.agrees("oneDNN", fast, [plain[0], *plain], self_check.tolerance(like.dtype))
 
 
 def _product(left_MK: Tensor, right_NK: Tensor) -> Tensor:
     product_MN: Tensor = torch.ops.mkldnn._linear_pointwise(left_MK, right_NK, None, "none", [], "")
     return product_MN
+
+
+def _product_with_few_rows(inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
+    """Each call rearranges its right side, so the weight goes on the left, and is read once as it lies."""
+    rows = len(inputs_TI)
+    if short := -rows % _VECTOR:
+        inputs_TI = F.pad(inputs_TI, (0, 0, 0, short))
+    return _product(weight_OI, inputs_TI).T[:rows].contiguous()
 
 
 class _Product(torch.autograd.Function):

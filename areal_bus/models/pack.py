@@ -1,7 +1,6 @@
 """Many sequences in one row of tokens, with no padding and each shared prefix only once."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from areal_bus.models.attention import causal_attention
-from areal_bus.models.flash import Segments, fits_flash_attention, flash_attention
 
 Ids = Sequence[int] | NDArray[np.int32]
 
@@ -28,7 +26,7 @@ class Pack:
         positions, visible = [], []
         self.paths: list[NDArray[np.int64]] = []
         """For each branch in order, where its whole sequence lies in the row."""
-        self._query_lengths: list[int] = []
+        self.query_lengths: list[int] = []
         end = 0
         for trunk, branches in trees:
             trunk_path = np.arange(end, end + len(trunk))
@@ -42,30 +40,24 @@ class Pack:
                     ids.append(segment)
                     positions.append(np.arange(len(path) - len(segment), len(path)))
                     visible.append(path)
-                    self._query_lengths.append(len(segment))
-        self._key_lengths = [len(path) for path in visible]
-        self.ids_T, self.positions_T, self._visible_S = (
+                    self.query_lengths.append(len(segment))
+        self.key_lengths = [len(path) for path in visible]
+        self.ids_T, self.positions_T, self.visible_S = (
             torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
             for parts in (ids, positions, visible)
         )
 
-    @cached_property
-    def _segments(self) -> Segments:
-        return Segments.of(self._query_lengths, self._key_lengths, self.ids_T.device)
-
     def attend(
         self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        key_SKD, value_SKD = (
-            key_TKD.index_select(0, self._visible_S),
-            value_TKD.index_select(0, self._visible_S),
-        )
-        if fits_flash_attention(query_THD, value_TKD):
-            return flash_attention(query_THD, key_SKD, value_SKD, self._segments, scale, window)
+        dtype = value_TKD.dtype
+        if value_TKD.is_cpu:  # where attention's backward pass is 70 times slower in bf16 than in fp32
+            query_THD, key_TKD, value_TKD = query_THD.float(), key_TKD.float(), value_TKD.float()
         segments = zip(
-            query_THD.split(self._query_lengths),
-            key_SKD.split(self._key_lengths),
-            value_SKD.split(self._key_lengths),
+            query_THD.split(self.query_lengths),
+            key_TKD.index_select(0, self.visible_S).split(self.key_lengths),
+            value_TKD.index_select(0, self.visible_S).split(self.key_lengths),
             strict=True,
         )
-        return torch.cat([causal_attention(*segment, scale, window) for segment in segments])
+        with torch.autocast(value_TKD.device.type, enabled=False):
+            return torch.cat([causal_attention(*segment, scale, window) for segment in segments]).to(dtype)

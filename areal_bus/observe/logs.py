@@ -1,5 +1,6 @@
 """Log lines, on stderr."""
 
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -16,7 +17,7 @@ class _Stderr:
         with suppress(OSError):
             print(line, file=sys.stderr, flush=True)
 
-    debug = warning = error = info
+    warning = error = info
 
 
 def _made_printable(_logger: object, _level: str, entry: EventDict) -> EventDict:
@@ -36,5 +37,6 @@ def configure_logs() -> None:
             _made_printable,
             renderer,
         ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
         logger_factory=lambda *_: _Stderr(),
     )

@@ -1,0 +1,29 @@
+"""Adding to a weight's gradient where it lies, which spares a temporary of the weight's size."""
+
+import torch
+from torch import Tensor
+
+from areal_bus.models import onednn
+
+
+def multiplying_dtype(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def weight_gradient(
+    weight_OI: Tensor, gradient_TO: Tensor, inputs_TI: Tensor, so_far_OI: Tensor | None = None
+) -> Tensor | None:
+    """What a linear layer's backward pass returns for its weight: None, if `weight.grad` has taken it.
+
+    A layer that works in chunks passes the last chunk's result as `so_far_OI`.
+    """
+    if not weight_OI.requires_grad:
+        return None
+    if weight_OI.grad is not None and weight_OI.grad.dtype == gradient_TO.dtype:
+        onednn.add_product(weight_OI.grad, gradient_TO.T, inputs_TI.T)
+        return None
+    if so_far_OI is None:
+        return onednn.product(gradient_TO.T, inputs_TI.T)
+    onednn.add_product(so_far_OI, gradient_TO.T, inputs_TI.T)
+    return so_far_OI

@@ -1,0 +1,155 @@
+"""From hidden states to the sampled tokens' logprobs, with logits for only a chunk of tokens at a time."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from areal_bus.learning.gradients import multiplying_dtype, weight_gradient
+from areal_bus.models import onednn, self_check
+from areal_bus.models.causal import CausalModel
+
+_CPU_ROWS = 8  # of logits at a time in elementwise steps, so that they stay in the processor's cache
+_CPU_TRIAL_TOKENS = 16
+
+
+class Head:
+    """Calling it gives a row of logprobs and, if asked for, a row of entropies."""
+
+    def __init__(self, model: CausalModel, temperature: float, chunk_tokens: int, entropies: bool) -> None:
+        self._model, self._temperature, self._chunk_tokens = model, temperature, chunk_tokens
+        self._entropies = entropies
+        self.fused: _Steps | None = None
+
+    def __call__(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
+        return self._fused(self.fused, hidden_NE, ids_N) if self.fused else self._plain(hidden_NE, ids_N)
+
+    @torch.enable_grad()
+    def try_to_fuse(self, compiled: bool) -> None:
+        """Call it where the head's weight is whole and on its device, under the trainer's autocast."""
+        layer = self._model.pretrained.get_output_embeddings()
+        if layer.bias is not None or self._model.soft_cap:
+            return
+        weight_VE, dtype = layer.weight, multiplying_dtype(layer.weight)
+        # More than a chunk, where that is cheap. The compiler also tunes for the sizes that it sees first.
+        tokens = self._chunk_tokens * 3 // 2 + 1
+        tokens = min(tokens, _CPU_TRIAL_TOKENS) if weight_VE.is_cpu else tokens
+        (hidden_NE,) = self_check.random_tensors([(tokens, weight_VE.shape[1])], weight_VE.device, dtype)
+        ids_N = torch.arange(tokens, device=weight_VE.device) * 7 % len(weight_VE)
+        inputs = [hidden_NE, weight_VE] if weight_VE.requires_grad else [hidden_NE]
+
+        def trial(head: Callable[[Tensor, Tensor], Tensor]) -> self_check.Results:
+            return self_check.with_gradients(head(hidden_NE, ids_N), inputs)
+
+        steps = _Steps(self._model.logit_scale / self._temperature, self._entropies, compiled)
+        fast = partial(trial, partial(self._fused, steps))
+        if self_check.agrees("fused head", fast, trial(self._plain), self_check.tolerance(dtype)):
+            self.fused = steps
+
+    def _fused(self, steps: "_Steps", hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
+        weight_VE = self._model.pretrained.get_output_embeddings().weight
+        rows: Tensor = _FusedHead.apply(hidden_NE, weight_VE, ids_N, self._chunk_tokens, steps)
+        return rows
+
+    def _plain(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
+        chunks = list(zip(hidden_NE.split(self._chunk_tokens), ids_N.split(self._chunk_tokens), strict=True))
+        # Each chunk's logits are made again in the backward pass, but for the last, which is needed first.
+        recomputed = [checkpoint(self._read_logits, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
+        return torch.cat([*recomputed, self._read_logits(*chunks[-1])], dim=1)
+
+    def _read_logits(self, hidden_CE: Tensor, ids_C: Tensor) -> Tensor:
+        logits_CV = self._model.logits(hidden_CE)
+        if self._temperature != 1:
+            logits_CV = logits_CV / self._temperature
+        logprobs_CV = logits_CV.log_softmax(-1)
+        rows = [logprobs_CV.gather(-1, ids_C[:, None])[:, 0]]
+        if self._entropies:
+            rows.append(-(logprobs_CV.exp() * logprobs_CV).sum(-1))
+        return torch.stack(rows)
+
+
+class _Steps:
+    """The work on a chunk's logits, which leaves no fp32 copy of them in memory."""
+
+    def __init__(self, scale: float, entropies: bool, compiled: bool) -> None:
+        self._scale, self._entropies, self._compiled = scale, entropies, compiled
+        self._read, self._differentiate = (
+            torch.compile(each) if compiled else each for each in (_read, _differentiate)
+        )
+
+    def read(self, logits_CV: Tensor, ids_C: Tensor) -> Tensor:
+        parts = self._split(logits_CV, ids_C)
+        return torch.cat([self._read(*part, self._scale, self._entropies) for part in parts])
+
+    def differentiate(self, logits_CV: Tensor, ids_C: Tensor, read_CR: Tensor, gradient_CR: Tensor) -> None:
+        for part in self._split(logits_CV, ids_C, read_CR, gradient_CR):
+            self._differentiate(*part, self._scale, self._entropies)
+
+    def _split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        if self._compiled or not tensors[0].is_cpu:
+            # Copies of the small ones, so that the compiler need not tell one chunk's view from another's.
+            return iter([(tensors[0], *(each.clone() for each in tensors[1:]))])
+        return zip(*(each.split(_CPU_ROWS) for each in tensors), strict=True)
+
+
+def _read(logits_CV: Tensor, ids_C: Tensor, scale: float, entropies: bool) -> Tensor:
+    """R columns: the log of the softmax's denominator, the token's logprob, and perhaps the entropy."""
+    scaled_CV = logits_CV.float() * scale
+    log_total_C1 = scaled_CV.logsumexp(-1, keepdim=True)
+    columns = [log_total_C1, logits_CV.gather(-1, ids_C[:, None]).float() * scale - log_total_C1]
+    if entropies:
+        logprobs_CV = scaled_CV - log_total_C1
+        columns.append(-(logprobs_CV.exp() * logprobs_CV).sum(-1, keepdim=True))
+    return torch.cat(columns, 1)
+
+
+def _differentiate(
+    logits_CV: Tensor, ids_C: Tensor, read_CR: Tensor, gradient_CR: Tensor, scale: float, entropies: bool
+) -> None:
+    """Overwrites the logits with their gradient. `gradient_CR` has no column for the denominator."""
+    logprobs_CV = logits_CV.float() * scale - read_CR[:, :1]
+    probabilities_CV = logprobs_CV.exp()
+    is_sampled_CV = torch.arange(logits_CV.shape[1], device=ids_C.device) == ids_C[:, None]
+    gradient_CV = (is_sampled_CV.float() - probabilities_CV) * (gradient_CR[:, :1] * scale)
+    if entropies:
+        gradient_CV -= probabilities_CV * (logprobs_CV + read_CR[:, 2:]) * (gradient_CR[:, 1:] * scale)
+    logits_CV.copy_(gradient_CV)
+
+
+class _FusedHead(torch.autograd.Function):
+    """Only the last chunk's logits are kept for the backward pass, which makes the others again."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden_NE: Tensor, weight_VE: Tensor, ids_N: Tensor, chunk_tokens: int, steps: _Steps
+    ) -> Tensor:
+        dtype = multiplying_dtype(weight_VE)
+        hidden_NE, cast_VE = hidden_NE.to(dtype), weight_VE.to(dtype)
+        parts = []
+        for hidden_CE, ids_C in zip(hidden_NE.split(chunk_tokens), ids_N.split(chunk_tokens), strict=True):
+            context.logits_CV = None
+            context.logits_CV = onednn.product(hidden_CE, cast_VE)
+            parts.append(steps.read(context.logits_CV, ids_C))
+        read_NR = torch.cat(parts)
+        context.save_for_backward(hidden_NE, weight_VE, cast_VE, ids_N, read_NR)
+        context.chunk_tokens, context.steps = chunk_tokens, steps
+        return read_NR[:, 1:].T.contiguous()
+
+    @staticmethod
+    def backward(context: Any, gradient_RN: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_NE, weight_VE, cast_VE, ids_N, read_NR = context.saved_tensors
+        to_hidden_NE, to_weight_VE = torch.empty_like(hidden_NE), None
+        by_token = hidden_NE, to_hidden_NE, ids_N, read_NR, gradient_RN.T.contiguous()
+        chunks = list(zip(*(each.split(context.chunk_tokens) for each in by_token), strict=True))
+        logits_CV, context.logits_CV = context.logits_CV, None
+        for hidden_CE, to_hidden_CE, *rest in reversed(chunks):
+            if logits_CV is None:
+                logits_CV = onednn.product(hidden_CE, cast_VE)
+            context.steps.differentiate(logits_CV, *rest)
+            to_hidden_CE.copy_(onednn.product(logits_CV, cast_VE.T))
+            to_weight_VE = weight_gradient(weight_VE, logits_CV, hidden_CE, to_weight_VE)
+            logits_CV = None
+        return to_hidden_NE, to_weight_VE, None, None, None

@@ -1,0 +1,54 @@
+"""Choosing the trainer's fast kernels at start-up. Each is used only if it agrees with the plain way."""
+
+from collections.abc import Callable
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+from areal_bus.config.schema import TrainConfig
+from areal_bus.learning.layers import CompiledLayers, recompute_in_backward
+from areal_bus.learning.lean import use_lean_layers
+from areal_bus.learning.policy import Policy
+from areal_bus.learning.sharding import drop_gathered_weights
+from areal_bus.learning.tokens import Tokens, made_up
+
+_TRIAL_TOKENS = 8192  # at most; the compiler tunes for the first size that it sees
+_TRIAL_CONTEXT = 256
+
+
+def choose_kernels(
+    policy: Policy,
+    train: TrainConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    forward: Callable[[Tokens, Policy], object],
+) -> list[str]:
+    """Returns their names. Every rank takes part, and each decides for its own device.
+
+    The comparisons hang on hooks in a real forward pass, because only there are sharded weights whole.
+    """
+
+    @torch.no_grad()
+    def forward_pass(size: int) -> None:
+        forward(made_up(size, _TRIAL_CONTEXT, device), policy)
+        drop_gathered_weights(policy)
+
+    model, on_gpu = policy.model, device.type == "cuda"
+    model.try_flash_attention(device, dtype)
+    is_lean = not on_gpu and not isinstance(policy, FSDPModule) and use_lean_layers(model.pretrained, dtype)
+    with policy.register_forward_pre_hook(lambda *_: policy.head.try_to_fuse(on_gpu and train.compile)):
+        forward_pass(2)
+    recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
+    is_compiled = False
+    # Plain attention loops over a pack's sequences, so each pack would need compiling again. The condition
+    # is the same on every rank, even one whose flash kernel was wrong, so that all run as many passes.
+    if train.compile and model.fits_flash_attention(device, dtype) and policy.layers():
+        size = max(min(train.micro_batch_tokens, _TRIAL_TOKENS), 2 * _TRIAL_CONTEXT)
+        layers = CompiledLayers(policy.layers() if model.flash_kernel else [], recomputes, dtype)
+        is_compiled = layers.use_if_right(lambda: forward_pass(size))
+    if recomputes and not is_compiled:
+        recompute_in_backward(policy.layers())
+    if on_gpu:
+        torch.cuda.empty_cache()
+    used = {"compiled layers": is_compiled, "lean layers": is_lean, "fused head": policy.head.fused}
+    return [name for name in (model.flash_kernel, *filter(used.get, used)) if name]
