@@ -77,7 +77,7 @@ class _Steps:
     def __init__(self, scale: float, entropies: bool, compiled: bool) -> None:
         self._scale, self._entropies, self._compiled = scale, entropies, compiled
         self._read, self._differentiate = (
-            torch.compile(each) if compiled else each for each in (_read, _differentiate)
+            _compiled(each) if compiled else each for each in (_read, _differentiate)
         )
 
     def read(self, logits_CV: Tensor, ids_C: Tensor) -> Tensor:
@@ -90,9 +90,26 @@ class _Steps:
 
     def _split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         if self._compiled or not tensors[0].is_cpu:
-            # Copies of the small ones, so that the compiler need not tell one chunk's view from another's.
-            return iter([(tensors[0], *(each.clone() for each in tensors[1:]))])
+            return iter([tensors])
         return zip(*(each.split(_CPU_ROWS) for each in tensors), strict=True)
+
+
+def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
+    """One version serves every chunk, so that the code that trains is the code that was checked."""
+    compiled = torch.compile(step, dynamic=False)
+
+    def call(logits_CV: Tensor, *others: Any) -> Any:
+        # Copies of the small tensors, or the compiler would tell one chunk's view from another's.
+        copies = [
+            each.clone(memory_format=torch.contiguous_format) if isinstance(each, Tensor) else each
+            for each in others
+        ]
+        for tensor in filter(torch.is_tensor, (logits_CV, *copies)):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with torch.autocast(logits_CV.device.type, torch.bfloat16, enabled=False, cache_enabled=False):
+            return compiled(logits_CV, *copies)
+
+    return call
 
 
 def _read(logits_CV: Tensor, ids_C: Tensor, scale: float, entropies: bool) -> Tensor:

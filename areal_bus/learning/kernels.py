@@ -16,6 +16,10 @@ _TRIAL_TOKENS = 8192  # at most; the compiler tunes for the first size that it s
 _TRIAL_CONTEXT = 256
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def choose_kernels(
     policy: Policy,
     train: TrainConfig,
@@ -33,7 +37,7 @@ def choose_kernels(
         forward(made_up(size, _TRIAL_CONTEXT, device), policy)
         drop_gathered_weights(policy)
 
-    model, on_gpu = policy.model, device.type == "cuda"
+    model, on_gpu = policy.model, is_gpu(device)
     model.try_flash_attention(device, dtype)
     is_lean = not on_gpu and not isinstance(policy, FSDPModule) and use_lean_layers(model.pretrained, dtype)
     with policy.register_forward_pre_hook(lambda *_: policy.head.try_to_fuse(on_gpu and train.compile)):

@@ -7,13 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_settings
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from areal_bus.models import flash, self_check
 
 Forward = Callable[..., Any]
-# Layers of one kind share their code: one version with gradients, one without, and a few for special sizes.
-_MOST_COMPILED_VERSIONS = 64
+_COMPILER_SETTINGS = {
+    # Layers of one kind share their code: a version with gradients, one without, and a few for sizes of 1.
+    "recompile_limit": 64,
+    "skip_fsdp_guards": False,  # or a layer could run the code of one with another window
+    "specialize_float": True,  # or epsilons and scales become tensors on the CPU
+}
+# Attention's output is one vector a token, and on long answers it costs as much as all of a layer's products.
+_ATTENTION = [flash.OPERATOR]
+_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default]
 
 
 def recompute_in_backward(layers: Sequence[nn.Module]) -> None:
@@ -26,22 +34,27 @@ class CompiledLayers:
     """Each layer is compiled, and compared with its plain self on the inputs and weights that it is given."""
 
     def __init__(self, layers: Sequence[nn.Module], recomputes: bool, dtype: torch.dtype) -> None:
-        torch._dynamo.config.recompile_limit = _MOST_COMPILED_VERSIONS
-        torch._dynamo.config.skip_fsdp_guards = (
-            False  # or a layer could run the code of one with another window
-        )
         self._layers, self._agree = layers, bool(layers)
-        self._run = torch.compile(_recomputed if recomputes else _direct, dynamic=True, fullgraph=True)
+        # Elementwise steps are always made again: fused into the backward pass, they cost next to nothing.
+        forward = _keeping(_ATTENTION if recomputes else _ATTENTION + _PRODUCTS)
+        self._compiled = torch.compile(forward, dynamic=True, fullgraph=True)
         self._limit = self_check.tolerance(dtype, whole_layers=True)
 
     def use_if_right(self, forward_pass: Callable[[], object]) -> bool:
         with ExitStack() as hooks:
             for layer in self._layers:
+                _restore_linear_layers(layer)
                 hooks.enter_context(layer.register_forward_pre_hook(self._compare, with_kwargs=True))
             forward_pass()
         for layer in self._layers if self._agree else ():
             layer.forward = partial(self._run, layer)
         return self._agree
+
+    def _run(self, layer: nn.Module, /, *arguments: Any, **options: Any) -> Any:
+        # Set at each call, because settings belong to a thread. Without duck shapes, two sizes that are
+        # equal in the first pack may differ in the next.
+        with torch._dynamo.config.patch(_COMPILER_SETTINGS), shape_settings.patch(use_duck_shape=False):
+            return self._compiled(layer, *arguments, **options)
 
     def _compare(self, layer: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         if self._agree:
@@ -54,13 +67,22 @@ def _direct(layer: nn.Module, /, *arguments: Any, **options: Any) -> Any:
     return type(layer).forward(layer, *arguments, **options)
 
 
-def _recomputed(layer: nn.Module, /, *arguments: Any, **options: Any) -> Any:
-    forward = partial(_direct, layer, **options)
-    return checkpoint(forward, *arguments, use_reentrant=False, context_fn=_keeping_attention)
+def _keeping(operators: list[Any]) -> Forward:
+    """A layer's forward pass that keeps only these operators' results, and recomputes the rest."""
+    contexts = partial(create_selective_checkpoint_contexts, operators)
+
+    def forward(layer: nn.Module, /, *arguments: Any, **options: Any) -> Any:
+        direct = partial(_direct, layer, **options)
+        return checkpoint(direct, *arguments, use_reentrant=False, context_fn=contexts)
+
+    return forward
 
 
-# Its output is one vector a token, and on long answers it costs as much as all of a layer's products.
-_keeping_attention = partial(create_selective_checkpoint_contexts, [flash.OPERATOR])
+def _restore_linear_layers(layer: nn.Module) -> None:
+    """A model that was loaded on a CPU has a function of its own in each, which would be compiled apart."""
+    for module in layer.modules():
+        if type(module) is nn.Linear:
+            vars(module).pop("forward", None)
 
 
 def _trial(
