@@ -19,7 +19,7 @@ from areal_bus.records import Answer, Group, pack_ids
 from tests.support.batches import learner_config
 from tests.support.models import make_model
 from tests.support.processes import until
-from tests.support.runs import Run, scratch_run, succeed
+from tests.support.runs import Run, scratch_run
 from tools.bench import long_tail
 from tools.bench.figures import ratios, spread
 
@@ -45,16 +45,19 @@ def run_rate(run: Run, overrides: Sequence[str]) -> float:
         f"train={{steps: {STEPS}, batch_size: 4, lr: 0, micro_batch_tokens: {BUDGET}}}",
         f"rollout={{max_new_tokens: {long_tail.LONGEST}, workflow: '{long_tail.__file__}:ramble'}}",
         "generator.max_concurrent=48",
+        "keep.weights=2",
         *overrides,
     )
     trainer = run.worker("trainer")
     trainer.wait_for_log("model loaded")
     generator = run.worker("generator")
     generator.wait_for_log("engine loaded")
-    began = time.monotonic()
-    until(lambda: len(run.metrics()) == STEPS, 3600)
+    roles, began = [controller, trainer, generator], time.monotonic()
+    until(lambda: len(run.metrics()) == STEPS or not all(role.running for role in roles), 3600)
     seconds = time.monotonic() - began
-    succeed([controller, trainer, generator])
+    assert len(run.metrics()) == STEPS, "\n".join(role.err for role in roles if not role.running)
+    for role in roles:  # rather than wait for a last checkpoint, which is 18 GB for a 1.5B model
+        role.kill()
     print(
         f"{run.home.name}: {sum(row['interrupted'] for row in run.metrics())} answers interrupted", flush=True
     )
@@ -80,6 +83,16 @@ def step_rate(learner: Learner) -> float:
     return sum(lengths) / (time.monotonic() - began)
 
 
+def packing_rates(model: Path, on_gpu: bool) -> dict[str, list[float]]:
+    config = learner_config(model, algorithm={"advantage": "batch"}, lr=0, micro_batch_tokens=BUDGET)
+    learners = {"packed": Learner(config, model, on_gpu), "fixed": FixedMicroBatches(config, model, on_gpu)}
+    rates = defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, learner in learners.items():
+            rates[name].append(step_rate(learner))
+    return rates
+
+
 def main(model: Path | None) -> None:
     rates, on_gpu = defaultdict(list), torch.cuda.is_available()
     with scratch_run(on_gpu) as template:
@@ -89,14 +102,7 @@ def main(model: Path | None) -> None:
                 rates[name].append(
                     run_rate(Run(template.command, template.home / f"{name} {number}", model), overrides)
                 )
-        config = learner_config(model, algorithm={"advantage": "batch"}, lr=0, micro_batch_tokens=BUDGET)
-        learners = {
-            "packed": Learner(config, model, on_gpu),
-            "fixed": FixedMicroBatches(config, model, on_gpu),
-        }
-        for _ in range(ROUNDS):
-            for name, learner in learners.items():
-                rates[name].append(step_rate(learner))
+        rates.update(packing_rates(model, on_gpu))
     for name, found in rates.items():
         print(f"{name}: {spread(found, 0)} tokens/s")
     for above, below in (

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -31,10 +32,10 @@ REQUESTS = [
 ]
 
 
-def role_rate(run: Run, engine: str) -> float:
+def role_rate(run: Run, engine: str, overrides: Sequence[str]) -> float:
     """From the first lease to the last graded group, as the tap saw them."""
     roles = [
-        run.controller(*REQUESTS, f"generator.engine={engine}"),
+        run.controller(*REQUESTS, f"generator.engine={engine}", *overrides),
         run.worker("reward"),
         run.worker("trainer"),
     ]
@@ -88,17 +89,22 @@ def bare_rate(settings: Path) -> float:
     return sum(len(each.outputs[0].token_ids) for each in results) / (time.monotonic() - began)
 
 
+def one_round(model: Path, overrides: Sequence[str] = ()) -> Iterator[tuple[str, float]]:
+    with scratch_run(torch.cuda.is_available()) as template:
+        for engine in ("torch", "vllm"):
+            run = Run(template.command, template.home / engine, model)
+            yield engine, role_rate(run, engine, overrides)
+        bare = [sys.executable, "-m", "tools.bench.overhead", "--bare", str(run.config)]
+        printed = subprocess.run(bare, capture_output=True, text=True, check=True).stdout
+        yield "bare", float(printed.rpartition("rate=")[2].split()[0])
+
+
 def main(model: Path) -> None:
     rates = defaultdict(list)
-    with scratch_run(torch.cuda.is_available()) as template:
-        for number in range(ROUNDS):
-            for engine in ("torch", "vllm"):
-                run = Run(template.command, template.home / f"{engine}-{number}", model)
-                rates[engine].append(role_rate(run, engine))
-            bare = [sys.executable, "-m", "tools.bench.overhead", "--bare", str(run.config)]
-            printed = subprocess.run(bare, capture_output=True, text=True, check=True).stdout
-            rates["bare"].append(float(printed.rpartition("rate=")[2].split()[0]))
-            print({name: round(found[-1], 1) for name, found in rates.items()}, flush=True)
+    for _ in range(ROUNDS):
+        for name, rate in one_round(model):
+            rates[name].append(rate)
+        print({name: round(found[-1], 1) for name, found in rates.items()}, flush=True)
     print(f"bare vLLM: {spread(rates['bare'], 0)} tokens/s")
     for engine in ("vllm", "torch"):
         share = ratios(rates[engine], rates["bare"])

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -83,8 +84,8 @@ def one_step_on(config: Config, model: Path, prompts: list[list[int]], target: P
     learner.publish(target, 1)
 
 
-if __name__ == "__main__":
-    config = load_config("quickstart", sys.argv[1:])
+def costs(overrides: Sequence[str]) -> Iterator[tuple[str, dict[str, list[float]]]]:
+    config = load_config("quickstart", overrides)
     model, tasks = find_model(config.model), DataSet(config.data.train, config)
     chat = Chat(model, config.data)
     prompts = [
@@ -94,15 +95,12 @@ if __name__ == "__main__":
         one_step_on(config, model, prompts, new := Path(home) / "1")
         for setting in ("generator.swap=recompute", "generator.swap=keep_cache", "generator.int8=true"):
             if "int8" not in setting or not torch.cuda.is_available():
-                found = uvloop.run(
-                    measure(load_config("quickstart", [*sys.argv[1:], setting]), prompts, model, new)
-                )
-                print(
-                    setting,
-                    *(
-                        f"  {name}: {spread(values) if values[1:] else f'{values[0]:.2g}'}"
-                        for name, values in found.items()
-                    ),
-                    sep="\n",
-                    flush=True,
-                )
+                changed = load_config("quickstart", [*overrides, setting])
+                yield setting, uvloop.run(measure(changed, prompts, model, new))
+
+
+if __name__ == "__main__":
+    for setting, found in costs(sys.argv[1:]):
+        print(setting)
+        for name, values in found.items():
+            print(f"  {name}: {spread(values) if values[1:] else f'{values[0]:.2g}'}", flush=True)
