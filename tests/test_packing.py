@@ -1,0 +1,54 @@
+"""Sharded ranks move in step, so a round of micro-batches lasts as long as its dearest."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from areal_bus.learning.advantages import Sample
+from areal_bus.learning.packing import attention_break_even, share_out, unit_tokens
+
+BUDGET = 32768
+
+
+def long_tailed_samples(seed, prompt=150, median=7000, groups=128):
+    """A minibatch of the paper's recipes. Only sizes are needed."""
+    chance = np.random.default_rng(seed)
+    logs = chance.normal(0, 0.57, (groups, 1)) + chance.normal(0, 0.57, (groups, 16))
+    return [
+        Sample(group, SimpleNamespace(size=prompt), SimpleNamespace(ids=SimpleNamespace(size=int(size))), 1.0)
+        for group, sizes in enumerate(np.clip(median * np.exp(logs), 2, 27648))
+        for size in sizes
+    ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("ranks", "parameters", "layers", "width"),
+    [(32, 1.54e9, 28, 1536), (48, 7.07e9, 28, 3584), (64, 14e9, 48, 5120)],
+    ids=["math-1.5b", "math-7b", "code-14b"],
+)
+def test_ranks_idle_for_under_4_percent_of_the_papers_recipes(seed, ranks, parameters, layers, width):
+    def seconds_on_an_h100(unit):
+        attention = sum(2 * layers * width * sample.answer.ids.size**2 for sample in unit)
+        return 8 * parameters * unit_tokens(unit) / 430e12 + attention * (2 / 330e12 + 2.5 / 290e12)
+
+    samples = long_tailed_samples(seed)
+    shares = share_out(samples, BUDGET, ranks, attention_break_even(parameters, layers, width))
+    seconds = np.array([[sum(map(seconds_on_an_h100, micro)) for micro in share] for share in shares])
+    assert 1 - seconds.mean(0).sum() / seconds.max(0).sum() < 0.04
+    packed = [micro for share in shares for micro in share]
+    assert max(sum(map(unit_tokens, micro)) for micro in packed) <= BUDGET
+    assert sorted(id(each) for micro in packed for unit in micro for each in unit) == sorted(map(id, samples))
+
+
+def test_a_long_prompt_is_not_computed_again_for_the_sake_of_balance():
+    shares = share_out(long_tailed_samples(0, prompt=8000, median=200), BUDGET, ranks=4)
+    assert sum(len(micro) for share in shares for micro in share) == 128
+
+
+def test_a_model_that_cannot_pack_gets_one_answer_a_pass_and_like_lengths_a_round():
+    samples = long_tailed_samples(0, groups=2)
+    rounds = list(zip(*share_out(samples, budget=0, ranks=5), strict=True))
+    sizes = [[sample.answer.ids.size for unit in micro for sample in unit] for row in rounds for micro in row]
+    assert sizes == [*sorted(([sample.answer.ids.size] for sample in samples), reverse=True), [], [], []]
