@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
+from areal_bus.launch import role as launching
 from tests.support.processes import alive, until
 from tests.support.runs import questions
 
@@ -110,3 +112,22 @@ def test_the_light_roles_and_the_command_line_import_no_model_library():
     imports = "import sys, areal_bus.cli.app, areal_bus_roles.controller, areal_bus_roles.reward"
     loaded = subprocess.check_output([sys.executable, "-c", f"{imports}; print(*sys.modules)"], text=True)
     assert not {"torch", "transformers", "vllm"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(
+    ("role", "given", "expected"),
+    [
+        ("trainer", {}, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+        ("trainer", {"PYTORCH_CUDA_ALLOC_CONF": ""}, {}),
+        ("trainer", {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}, {}),
+        ("generator", {}, {}),
+    ],
+)
+async def test_a_gpu_trainer_gets_expandable_segments_unless_the_user_chose(role, given, expected):
+    with (
+        mock.patch.dict(os.environ, given, clear=True),
+        mock.patch.object(launching, "read_key", lambda: 1 / 0),
+    ):
+        with pytest.raises(ZeroDivisionError):
+            await launching._work(role, ["0"], None, None)
+        assert {name: value for name, value in os.environ.items() if "ALLOC" in name} == given | expected

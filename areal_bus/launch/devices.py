@@ -14,6 +14,8 @@ from areal_bus.errors import UserError
 from areal_bus.records import Role
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# Every torch reads the first, which would override a user's setting of the others.
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def cores() -> int:
@@ -34,6 +36,12 @@ def keep_freed_memory() -> None:
         # Those small blocks, strewn through the freed memory, make the heap grow with every step.
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
         os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+
+
+def use_expandable_segments() -> None:
+    """Micro-batches differ in size, which fragments CUDA's fixed segments. Call it before importing torch."""
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
 
 
 def ask_torch(expression: str) -> str:

@@ -19,7 +19,14 @@ from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import BusConfig, Config
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, Child
-from areal_bus.launch.devices import cores, given_threads, keep_freed_memory, select_gpus, visible_gpus
+from areal_bus.launch.devices import (
+    cores,
+    given_threads,
+    keep_freed_memory,
+    select_gpus,
+    use_expandable_segments,
+    visible_gpus,
+)
 from areal_bus.launch.lifetime import exit_if_wedged, python_module, start_over
 from areal_bus.launch.placement import Placement, gpus_per_process
 from areal_bus.launch.preflight import Inputs
@@ -97,7 +104,9 @@ async def _find_the_run(given: Address | None) -> tuple[Address, Config]:
 async def _work(role: Role, gpus: Sequence[str], address: Address, signals: StopSignals) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other roles
-    if role == "trainer" and not gpus:
+    if role == "trainer" and gpus:
+        use_expandable_segments()
+    elif role == "trainer":
         keep_freed_memory()
     link: Link | None = None
 
