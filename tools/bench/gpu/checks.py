@@ -22,7 +22,8 @@ def gpu_tests(job: Job, report: Report) -> None:
     files = [str(path) for path in sorted(Path("tests").rglob("test_*.py")) if "mark.gpu" in path.read_text()]
     with tempfile.TemporaryDirectory() as folder:
         xml = Path(folder) / "tests.xml"
-        options = ["-m", "gpu", "--tb=short", "--numprocesses", "4" if job.on_gpu else "0"]
+        options = ["-m", "gpu", "--tb=short", "--continue-on-collection-errors"]
+        options += ["--numprocesses", "4" if job.on_gpu else "0"]
         status = subprocess.run([sys.executable, "-m", "pytest", *options, f"--junitxml={xml}", *files])
         require(xml.exists(), "pytest did not start")
         cases = list(ElementTree.parse(xml).iter("testcase"))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ from tools.bench.gpu.job import Job, write_json
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LAST_LINES = 40
+_NAMES = 3  # printed for each reason to skip; the file has all
 
 
 class Results:
@@ -45,6 +47,17 @@ class Results:
         self.pieces[name] = piece
         write_json(self.path, self._content)
 
+    def print_summary(self) -> None:
+        print(f"== {self.path}")
+        for name, piece in self.pieces.items():
+            print(f"{name}: {piece['status']}, {piece.get('seconds', 0):.0f} s")
+            by_reason = defaultdict(list)
+            for what, why in piece.get("skipped", {}).items():
+                by_reason[why].append(what)
+            for why, names in by_reason.items():
+                more = f" and {len(names) - _NAMES} more" if len(names) > _NAMES else ""
+                print(f"  skipped {', '.join(names[:_NAMES])}{more}: {why}")
+
 
 def run_pieces(pieces: Mapping[str, str], job: Job, results: Results, limit_s: float) -> int:
     """Returns an exit status. It ends every descendant of this process, so call it in one of its own."""
@@ -64,11 +77,7 @@ def run_pieces(pieces: Mapping[str, str], job: Job, results: Results, limit_s: f
         for figure, value in piece["figures"].items():
             print(f"{figure}: {json.dumps(value, ensure_ascii=False)}")
         print(*piece.get("last_output", []), piece["status"], sep="\n", flush=True)
-    print(f"== {results.path}")
-    for name, piece in results.pieces.items():
-        print(f"{name}: {piece['status']}, {piece.get('seconds', 0):.0f} s")
-        for what, why in piece.get("skipped", {}).items():
-            print(f"  skipped {what}: {why}")
+    results.print_summary()
     return int(any(results.pieces[name]["status"] not in ("passed", "skipped") for name in pieces))
 
 

@@ -1,0 +1,76 @@
+"""The runner behind `make gpu`, with pieces that need no model."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tools.bench.gpu.job import require
+from tools.bench.gpu.runner import Results
+
+SLEEP = [sys.executable, "-c", "import time; time.sleep(120)"]
+RUN = f"""
+import sys; from pathlib import Path
+from tools.bench.gpu.job import Job
+from tools.bench.gpu.runner import Results, run_pieces
+folder, limit, *names = sys.argv[1:]
+pieces = {{name: "{__name__}:" + name for name in names}}
+sys.exit(run_pieces(pieces, Job("tiny", folder, False, None), Results(Path(folder, "out.json")), int(limit)))
+"""
+
+
+def passes(job, report):
+    report.add("rate", 3)
+
+
+def skips(job, report):
+    report.skip("all of it", "needs TRL")
+
+
+def fails(job, report):
+    report.add("orphan", subprocess.Popen(SLEEP, start_new_session=True).pid)
+    require(False, "a kernel is wrong")
+
+
+def hangs(job, report):
+    report.add("child", subprocess.Popen(SLEEP, start_new_session=True).pid)
+    time.sleep(120)
+
+
+def run_pieces(folder, limit_s, *names):
+    command = [sys.executable, "-c", RUN, folder, str(limit_s), *names]
+    status = subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
+    return status, json.loads((folder / "out.json").read_text())["pieces"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the runner")
+def test_pieces_add_to_one_file_and_a_bad_one_ends_only_its_own_processes(tmp_path):
+    bystander = subprocess.Popen(SLEEP)
+    try:
+        assert run_pieces(tmp_path, 6, "hangs")[0] == 1
+        assert run_pieces(tmp_path, 60, "fails", "passes")[0] == 1
+        status, pieces = run_pieces(tmp_path, 60, "skips")
+        assert status == 0 and bystander.poll() is None
+    finally:
+        bystander.kill()
+        bystander.wait()
+    statuses = {name: piece["status"] for name, piece in pieces.items()}
+    assert statuses == {"hangs": "timed out", "fails": "failed", "passes": "passed", "skips": "skipped"}
+    assert pieces["passes"]["figures"] == {"rate": 3}
+    assert pieces["skips"]["skipped"] == {"all of it": "needs TRL"}
+    assert pieces["fails"]["last_output"] == ["error: a kernel is wrong"]
+    assert not psutil.pid_exists(pieces["fails"]["figures"]["orphan"])
+    assert not psutil.pid_exists(pieces["hangs"]["figures"]["child"])
+
+
+def test_results_from_another_device_are_not_mixed_in(tmp_path):
+    results = Results(tmp_path / "out.json")
+    results.describe(device="cpu")
+    results.record("tests", {"status": "skipped"})
+    Results(results.path).describe(device="cpu")
+    with pytest.raises(SystemExit, match="is for the device cpu, not H100"):
+        Results(results.path).describe(device="H100")
