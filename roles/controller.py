@@ -24,6 +24,7 @@ from areal_bus.bus.registry import registered
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.errors import Fatal, UserError
 from areal_bus.launch.preflight import Inputs, open_run, resume_line
+from areal_bus.models.precision import precision_for_run
 from areal_bus.observe.tracking import Tracking
 from areal_bus.schedule.coordinator import Coordinator
 from areal_bus.schedule.journal import Journal
@@ -48,6 +49,7 @@ class Controller:
         self.journal = coordinator.journal
         self.folder = RunFolder(self.config.output)
         self.tracking = Tracking(self.config)
+        self.dtype = self.config.dtype
 
     async def run(self, stop_requested: asyncio.Event) -> None:
         try:
@@ -93,7 +95,12 @@ class Controller:
             code_fingerprints=self.inputs.code_fingerprints,
             needs_sandbox=self.inputs.needs_sandbox,
             bind_host=self.hub.bind_host,
+            dtype=self.dtype,
         )
+
+    def read_dtype(self) -> None:
+        """The first published version settles `auto`. Generators are told, as they may not see the folder."""
+        self.dtype = precision_for_run(self.dtype, self.folder)
 
     async def keep_time(self, stop_requested: asyncio.Event) -> None:
         """Returns when the run has ended and its workers know."""
@@ -105,6 +112,7 @@ class Controller:
             coordinator.tick()
             if saved != (saved := (coordinator.state, coordinator.versions.committed)):
                 self.save_status()
+                self.journal.write(self.read_dtype)
             if seconds := stalls.due(coordinator.versions.committed):
                 log.warning(f"no step for {seconds:.0f} s: waiting for {waiting_for(coordinator)}")
             await asyncio.sleep(self.config.bus.heartbeat_s)
@@ -162,8 +170,10 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             if history.released:
                 log.info(resume_line(coordinator.versions.committed, history.checkpoint))
             log.info(f"join with: areal-bus run --role generator|reward|trainer --controller {hub.address}")
+            controller = Controller(inputs, hub, coordinator)
+            await disk(controller.read_dtype)
             with registered(hub.address, config.output):
-                await Controller(inputs, hub, coordinator).run(stop_requested)
+                await controller.run(stop_requested)
         finally:
             await disk(ledger.close)
             disk.close()

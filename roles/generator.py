@@ -60,6 +60,8 @@ class Generator:
 
     async def load(self) -> None:
         config = self.link.config
+        if config.dtype == "auto":
+            config = config.model_copy(update={"dtype": self.link.welcome.dtype})
         model = await in_thread(matching_model, config.model, self.link.welcome.model_fingerprint)
         self.link.require_the_controllers_code()
         self.workflow = await in_thread(load_workflow, config.rollout.workflow)

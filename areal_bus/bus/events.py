@@ -6,6 +6,7 @@ ZeroMQ loses messages, so nothing rests on one arriving. Work is leased and reis
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
+from areal_bus.config.schema import Precision
 from areal_bus.records import Activity, Bottleneck, Fate, Group, Record, Role, State, Task
 
 PROTOCOL = 1
@@ -41,6 +42,7 @@ class Welcome(Event):
     code_fingerprints: dict[Role, str]  # of the user's own functions
     needs_sandbox: bool
     bind_host: str  # where the controller listens
+    dtype: Precision = "auto"  # what the run computes in, once that is settled
 
 
 class Refused(Event):
