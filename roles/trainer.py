@@ -2,11 +2,18 @@
 
 Every rank runs this loop. Rank 0 asks for one batch at a time, and all read it from the run folder, so
 replaying batches after a restart is the same path as training on new ones.
+
+A step is written out in a second thread, beside the next step, whose first update waits for it:
+
+    training   passes 1, update | passes 2 ................ update | passes 3 ...
+    writing                     | version 1, checkpoint 1 --^      | version 2 ...
 """
 
+import asyncio
 import socket
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -18,6 +25,7 @@ from areal_bus.bus.interfaces import address_towards
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
 from areal_bus.learning.rates import lr_share
+from areal_bus.models.precision import precision_for_run
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.store.files import remove
 from areal_bus.store.folder import RunFolder
@@ -26,7 +34,8 @@ from areal_bus.store.space import DiskFull, naming_a_full_disk
 from areal_bus.weights.server import WeightServer
 
 if TYPE_CHECKING:
-    from areal_bus.learning.learner import Learner
+    from areal_bus.learning.learner import Learner, Metrics
+    from areal_bus.learning.writes import Write
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -35,12 +44,16 @@ T = TypeVar("T")
 class Trainer:
     learner: "Learner"
     place: events.Formation
+    tasks: asyncio.TaskGroup
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self.folder = RunFolder(link.config.output)
         self.server = WeightServer(link, self.folder.weights)
-        self.lane = Lane("trainer")
+        self.lane, self.writing_lane = Lane("trainer"), Lane("writer")
+        self.writing: asyncio.Task[None] | None = None
+        self.activity = ExitStack()  # of the step, which is "training" only while it does not wait
+        self.write_wait_s = 0.0
         self.version = self.checkpointed = 0
         self.ready = False
 
@@ -63,20 +76,23 @@ class Trainer:
             raise
 
     async def learn(self) -> NoReturn:
-        """Waits for: the next batch, and for the ledger to have each version. Never for a generator."""
-        doing = self.link.meter.doing
-        with doing("loading"):
+        """Waits for: the next batch. Never for a generator."""
+        with self.link.meter.doing("loading"):
             await self.start()
-        while True:
-            asked_at = time.monotonic()
-            is_batch, detail = await self.next_order()
-            if is_batch:
-                await self.train(replay=detail, waited_s=time.monotonic() - asked_at)
-            with doing("saving"):
-                if not is_batch or self.version % self.link.config.train.checkpoint_every == 0:
-                    await self.checkpoint()
+        # Until a restarted trainer has made one new version, it does one thing at a time. If it crashes
+        # again, the controller then knows whether to blame a batch.
+        overlaps = self.place.incarnation == 1
+        async with asyncio.TaskGroup() as self.tasks:
+            while True:
+                asked_at = time.monotonic()
+                is_batch, detail = await self.next_order()
                 if not is_batch:
                     await self.finish(final=detail)
+                    continue
+                await self.train(replay=detail, waited_s=time.monotonic() - asked_at)
+                if not overlaps:
+                    await self.written()
+                    overlaps = not detail
 
     async def start(self) -> None:
         """Waits for: all of train.ranks to join."""
@@ -92,6 +108,10 @@ class Trainer:
             self.place, link.incarnation = place, place.incarnation
             self.version = self.checkpointed = place.checkpoint
             await self.compute(self.load, model, listener)
+        loop = asyncio.get_running_loop()
+        self.learner.writes.before_update = lambda: asyncio.run_coroutine_threadsafe(
+            self.pause_for_writes(), loop
+        ).result()
         self.ready = True
         link.beat()
 
@@ -101,6 +121,7 @@ class Trainer:
         from areal_bus.learning.ranks import Ranks
 
         config, on_gpu = self.link.config, self.link.on_gpu
+        config = config.model_copy(update={"dtype": precision_for_run(config.dtype, self.folder)})
         ranks = Ranks.meet(self.place, listener, on_gpu)
         self.learner = Learner(config, model, on_gpu, ranks)
         if on_gpu:
@@ -111,7 +132,10 @@ class Trainer:
             self.learner.publish(self.staged(self.folder.weights(0)), 0)
             if ranks.leads:
                 self.folder.promote(self.place.incarnation, self.folder.weights(0))  # the same from any team
-        log.info("model loaded", version=self.version, rank=ranks.rank, device=self.link.device)
+        kernels = ", ".join(self.learner.kernels) or "plain"
+        log.info(
+            "model loaded", version=self.version, rank=ranks.rank, device=self.link.device, kernels=kernels
+        )
 
     async def next_order(self) -> tuple[bool, bool]:
         """Whether there is a batch; and whether it is a replay, or else whether the run is complete."""
@@ -123,31 +147,66 @@ class Trainer:
 
     async def train(self, replay: bool, waited_s: float) -> None:
         config, step, started = self.link.config.train, self.version + 1, time.monotonic()
-        with self.link.meter.doing("training"):
+        self.write_wait_s = 0.0
+        with self.activity:
+            self.activity.enter_context(self.link.meter.doing("training"))
             is_skipped = step in config.skip_steps
             batch = [] if is_skipped else await self.compute(read_batch, self.folder.rollouts(step))
             metrics = await self.compute(self.learner.step, batch, step, lr_share(config, step))
-        trained, target = time.monotonic(), self.staged(self.folder.weights(step))
+            await self.pause_for_writes()  # a step that made no update has not waited yet
+        self.version, train_s = step, time.monotonic() - started - self.write_wait_s
+        if not replay:
+            times = {"wait_s": waited_s, "train_s": train_s, "write_wait_s": self.write_wait_s}
+            metrics |= {name: round(seconds, 3) for name, seconds in times.items()}
+        version = None if replay else await self.prepare(self.learner.publish, self.folder.weights(step))
+        checkpoint = await self.prepare_checkpoint() if step % config.checkpoint_every == 0 else None
+        self.writing = self.tasks.create_task(self.write(step, metrics, version, checkpoint))
+
+    async def pause_for_writes(self) -> None:
+        started = time.monotonic()
+        self.activity.close()
+        await self.written()
+        self.activity.enter_context(self.link.meter.doing("training"))
+        self.write_wait_s += time.monotonic() - started
+
+    async def written(self) -> None:
+        if self.writing:
+            await self.writing
+
+    async def prepare(self, method: Callable[[Path, int], object], target: Path) -> "Write":
         with self.link.meter.doing("saving"):
-            if not replay and (checksum := await self.compute(self.learner.publish, target, step)):
-                publish_s = time.monotonic() - trained
-                times = {"wait_s": waited_s, "train_s": trained - started, "publish_s": publish_s}
-                metrics |= {name: round(seconds, 3) for name, seconds in times.items()}
+            return await self.compute(self.learner.writes.defer, method, self.staged(target), self.version)
+
+    async def prepare_checkpoint(self) -> "Write":
+        return await self.prepare(self.learner.save, self.folder.checkpoint(self.version))
+
+    async def write(
+        self, step: int, metrics: "Metrics", version: "Write | None", checkpoint: "Write | None"
+    ) -> None:
+        """Waits for: the ledger to have the version. A run resumed from its checkpoint would not make it."""
+        with self.link.meter.doing("saving"):
+            started = time.monotonic()
+            if version and (checksum := await self.writing_lane(_together, version)):
+                metrics["publish_s"] = round(time.monotonic() - started, 3)
                 done = events.StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
                 await self.report(done)
-        self.version = step
-        log.info("replayed" if replay else "trained", step=step, **metrics)
+            log.info("trained" if version else "replayed", step=step, **metrics)
+            if checkpoint:
+                await self.write_checkpoint(step, checkpoint)
 
-    async def checkpoint(self) -> None:
-        if (step := self.version) > self.checkpointed:
-            await self.compute(self.learner.save, self.staged(self.folder.checkpoint(step)), step)
-            await self.report(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
-            self.checkpointed = step
+    async def write_checkpoint(self, step: int, checkpoint: "Write") -> None:
+        await self.writing_lane(_together, checkpoint)
+        await self.report(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
+        self.checkpointed = step
 
     async def finish(self, final: bool) -> None:
-        if final:
-            await self.compute(self.learner.write_final, self.staged(self.folder.final))
-        await self.report(events.TrainerDone(key=f"done/{self.version}", final=final))
+        await self.written()
+        with self.link.meter.doing("saving"):
+            if self.version > self.checkpointed:
+                await self.write_checkpoint(self.version, await self.prepare_checkpoint())
+            if final:
+                await self.compute(self.learner.write_final, self.staged(self.folder.final))
+            await self.report(events.TrainerDone(key=f"done/{self.version}", final=final))
 
     async def report(self, request: events.Request) -> events.Reply | None:
         return await self.link.request(request) if self.place.rank == 0 else None

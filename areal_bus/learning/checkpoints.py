@@ -24,9 +24,13 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 
 def save(trained: Trained, optimizer: torch.optim.Optimizer, target: Path, step: int, ranks: Ranks) -> None:
+    write(state_of(trained, optimizer), target, step, ranks)
+
+
+def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> None:
     """Each rank writes its own shards. Any number of ranks can load them."""
     try:
-        save_state(_state(trained, optimizer), checkpoint_id=target)
+        save_state(state, checkpoint_id=target, process_group=ranks.writing)
     except CheckpointException as error:
         raise _cause(error) from None
     if ranks.leads:
@@ -37,12 +41,12 @@ def restore(trained: Trained, optimizer: torch.optim.Optimizer, source: Path) ->
     """In place. The optimizer's settings are not stored, so a resumed run takes them from its config."""
     try:
         require_format(json.loads((source / _HEADER).read_text())["format"], FORMAT, source)
-        load_state(_state(trained, optimizer), checkpoint_id=source)
+        load_state(state_of(trained, optimizer), checkpoint_id=source)
     except (OSError, ValueError, CheckpointException) as error:
         raise RunFailed(f"{source}: cannot load the checkpoint: {_cause(error)}") from None
 
 
-def _state(trained: Trained, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def state_of(trained: Trained, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {
         "model": {name: each.detach() for name, each in trained.items()},
         "optimizer": {name: optimizer.state[each] for name, each in trained.items()},

@@ -3,7 +3,9 @@
 import math
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,16 +16,20 @@ from areal_bus.learning.advantages import Advantages, Sample
 from areal_bus.learning.health import Health
 from areal_bus.learning.kernels import choose_kernels
 from areal_bus.learning.loss import Loss
-from areal_bus.learning.packing import minibatches, share_out
+from areal_bus.learning.packing import USUAL_BREAK_EVEN, attention_break_even, minibatches, share_out
 from areal_bus.learning.policy import Outputs, Policy
 from areal_bus.learning.ranks import ALONE, Ranks
 from areal_bus.learning.sharding import drop_gathered_weights, shard
 from areal_bus.learning.tokens import Tokens, made_up
 from areal_bus.learning.values import estimate_advantages
+from areal_bus.learning.writes import Writes
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.records import Group
 from areal_bus.weights.publish import publish, write_final
-from areal_bus.weights.tensors import Adapter, Snapshot, whole
+from areal_bus.weights.tensors import Snapshot, whole
+
+if TYPE_CHECKING:
+    from areal_bus.learning.lora import Lora
 
 Metrics = dict[str, float | int | None]
 Plan = list[Tokens]  # this rank's micro-batches of one minibatch
@@ -32,12 +38,12 @@ Plan = list[Tokens]  # this rank's micro-batches of one minibatch
 class Learner:
     """Master weights and Adam's state are fp32, whatever the checkpoint's or the computing precision."""
 
-    def __init__(self, config: Config, model: Path, on_gpu: bool, ranks: Ranks = ALONE) -> None:
+    def __init__(self, config: Config, model: Path | str, on_gpu: bool, ranks: Ranks = ALONE) -> None:
         self.ranks = ranks
         self._config, self._algorithm = config, config.algorithm.resolved
-        self._original = model
+        self._original = Path(model)
         self._device = torch.device("cuda" if on_gpu else "cpu")
-        self._dtype = compute_dtype(config.dtype, self._device, model)
+        self._dtype = compute_dtype(config.dtype, self._device, self._original)
         if ranks.count > 1:  # machines may differ in what auto stands for
             self._dtype = (torch.float32, torch.bfloat16)[ranks.follow([self._dtype == torch.bfloat16])[0]]
         self._autocasts = ranks.count == 1 and self._dtype != torch.float32  # FSDP casts as it gathers
@@ -45,17 +51,21 @@ class Learner:
         self._loss = Loss(self._algorithm, config.rollout.max_new_tokens)
         self.policy = self._load(bool(self._algorithm.entropy_bonus), self._algorithm.has_values)
         self.pretrained = self.policy.model.pretrained
-        self._adapter: Adapter | None = None
+        self._adapter: Lora | None = None
         if config.lora.rank:
-            from areal_bus.learning.lora import Lora  # peft is an extra
+            from areal_bus.learning import lora  # peft is an extra
 
-            self._adapter = Lora(self.pretrained, config)
+            self._adapter = lora.Lora(self.pretrained, config)
         self._reference = self._load().requires_grad_(False) if self._algorithm.kl_penalty else None
         self.kernels = self._prepare(self.policy)
         if self._reference:
             self._prepare(self._reference)
         self._trained = self.policy.trained()
         self.optimizer = self._optimizer()
+        self.writes = Writes(self._device)
+        self._break_even = self._attention_break_even()
+        if self._adapter:
+            self._adapter.hold_matrices(ranks.gather)
 
     def _load(self, entropies: bool = False, values: bool = False) -> Policy:
         if self.ranks.count > 1:
@@ -90,6 +100,20 @@ class Learner:
             }
         return optimizer
 
+    def _attention_break_even(self) -> float:
+        shape = self.pretrained.config.get_text_config()
+        layers, heads = len(self.policy.layers()), getattr(shape, "num_attention_heads", None)
+        if not layers or not isinstance(heads, int):
+            return USUAL_BREAK_EVEN
+        width = heads * (getattr(shape, "head_dim", None) or shape.hidden_size // heads)
+        chosen = getattr(shape, "num_experts_per_tok", None)
+        # Experts' weights are stacked along a first dimension, and a token meets only a few of them.
+        parameters = sum(
+            weight.numel() * chosen // len(weight) if chosen and weight.dim() == 3 else weight.numel()
+            for weight in self.pretrained.parameters()
+        )
+        return attention_break_even(parameters, layers, width)
+
     def step(self, batch: Sequence[Group], step: int = 1, lr_share: float = 1.0) -> Metrics:
         if not batch:
             return {"trained_tokens": 0, "skipped_updates": self._config.train.minibatches}
@@ -115,7 +139,7 @@ class Learner:
         """Answers with no gradient count in the denominator alone."""
         budget = self._config.train.micro_batch_tokens if self.policy.model.packs else 0
         wanted = [sample for sample in samples if sample.advantage or not self._loss.needs_an_advantage]
-        packed = share_out(wanted, budget, self.ranks.count)
+        packed = share_out(wanted, budget, self.ranks.count, self._break_even)
         return [Tokens(micro_batch, self._device, step) for micro_batch in packed[self.ranks.rank]]
 
     def forward(self, tokens: Tokens, policy: Policy | None = None) -> Outputs:
@@ -169,19 +193,21 @@ class Learner:
 
     def publish(self, target: Path, version: int) -> str | None:
         """Every rank takes part. Rank 0 writes, and gets the checksum."""
-        return publish(self._snapshot(), target, version)
+        return self.writes.run(partial(publish, self._snapshot(), target, version))
 
     def write_final(self, target: Path) -> None:
         write_final(self._snapshot(), target, self._original)
 
     def save(self, target: Path, step: int) -> None:
-        checkpoints.save(self._trained, self.optimizer, target, step, self.ranks)
+        state = checkpoints.state_of(self._trained, self.optimizer)
+        self.writes.run(partial(checkpoints.write, state, target, step, self.ranks))
 
     def restore(self, source: Path) -> None:
         checkpoints.restore(self._trained, self.optimizer, source)
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self.pretrained, self._dtype, self.ranks.count, self.ranks.leads, self._adapter)
+        ranks = self.ranks
+        return Snapshot(self.pretrained, self._dtype, ranks.count, ranks.leads, self._adapter, ranks.gather)
 
     def _update(self, loss: float) -> float:
         """Returns the gradient's norm. If that or the loss is not finite, the weights stay as they are."""
@@ -191,5 +217,6 @@ class Learner:
             torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.train.max_grad_norm)
         ).item()
         if math.isfinite(norm):
+            self.writes.before_update()
             self.optimizer.step()
         return norm

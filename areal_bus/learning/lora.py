@@ -11,7 +11,7 @@ from torch import Tensor
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.weights.tensors import whole
+from areal_bus.weights.tensors import Gather, gather_on_every_rank, is_sharded
 
 _NAME = "default"  # peft's, for a model's only adapter
 
@@ -48,6 +48,15 @@ class Lora:
         for target in set(wanted or ()) - {"all-linear"}:
             if not any(f".{name}".endswith(f".{target}") for name in self._layers):
                 raise UserError(f'lora.targets: the model has no linear layer called "{target}".')
+        self.hold_matrices(gather_on_every_rank)
+
+    def hold_matrices(self, gather: Gather) -> None:
+        """Call it again after sharding. In mid-step, FSDP has put other tensors in the layers."""
+        self._gather = gather
+        self._held = {
+            name: (layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight)
+            for name, layer in self._layers.items()
+        }
 
     def plain(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
@@ -57,22 +66,25 @@ class Lora:
     def update(self, name: str) -> Tensor | None:
         if not name.endswith(".weight") or not (layer := self._layers.get(name.removesuffix(".weight"))):
             return None
-        down, up = _matrices(layer)
+        down, up = self._matrices(name.removesuffix(".weight"))
         update: Tensor = up @ down * layer.scaling[_NAME]
         return update.T if layer.fan_in_fan_out else update
 
     def save(self, folder: Path | None) -> None:
         """Every rank takes part, and the one with a folder writes."""
         tensors = {
-            f"base_model.model.{name}.lora_{letter}.weight": matrix.cpu().contiguous()
-            for name, layer in self._layers.items()
-            for letter, matrix in zip("AB", _matrices(layer), strict=True)
+            f"base_model.model.{name}.lora_{letter}.weight": matrix
+            for name in self._layers
+            for letter, matrix in zip("AB", self._matrices(name), strict=True)
         }
         if folder:
             self._settings.save_pretrained(str(folder))
+            tensors = {name: matrix.cpu().contiguous() for name, matrix in tensors.items()}
             save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
-
-def _matrices(layer: Any) -> tuple[Tensor, Tensor]:
-    down, up = (whole(each[_NAME].weight.detach()).float() for each in (layer.lora_A, layer.lora_B))
-    return down, up
+    def _matrices(self, layer: str) -> tuple[Tensor, Tensor]:
+        down, up = (
+            self._gather(matrix, torch.float32) if is_sharded(matrix) else matrix.detach().float()
+            for matrix in self._held[layer]
+        )
+        return down, up

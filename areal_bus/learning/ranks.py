@@ -11,6 +11,8 @@ from typing import Self
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
 
 from areal_bus.bus.events import Formation
 from areal_bus.bus.interfaces import interface_towards
@@ -25,6 +27,9 @@ class Ranks:
     rank: int = 0
     count: int = 1
     _control: dist.ProcessGroup | None = None
+    writing: dist.ProcessGroup | None = None
+    """For versions and checkpoints, which another thread writes. Two threads that shared a group would mix
+    up its messages, and two NCCL groups at work at once can deadlock."""
 
     @classmethod
     def meet(cls, place: Formation, listener: socket.socket, on_gpu: bool) -> Self:
@@ -49,7 +54,8 @@ class Ranks:
             world_size=place.ranks,
             timeout=timedelta(hours=1),
         )
-        return cls(place.rank, place.ranks, dist.new_group(backend="gloo", timeout=_PATIENCE))
+        control, writing = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+        return cls(place.rank, place.ranks, control, writing)
 
     @property
     def leads(self) -> bool:
@@ -64,6 +70,22 @@ class Ranks:
     def follow(self, values: Sequence[int]) -> list[int]:
         """Rank 0's values, on every rank."""
         return [int(each) for each in self.sum(values if self.leads else [0] * len(values))]
+
+    @torch.no_grad()
+    def gather(self, sharded: Tensor, dtype: torch.dtype) -> Tensor:
+        """One of FSDP's weights, whole in rank 0's host memory. Other ranks get a tensor with no data."""
+        assert isinstance(sharded, DTensor) and sharded.placements == (Shard(0),)
+        own = sharded.to_local().to(dtype).cpu()
+        whole = torch.empty(sharded.shape, dtype=dtype, device="cpu" if self.leads else "meta")
+        if self.leads:
+            first, *others = whole.chunk(self.count)  # as FSDP cuts it, so the last ranks may have nothing
+            receipts = [dist.irecv(rows, rank, self.writing) for rank, rows in enumerate(others, 1)]
+            first.copy_(own)
+            for receipt in filter(None, receipts):
+                receipt.wait()
+        elif len(own):
+            dist.send(own, 0, self.writing)
+        return whole
 
 
 ALONE = Ranks()

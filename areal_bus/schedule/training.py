@@ -43,7 +43,9 @@ class Training:
 
     @property
     def is_idle(self) -> bool:
-        return self.wants_a_batch or self.done is not None
+        """A trainer asks for its next batch while it still writes the last version."""
+        has_published = bool(self._asks and self._asks[1].step <= self._run.versions.committed + 1)
+        return (self.wants_a_batch and has_published) or self.done is not None
 
     def handle(self, sender: str, request: events.Request) -> None:
         run = self._run
@@ -55,10 +57,12 @@ class Training:
             return
         match request:
             case events.NextBatch():
-                self._asks, self._step_in_hand = (sender, request), None
+                self._asks = sender, request
                 return
             case events.StepDone():
-                step, self._step_in_hand = request.step, None
+                step = request.step
+                if self._step_in_hand == step:  # the next may have begun already
+                    self._step_in_hand = None
                 run.journal.write(
                     self._promotion(run.folder.weights(step)),
                     partial(

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -11,14 +11,15 @@ from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from areal_bus.models.causal import load_pretrained
 from areal_bus.models.source import weight_files
+from areal_bus.weights.streaming import stream_to_file
 
 SHARD_BYTES = 1 << 30
+Gather = Callable[[Tensor, torch.dtype], Tensor]  # makes a sharded tensor whole, on the writing rank at least
 
 
 class Adapter(Protocol):
@@ -31,17 +32,37 @@ class Adapter(Protocol):
     def save(self, folder: Path | None) -> None: ...
 
 
-class Snapshot:
-    """A model on its way to disk, a shard at a time, so that no rank ever has a copy of it all.
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
-    Gathering a shard takes every rank. The one that `writes` calls `save`, and the others `assist`.
+
+def is_sharded(tensor: Tensor) -> bool:
+    # By name, because importing DTensor would cost every generator a second.
+    return hasattr(tensor, "full_tensor")
+
+
+def gather_on_every_rank(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return whole(tensor.detach().to(dtype))
+
+
+class Snapshot:
+    """A model on its way to disk, a layer at a time, so that no rank ever has a copy of it all.
+
+    It holds the model's tensors, not their values. Gathering a sharded one takes every rank: the one that
+    `writes` calls `save`, and the others `assist`.
     """
 
     def __init__(
-        self, pretrained: Any, dtype: torch.dtype, ranks: int, writes: bool, adapter: Adapter | None = None
+        self,
+        pretrained: Any,
+        dtype: torch.dtype,
+        ranks: int,
+        writes: bool,
+        adapter: Adapter | None = None,
+        gather: Gather = gather_on_every_rank,
     ) -> None:
         self.writes, self.adapter = writes, adapter
-        self._pretrained, self._dtype = pretrained, dtype
+        self._pretrained, self._dtype, self._gather = pretrained, dtype, gather
         tensors = _distinct_tensors(pretrained)
         tensors = adapter.plain(tensors) if adapter else tensors
         limit = SHARD_BYTES // dtype.itemsize
@@ -68,29 +89,37 @@ class Snapshot:
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         config = copy.deepcopy(self._pretrained.config)
         config.dtype, config.architectures = self._dtype, [type(self._pretrained).__name__]
+        config.get_text_config().dtype = self._dtype  # where a resumed run reads its precision
         config.save_pretrained(folder)
 
     def _save_shard(self, shard: dict[str, Tensor], path: Path) -> dict[str, int]:
-        tensors = {key: self._gathered(key, tensor).cpu() for key, tensor in shard.items()}
-        # Some architectures are stored under other names and shapes than they have in memory.
-        tensors = {
-            key: each.contiguous()
-            for key, each in revert_weight_conversion(self._pretrained, tensors).items()
+        empty = {
+            name: torch.empty(tensor.shape, dtype=self._stored_dtype(tensor), device="meta")
+            for name, tensor in shard.items()
         }
-        save_file(tensors, path, metadata={"format": "pt"})
-        return {key: tensor.nbytes for key, tensor in tensors.items()}
+        # Some architectures are stored under other names and shapes than they have in memory.
+        layout = revert_weight_conversion(self._pretrained, empty)
+        stream_to_file(path, layout, self._stored_tensors(shard))
+        return {name: tensor.nbytes for name, tensor in layout.items()}
+
+    def _stored_tensors(self, shard: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        # A conversion copies tensors, and so does merging, for which a GPU has no room in mid-step.
+        on_host = self.adapter or _is_converted(self._pretrained)
+        for layer in _layers(shard):
+            tensors = {}
+            for name, tensor in layer.items():
+                found = self._gathered(name, tensor)
+                tensors[name] = found.to(self._stored_dtype(tensor)).cpu() if on_host else found
+            yield from revert_weight_conversion(self._pretrained, tensors).items()
+
+    def _stored_dtype(self, tensor: Tensor) -> torch.dtype:
+        return self._dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
 
     def _gathered(self, name: str, tensor: Tensor) -> Tensor:
-        if self.adapter and (update := self.adapter.update(name)) is not None:
-            return (whole(tensor.detach()) + update).to(self._dtype)
-        return whole(
-            tensor.detach().to(self._dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype)
-        )
-
-
-def whole(tensor: Tensor) -> Tensor:
-    # By name, because importing DTensor would cost every generator a second.
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        update = self.adapter.update(name) if self.adapter else None
+        dtype = self._stored_dtype(tensor) if update is None else tensor.dtype
+        found = self._gather(tensor, dtype) if is_sharded(tensor) else tensor.detach()
+        return found if update is None else found + update
 
 
 @torch.no_grad()
@@ -125,11 +154,16 @@ def _distinct_tensors(pretrained: Any) -> dict[str, Tensor]:
 
 
 def _shards(tensors: dict[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
-    """A layer is never split, because a conversion may join its tensors."""
     shard: dict[str, Tensor] = {}
-    for _, names in groupby(tensors, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+    for layer in _layers(tensors):
         if shard and sum(tensor.numel() for tensor in shard.values()) >= limit:
             yield shard
             shard = {}
-        shard |= {name: tensors[name] for name in names}
+        shard |= layer
     yield shard
+
+
+def _layers(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """A layer is never split, because a conversion may join its tensors."""
+    for _, names in groupby(tensors, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+        yield {name: tensors[name] for name in names}
