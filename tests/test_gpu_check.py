@@ -51,7 +51,7 @@ def run_pieces(folder, limit_s, *names):
 def test_pieces_add_to_one_file_and_a_bad_one_ends_only_its_own_processes(tmp_path):
     bystander = subprocess.Popen(SLEEP)
     try:
-        assert run_pieces(tmp_path, 6, "hangs")[0] == 1
+        assert run_pieces(tmp_path, 10, "hangs")[0] == 1
         assert run_pieces(tmp_path, 60, "fails", "passes")[0] == 1
         status, pieces = run_pieces(tmp_path, 60, "skips")
         assert status == 0 and bystander.poll() is None
