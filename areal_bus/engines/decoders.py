@@ -1,19 +1,26 @@
 """The next token's logits for a changing set of answers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from areal_bus.engines.fused_llama import FusedLlama
 from areal_bus.engines.kv_cache import Decode, KvCache, Prefill
 from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Draft
 from areal_bus.models import self_check
+from areal_bus.models.attention import Layout
 from areal_bus.models.causal import CausalModel
+from areal_bus.models.llama_layout import has_llama_layout
 from areal_bus.models.pack import Pack, Tree
 
 PREFILL_TOKENS = 8192
+CPU_PREFILL_TOKENS = 512  # whose activations stay in the processor's cache
+Hidden = Callable[[Tensor, Tensor, Layout], Tensor]
 
 
 class Decoder(Protocol):
@@ -32,10 +39,10 @@ class Decoder(Protocol):
 class BatchDecoder:
     """One forward pass for all answers. The cache holds each one's tokens but the last."""
 
-    def __init__(self, model: CausalModel, max_concurrent: int) -> None:
+    def __init__(self, model: CausalModel, max_concurrent: int, hidden: Hidden | None = None) -> None:
         self.drafts: list[Draft] = []
         self.cache = KvCache(max_concurrent)
-        self._model = model
+        self._model, self._hidden = model, hidden or model.hidden
         self._uncached: set[Draft] = set()
 
     def has_room(self, draft: Draft) -> bool:
@@ -62,11 +69,11 @@ class BatchDecoder:
         self.cache.reserve(len(self.drafts), length, max(draft.longest for draft in self.drafts))
         for trees, rows in self._prefills():
             pack = Pack(trees, model.device)
-            model.hidden(pack.ids_T, pack.positions_T, Prefill(self.cache, pack, model.layout(pack), rows))
+            self._hidden(pack.ids_T, pack.positions_T, Prefill(self.cache, pack, model.layout(pack), rows))
         self._uncached.clear()
         last_tokens = [(draft.last_id, draft.length - 1) for draft in self.drafts]
         ids_B, positions_B = torch.tensor(last_tokens, device=model.device).unbind(1)
-        return model.logits(model.hidden(ids_B, positions_B, Decode(self.cache, positions_B, length)))
+        return model.logits(self._hidden(ids_B, positions_B, Decode(self.cache, positions_B, length)))
 
     def _prefills(self) -> Iterator[tuple[list[Tree], list[int]]]:
         """Packs of bounded size, in which answers to one prompt share it."""
@@ -74,6 +81,9 @@ class BatchDecoder:
         for row, draft in enumerate(self.drafts):
             if draft in self._uncached and draft.length > 1:
                 by_prompt.setdefault(draft.prompt, []).append(row)
+        limit = (
+            min(PREFILL_TOKENS, CPU_PREFILL_TOKENS) if self._model.device.type == "cpu" else PREFILL_TOKENS
+        )
         trees: list[Tree] = []
         rows: list[int] = []
         tokens = 0
@@ -86,7 +96,7 @@ class BatchDecoder:
                 branches.append([prompt[-1], *self.drafts[row].completion.ids][:-1])
                 rows.append(row)
                 tokens += len(branches[-1])
-                if tokens >= PREFILL_TOKENS and (branches[-1] or row == its_rows[-1]):
+                if tokens >= limit and (branches[-1] or row == its_rows[-1]):
                     yield trees, rows
                     trees, rows, branches, tokens = [], [], [], 0
         if rows:
@@ -130,24 +140,34 @@ class SoloDecoder:
         return logits_V
 
 
-@torch.inference_mode()
-def choose_decoder(model: CausalModel, max_concurrent: int) -> Decoder:
-    """Answers are batched if decoding from the cache gives the logits of a whole forward pass."""
+def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = True) -> Decoder:
+    """The fastest that, decoding from its cache, gives the logits of a whole forward pass."""
     if not model.packs:
         return SoloDecoder(model)
-    prompts = (5, 9, 4, 7, 3), (8, 6)
-    pack = Pack([Tree((), prompts)], model.device)
-    hidden_TE = model.hidden(pack.ids_T, pack.positions_T, pack)
-    expected_BV = model.logits(hidden_TE[[path[-1] for path in pack.paths]])
+    ways: dict[str, Hidden] = {"batched decoding": model.hidden}
+    if may_fuse and model.device.type == "cpu" and has_llama_layout(model.pretrained):
+        ways = {"fused decoding": FusedLlama(model).hidden, **ways}
+    ids = model.ordinary_ids(42)
+    prompts = [tuple(ids[start:end]) for start, end in pairwise((0, 5, 11, 20, 30, 42))]
 
-    def decode() -> self_check.Results:
-        decoder = BatchDecoder(model, max_concurrent)
+    def decode(hidden: Hidden) -> self_check.Results:
+        decoder = BatchDecoder(model, max_concurrent, hidden)
         for prompt in prompts:
             decoder.add(Draft(prompt, Sampling(max_new_tokens=1)))
-        return [decoder.next_logits()]
+        return [_centred(decoder.next_logits())]
 
-    limit = self_check.tolerance(model.pretrained.dtype, whole_layers=True)
-    if self_check.agrees("batched decoding", decode, [expected_BV], limit):
-        return BatchDecoder(model, max_concurrent)
+    with torch.inference_mode():
+        pack = Pack([Tree((), prompts)], model.device)
+        hidden_TE = model.hidden(pack.ids_T, pack.positions_T, pack)
+        expected_BV = _centred(model.logits(hidden_TE[[path[-1] for path in pack.paths]]))
+        limit = self_check.tolerance(model.pretrained.dtype, whole_layers=True)
+        for name, hidden in ways.items():
+            if self_check.agrees(name, partial(decode, hidden), [expected_BV], limit):
+                return BatchDecoder(model, max_concurrent, hidden)
     model.stop_packing()
     return SoloDecoder(model)
+
+
+def _centred(logits_BV: Tensor) -> Tensor:
+    """A trained model's logits share a large offset, which sampling ignores and which would hide errors."""
+    return logits_BV - logits_BV.mean(1, keepdim=True)

@@ -84,24 +84,36 @@ class Decode:
     def __init__(self, cache: KvCache, positions_B: Tensor, length: int) -> None:
         self._cache, self._positions_B, self._length, self._layer = cache, positions_B, length, 0
         self._rows_B = torch.arange(len(positions_B), device=positions_B.device)
-        positions_L = torch.arange(length, device=positions_B.device)
-        self._distance_B11L = positions_B[:, None, None, None] - positions_L
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(
         self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        rows, heads, _ = query_THD.shape
+        rows, heads, size = query_THD.shape
         stored = self._cache.write(self._layer, self._rows_B, self._positions_B, key_TKD, value_TKD)
         self._layer += 1
-        keys_BKLD, values_BKLD = (each[:rows, :, : self._length] for each in stored)
+        # With so few queries, two plain products are twice as fast as a CPU's attention kernel in bf16.
+        # They must read whole rows, because they would first copy a part of one.
+        room = stored[0].shape[2]
+        by_products = key_TKD.is_cpu and key_TKD.dtype == torch.bfloat16 and room <= 2 * self._length
+        length = room if by_products else self._length
+        keys_BKLD, values_BKLD = (each[:rows, :, :length] for each in stored)
         if window not in self._masks:
-            self._masks[window] = (self._distance_B11L >= 0) & (
-                self._distance_B11L < (window or self._length)
-            )
+            self._masks[window] = self._mask(length, window, key_TKD.dtype)
         # The query heads that share a key head pose as its positions, so keys are never repeated.
-        query_BKGD = query_THD.unflatten(1, (key_TKD.shape[1], -1))
-        output = F.scaled_dot_product_attention(
-            query_BKGD, keys_BKLD, values_BKLD, self._masks[window], scale=scale
-        )
+        query_BKGD, mask_B11L = query_THD.unflatten(1, (key_TKD.shape[1], -1)), self._masks[window]
+        if by_products:
+            scores_BKGL = (query_BKGD @ keys_BKLD.mT).float().mul_(scale or size**-0.5).add_(mask_B11L)
+            output = scores_BKGL.softmax(-1).to(values_BKLD.dtype) @ values_BKLD
+        else:
+            output = F.scaled_dot_product_attention(
+                query_BKGD, keys_BKLD, values_BKLD, mask_B11L, scale=scale
+            )
         return output.reshape(rows, heads, -1)
+
+    def _mask(self, length: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """To add to the scores."""
+        positions_L = torch.arange(length, device=self._positions_B.device)
+        distance_B11L = self._positions_B[:, None, None, None] - positions_L
+        is_hidden_B11L = (distance_B11L < 0) | (distance_B11L >= (window or length))
+        return torch.zeros_like(distance_B11L, dtype=dtype).masked_fill_(is_hidden_B11L, -torch.inf)

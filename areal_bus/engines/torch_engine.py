@@ -39,7 +39,9 @@ class TorchEngine:
         dtype = compute_dtype(config.dtype, device, model)
         self._model = CausalModel(load_pretrained(model, dtype).to(device))
         self._model.try_flash_attention(device, dtype)
-        self._decoder = choose_decoder(self._model, config.generator.max_concurrent)
+        self._decoder = choose_decoder(
+            self._model, config.generator.max_concurrent, not config.generator.int8
+        )
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
         self._lane, self._is_alone = lane, is_alone

@@ -11,7 +11,7 @@ from areal_bus.models import self_check
 
 SMALLEST_WEIGHT = 1 << 16  # values; below that, calling oneDNN costs more than it saves
 FEW_ROWS = 128
-_VECTOR = 16  # values in a register
+VECTOR = 16  # values in a register
 
 
 def _processor() -> dict[str, Any]:
@@ -63,6 +63,10 @@ def product(left_MK: Tensor, right_NK: Tensor) -> Tensor:
     return _product(left_MK, right_NK) if _takes_every_product(right_NK) else left_MK @ right_NK.T
 
 
+def product_with_columns(weight_OI: Tensor, inputs_IT: Tensor) -> Tensor:
+    return _product(weight_OI, inputs_IT.T) if _suits(weight_OI) else weight_OI @ inputs_IT
+
+
 def add_product(total_MN: Tensor, left_MK: Tensor, right_NK: Tensor) -> None:
     if _takes_every_product(total_MN):
         total_MN += _product(left_MK, right_NK)
@@ -99,7 +103,7 @@ def _product(left_MK: Tensor, right_NK: Tensor) -> Tensor:
 def _product_with_few_rows(inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
     """Each call rearranges its right side, so the weight goes on the left, and is read once as it lies."""
     rows = len(inputs_TI)
-    if short := -rows % _VECTOR:
+    if short := -rows % VECTOR:
         inputs_TI = F.pad(inputs_TI, (0, 0, 0, short))
     return _product(weight_OI, inputs_TI).T[:rows].contiguous()
 
