@@ -23,11 +23,12 @@ from areal_bus.store.folder import RunFolder
 
 
 class Side:
-    def __init__(self, home: Path, overrides: Sequence[str], trl: str | None) -> None:
+    def __init__(self, home: Path, overrides: Sequence[str], trl: str | None, is_async: bool = False) -> None:
         self.config = load_config("quickstart", [f"output={home}/run", "data.eval=null", *overrides])
         self.folder, self.peak_bytes, self._log = RunFolder(self.config.output), 0, home / "log"
         (file := home / "config.yaml").write_text(commented(self.config))
-        arguments = ["tools.bench.trl_side", str(file), trl] if trl else ["areal_bus", "train", str(file)]
+        module = "tools.bench.trl_async_side" if is_async else "tools.bench.trl_side"
+        arguments = [module, str(file), trl] if trl else ["areal_bus", "train", str(file)]
         self._is_ours, self._began = not trl, time.monotonic()
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -105,10 +106,10 @@ class Side:
 
 
 @contextmanager
-def started(overrides: Sequence[str], trl: str | None = None) -> Iterator[Side]:
+def started(overrides: Sequence[str], trl: str | None = None, is_async: bool = False) -> Iterator[Side]:
     with tempfile.TemporaryDirectory() as home:
         os.environ.pop("AREAL_BUS_KEY_FILE", None)
-        side = Side(Path(home), overrides, trl)
+        side = Side(Path(home), overrides, trl, is_async)
         try:
             yield side
         finally:

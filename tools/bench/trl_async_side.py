@@ -49,9 +49,9 @@ from areal_bus import Config, load_config
 from areal_bus.engines.vllm_engine import CPU_ENVIRONMENT, engine_arguments
 from areal_bus.launch.devices import cores
 from areal_bus.models.source import context_tokens, find_model
-from areal_bus.rewards.math import math_reward
 from areal_bus.store.folder import RunFolder
 from areal_bus.tasks.dataset import DataSet
+from tools.bench.rewards import trl_reward
 
 SCORED_GROUPS = "scored_groups.jsonl"
 
@@ -170,13 +170,6 @@ class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
             print(json.dumps(row), file=file)
 
 
-def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    return [
-        math_reward(completion[0]["content"], reference)
-        for completion, reference in zip(completions, answer, strict=True)
-    ]
-
-
 @contextmanager
 def vllm_server(config: Config, model: Path, dtype: str, threads: int) -> Iterator[str]:
     """Its address, once it listens. It gets the memory and the limits that our own vLLM engine would."""
@@ -260,7 +253,7 @@ def main(config: Config, chosen: dict[str, Any]) -> None:
         async_grpo.TokenBudgetBatcher = partial(
             CountingBatcher, settings.per_device_train_batch_size, recorder.filled
         )
-        trainer = Trainer(str(model), reward, settings, datasets.Dataset.from_list(tasks))
+        trainer = Trainer(str(model), trl_reward(config), settings, datasets.Dataset.from_list(tasks))
         trainer.add_callback(recorder)  # after TRL's own, which start the rollouts and send the weights
         torch.set_num_threads(trainer_threads)
         trainer.train()

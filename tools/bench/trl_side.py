@@ -13,24 +13,22 @@ import transformers
 import trl
 
 from areal_bus import Config, load_config
-from areal_bus.rewards.math import math_reward
 from areal_bus.store.folder import RunFolder
 from areal_bus.tasks.dataset import DataSet
+from tools.bench.rewards import trl_reward
 
 
 class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, config: Config) -> None:
         self._folder, self._saves = RunFolder(config.output), config.train.lr > 0
         self._rewards: list[float] = []
-        self._tokens = 0
+        self._tokens, self._score = 0, trl_reward(config)
 
     def reward(
         self, completions: list[Any], completion_ids: list[Any], answer: list[str], **_: Any
     ) -> list[float]:
         self._tokens = sum(map(len, completion_ids))
-        self._rewards = [
-            math_reward(each[0]["content"], right) for each, right in zip(completions, answer, strict=True)
-        ]
+        self._rewards = self._score(completions, answer)
         return self._rewards
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -65,10 +63,10 @@ if __name__ == "__main__":
         "gradient_checkpointing": False,
         "use_cpu": not on_gpu,
         "bf16": on_gpu,
-        "model_init_kwargs": {"dtype": "float32"},
         "save_strategy": "no",
         "report_to": [],
     } | json.loads(sys.argv[2])
+    settings["model_init_kwargs"] = {"dtype": "float32"} | settings.get("model_init_kwargs", {})
     recorder = Recorder(config)
     trl.GRPOTrainer(
         config.model,

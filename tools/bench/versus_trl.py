@@ -1,10 +1,16 @@
-"""The quickstart's settings against TRL's GRPOTrainer, each with the whole machine in turn.
+"""The quickstart's settings against TRL's, each with the whole machine in turn.
 
-usage: python -m tools.bench.versus_trl speed [key=value ...]
-       python -m tools.bench.versus_trl accuracy HELD_OUT [key=value ...]     seeds 0 to 2, or those given
-       python -m tools.bench.versus_trl settings [key=value ...]      tries TRL's, to find the fastest
+usage: python -m tools.bench.versus_trl speed [options] [key=value ...]
+       python -m tools.bench.versus_trl accuracy HELD_OUT [options] [key=value ...]   seeds 0 to 2, or given
+       python -m tools.bench.versus_trl settings [--async] [key=value ...]            finds TRL's fastest
+
+--trl NAME,NAME   TRL's setting, as `settings` prints it. Without it, the fastest is found first.
+--async           Against AsyncGRPOTrainer, not GRPOTrainer.
+--varying         `speed` also times our side with a reward that varies in every group, and gives TRL that.
+--rounds 3  --our-steps 10  --trl-steps 2
 """
 
+import argparse
 import json
 import shutil
 import statistics
@@ -16,39 +22,67 @@ from pathlib import Path
 
 from areal_bus.models.source import find_model
 from tools.bench.figures import ratios, spread
+from tools.bench.rewards import VARYING
 from tools.bench.sides import Side, started
+from tools.bench.trl_settings import ASYNC_CHANGES, CHANGES, combined
 
-TRL_SETTINGS = {
-    "a group at a time": {},
-    "the whole batch at once": {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1},
-    "half a group at a time": {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8},
-    "static cache": {"cache_implementation": "static"},
-    "continuous batching": {"use_transformers_continuous_batching": True},
-}
-FASTEST = json.dumps(TRL_SETTINGS["a group at a time"])
 ROUNDS, OUR_STEPS, TRL_STEPS, TARGET, MOST_STEPS = 3, 10, 2, 0.6, 45
 
 
-def rate(overrides: Sequence[str], steps: int, trl: str | None = None) -> float:
+def rate(overrides: Sequence[str], steps: int, trl: str | None = None, is_async: bool = False) -> float:
     """From the first request to the last update, so our pipeline's filling and draining count."""
-    with started([*overrides, "train.lr=0", f"train.steps={steps}"], trl) as side:
+    with started([*overrides, "train.lr=0", f"train.steps={steps}"], trl, is_async) as side:
         began, bus_s = side.until(side.is_generating), side.bus_seconds()
         seconds = side.until_step(steps) - began
-        tokens = sum(row["response_tokens"] for row in side.steps())
+        tokens = sum(
+            row["sampled_response_tokens" if is_async else "response_tokens"] for row in side.steps()
+        )
         bus = "" if trl else f", bus and controller {(side.bus_seconds() - bus_s) / seconds:.1%} of a step"
     print(
         f"{'TRL' if trl else 'ours'}: {tokens / seconds:.1f} tokens/s, {seconds / steps:.1f} s and "
-        f"{tokens / steps:.0f} tokens a step, {side.peak_bytes / 1e9:.1f} GB{bus}",
+        f"{tokens / steps:.0f} tokens a step, {side.peak_bytes / 1e9:.2f} GB{bus}",
         flush=True,
     )
     return float(tokens / seconds)
 
 
-def speed(overrides: Sequence[str], trl: str = FASTEST) -> float:
-    rounds = [(rate(overrides, OUR_STEPS), rate(overrides, TRL_STEPS, trl)) for _ in range(ROUNDS)]
-    ours, theirs = zip(*rounds, strict=True)
-    print(f"tokens/s: ours {spread(ours, 0)}, TRL {spread(theirs, 0)}, ratio {ratios(ours, theirs)}")
-    return float(statistics.median(ours))
+def fastest_setting(overrides: Sequence[str], is_async: bool) -> list[str]:
+    """Tries each change in turn, on top of those that helped."""
+    changes, best, best_rate = ASYNC_CHANGES if is_async else CHANGES, list[str](), 0.0
+    for change in ([], *([name] for name in changes)):
+        names = [*best, *change]
+        print(",".join(names) or "fp32", end=": ", flush=True)
+        try:
+            found = rate(overrides, 2 if is_async else 1, json.dumps(combined(names, changes)), is_async)
+        except RuntimeError as error:
+            print("does not run:", str(error).strip().splitlines()[-1])
+            continue
+        if found > best_rate:
+            best, best_rate = names, found
+    print("fastest:", ",".join(best) or "fp32", flush=True)
+    return best
+
+
+def speed(
+    overrides: Sequence[str],
+    trl: str = "{}",
+    is_async: bool = False,
+    varying: bool = False,
+    rounds: int = ROUNDS,
+    steps: tuple[int, int] = (OUR_STEPS, TRL_STEPS),
+) -> float:
+    jobs = {"ours": overrides}
+    if varying:
+        jobs["ours with a varying reward"] = [*overrides, f"reward.function={VARYING}"]
+    their_job = list(jobs.values())[-1]
+    found = [
+        [*(rate(job, steps[0]) for job in jobs.values()), rate(their_job, steps[1], trl, is_async)]
+        for _ in range(rounds)
+    ]
+    *by_job, theirs = zip(*found, strict=True)
+    for name, ours in zip(jobs, by_job, strict=True):
+        print(f"tokens/s: {name} {spread(ours, 0)}, TRL {spread(theirs, 0)}, ratio {ratios(ours, theirs)}")
+    return float(statistics.median(by_job[0]))
 
 
 def accuracy(side: Side, step: int, held_out: str) -> float:
@@ -81,22 +115,41 @@ def time_to_target(overrides: Sequence[str], held_out: str, trl: str | None) -> 
     return float("inf")
 
 
+def learning(overrides: Sequence[str], held_out: str, trl: str) -> None:
+    chosen = [each for each in overrides if each.startswith("seed=")]
+    seeds = [[*overrides, seed] for seed in chosen or ("seed=0", "seed=1", "seed=2")]
+    times = [[time_to_target(each, held_out, side) for side in (None, trl)] for each in seeds]
+    ours, theirs = zip(*times, strict=True)
+    print(f"seconds: ours {spread(ours, 0)}, TRL {spread(theirs, 0)}, ratio {ratios(theirs, ours)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=str(__doc__).partition("usage: ")[2])
+    parser.add_argument("command", choices=("speed", "accuracy", "settings"))
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--trl")
+    parser.add_argument("--async", dest="is_async", action="store_true")
+    parser.add_argument("--varying", action="store_true")
+    for name, default in (("--rounds", ROUNDS), ("--our-steps", OUR_STEPS), ("--trl-steps", TRL_STEPS)):
+        parser.add_argument(name, type=int, default=default)
+    given = parser.parse_intermixed_args()
+    if given.command == "accuracy" and (given.is_async or not given.overrides):
+        parser.error("accuracy needs a held-out file, and compares with GRPOTrainer only")
+    held_out = given.overrides.pop(0) if given.command == "accuracy" else None
+    changes = ASYNC_CHANGES if given.is_async else CHANGES
+    if given.trl and given.command != "settings":
+        names = [name for name in given.trl.split(",") if name != "fp32"]
+        if not changes.keys() >= set(names):
+            parser.error(f"--trl takes fp32, or some of {', '.join(changes)}")
+    else:
+        names = fastest_setting(given.overrides, given.is_async)
+    trl = json.dumps(combined(names, changes))
+    if held_out:
+        learning(given.overrides, held_out, trl)
+    elif given.command == "speed":
+        steps = given.our_steps, given.trl_steps
+        speed(given.overrides, trl, given.is_async, given.varying, given.rounds, steps)
+
+
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["speed", *overrides]:
-            speed(overrides)
-        case ["accuracy", held_out, *overrides]:
-            chosen = [each for each in overrides if each.startswith("seed=")]
-            seeds = [[*overrides, seed] for seed in chosen or ("seed=0", "seed=1", "seed=2")]
-            times = [[time_to_target(each, held_out, trl) for trl in (None, FASTEST)] for each in seeds]
-            ours, theirs = zip(*times, strict=True)
-            print(f"seconds: ours {spread(ours, 0)}, TRL {spread(theirs, 0)}, ratio {ratios(theirs, ours)}")
-        case ["settings", *overrides]:
-            for name, settings in TRL_SETTINGS.items():
-                print(name, end=": ", flush=True)
-                try:
-                    rate(overrides, 1, json.dumps(settings))
-                except RuntimeError as error:
-                    print("does not run:", str(error).strip().splitlines()[-1])
-        case _:
-            sys.exit(__doc__)
+    main()

@@ -1,0 +1,25 @@
+"""The rewards that both sides of a comparison use."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from areal_bus import Config
+from areal_bus.rewards.math import math_reward
+
+VARYING = "tools.bench.rewards:varying"
+
+
+def varying(response: str, answer: Any) -> float:
+    """The math reward, and a little that depends on the text, so that no group can be skipped."""
+    return math_reward(response, answer) + zlib.crc32(response.encode()) / 2**32 / 10
+
+
+def trl_reward(config: Config) -> Callable[..., list[float]]:
+    score = {"auto": math_reward, "math": math_reward, VARYING: varying}[str(config.reward.function)]
+
+    def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+        pairs = zip(completions, answer, strict=True)
+        return [score(completion[0]["content"], reference) for completion, reference in pairs]
+
+    return reward
