@@ -104,7 +104,7 @@ class Decode:
         query_BKGD, mask_B11L = query_THD.unflatten(1, (key_TKD.shape[1], -1)), self._masks[window]
         if by_products:
             scores_BKGL = (query_BKGD @ keys_BKLD.mT).float().mul_(scale or size**-0.5).add_(mask_B11L)
-            output = scores_BKGL.softmax(-1).to(values_BKLD.dtype) @ values_BKLD
+            output: Tensor = scores_BKGL.softmax(-1).to(values_BKLD.dtype) @ values_BKLD
         else:
             output = F.scaled_dot_product_attention(
                 query_BKGD, keys_BKLD, values_BKLD, mask_B11L, scale=scale

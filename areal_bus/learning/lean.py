@@ -56,21 +56,24 @@ def use_lean_layers(pretrained: Any, dtype: torch.dtype) -> bool:
 
 
 def _norm(norm: Any, inputs: Tensor) -> Tensor:
-    outputs: Tensor = _RmsNorm.apply(inputs.flatten(0, -2), norm.weight, norm.variance_epsilon)
-    return outputs.view(inputs.shape)
+    return _apply(_RmsNorm, inputs, norm.weight, norm.variance_epsilon)
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     dtype = multiplying_dtype(layer.weight)
-    outputs: Tensor = _Linear.apply(inputs.flatten(0, -2).to(dtype), layer.weight)
-    outputs = outputs if layer.bias is None else outputs + layer.bias.to(dtype)
-    return outputs.unflatten(0, inputs.shape[:-1])
+    outputs = _apply(_Linear, inputs.to(dtype), layer.weight)
+    return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
 
 
 def _gated_mlp(mlp: Any, inputs: Tensor) -> Tensor:
     weights = mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight
-    outputs: Tensor = _GatedMlp.apply(inputs.flatten(0, -2).to(multiplying_dtype(weights[0])), *weights)
-    return outputs.view(inputs.shape)
+    return _apply(_GatedMlp, inputs.to(multiplying_dtype(weights[0])), *weights)
+
+
+def _apply(function: Any, inputs: Tensor, *others: Tensor | float) -> Tensor:
+    """The functions below take a row for each token."""
+    outputs: Tensor = function.apply(inputs.flatten(0, -2), *others).unflatten(0, inputs.shape[:-1])
+    return outputs
 
 
 def _embedding(table: nn.Embedding, ids: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Linear layers on a CPU, through oneDNN where that is faster than torch's own choice of MKL."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -52,7 +53,7 @@ def linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     if torch.is_inference_mode_enabled() and len(inputs_TI) <= FEW_ROWS:
         outputs_TO = _product_with_few_rows(inputs_TI, weight_OI)
     elif _takes_every_product(weight_OI):
-        outputs_TO = (_Product.apply if torch.is_grad_enabled() else _product)(inputs_TI, weight_OI)
+        outputs_TO = (_differentiable_product if torch.is_grad_enabled() else _product)(inputs_TI, weight_OI)
     else:
         return F.linear(inputs, weight_OI, bias_O)
     return (outputs_TO if bias_O is None else outputs_TO + bias_O).reshape(*inputs.shape[:-1], -1)
@@ -90,7 +91,7 @@ def _agrees(like: Tensor) -> bool:
 
     def fast() -> self_check.Results:
         few_rows = _product_with_few_rows(*(each.detach() for each in inputs))
-        return [few_rows, *self_check.with_gradients(_Product.apply(*inputs), inputs)]
+        return [few_rows, *self_check.with_gradients(_differentiable_product(*inputs), inputs)]
 
     return self_check.agrees("oneDNN", fast, [plain[0], *plain], self_check.tolerance(like.dtype))
 
@@ -122,3 +123,6 @@ class _Product(torch.autograd.Function):
             _product(gradient_TO, weight_OI.T) if context.needs_input_grad[0] else None,
             _product(gradient_TO.T, inputs_TI.contiguous().T) if context.needs_input_grad[1] else None,
         )
+
+
+_differentiable_product: Callable[..., Tensor] = _Product.apply
