@@ -23,6 +23,7 @@ class Head:
         self._model, self._temperature, self._chunk_tokens = model, temperature, chunk_tokens
         self._entropies = entropies
         self.fused: _Steps | None = None
+        self.keeps_logits = False  # whether the fused head holds them all for the backward pass
 
     def __call__(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
         return self._fused(self.fused, hidden_NE, ids_N) if self.fused else self._plain(hidden_NE, ids_N)
@@ -51,7 +52,8 @@ class Head:
 
     def _fused(self, steps: "_Steps", hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
         weight_VE = self._model.pretrained.get_output_embeddings().weight
-        rows: Tensor = _FusedHead.apply(hidden_NE, weight_VE, ids_N, self._chunk_tokens, steps)
+        keeps = self.keeps_logits and torch.is_grad_enabled()
+        rows: Tensor = _FusedHead.apply(hidden_NE, weight_VE, ids_N, self._chunk_tokens, steps, keeps)
         return rows
 
     def _plain(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
@@ -137,19 +139,26 @@ def _differentiate(
 
 
 class _FusedHead(torch.autograd.Function):
-    """Only the last chunk's logits are kept for the backward pass, which makes the others again."""
+    """Unless it `keeps` every chunk's logits, the backward pass makes all but the last chunk's again."""
 
     @staticmethod
     def forward(
-        context: Any, hidden_NE: Tensor, weight_VE: Tensor, ids_N: Tensor, chunk_tokens: int, steps: _Steps
+        context: Any,
+        hidden_NE: Tensor,
+        weight_VE: Tensor,
+        ids_N: Tensor,
+        chunk_tokens: int,
+        steps: _Steps,
+        keeps: bool,
     ) -> Tensor:
         dtype = multiplying_dtype(weight_VE)
         hidden_NE, cast_VE = hidden_NE.to(dtype), weight_VE.to(dtype)
-        parts = []
+        parts, context.logits = [], []
         for hidden_CE, ids_C in zip(hidden_NE.split(chunk_tokens), ids_N.split(chunk_tokens), strict=True):
-            context.logits_CV = None
-            context.logits_CV = onednn.product(hidden_CE, cast_VE)
-            parts.append(steps.read(context.logits_CV, ids_C))
+            if not keeps:
+                context.logits.clear()
+            context.logits.append(onednn.product(hidden_CE, cast_VE))
+            parts.append(steps.read(context.logits[-1], ids_C))
         read_NR = torch.cat(parts)
         context.save_for_backward(hidden_NE, weight_VE, cast_VE, ids_N, read_NR)
         context.chunk_tokens, context.steps = chunk_tokens, steps
@@ -161,12 +170,10 @@ class _FusedHead(torch.autograd.Function):
         to_hidden_NE, to_weight_VE = torch.empty_like(hidden_NE), None
         by_token = hidden_NE, to_hidden_NE, ids_N, read_NR, gradient_RN.T.contiguous()
         chunks = list(zip(*(each.split(context.chunk_tokens) for each in by_token), strict=True))
-        logits_CV, context.logits_CV = context.logits_CV, None
         for hidden_CE, to_hidden_CE, *rest in reversed(chunks):
-            if logits_CV is None:
-                logits_CV = onednn.product(hidden_CE, cast_VE)
+            logits_CV = context.logits.pop() if context.logits else onednn.product(hidden_CE, cast_VE)
             context.steps.differentiate(logits_CV, *rest)
             to_hidden_CE.copy_(onednn.product(logits_CV, cast_VE.T))
             to_weight_VE = weight_gradient(weight_VE, logits_CV, hidden_CE, to_weight_VE)
-            logits_CV = None
-        return to_hidden_NE, to_weight_VE, None, None, None
+            del logits_CV
+        return to_hidden_NE, to_weight_VE, None, None, None, None

@@ -40,9 +40,10 @@ def choose_kernels(
     model, on_gpu = policy.model, is_gpu(device)
     model.try_flash_attention(device, dtype)
     is_lean = not on_gpu and not isinstance(policy, FSDPModule) and use_lean_layers(model.pretrained, dtype)
+    recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
+    policy.head.keeps_logits = on_gpu and not recomputes
     with policy.register_forward_pre_hook(lambda *_: policy.head.try_to_fuse(on_gpu and train.compile)):
         forward_pass(2)
-    recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
     is_compiled = False
     # Plain attention loops over a pack's sequences, so each pack would need compiling again. The condition
     # is the same on every rank, even one whose flash kernel was wrong, so that all run as many passes.

@@ -82,3 +82,8 @@ def gpu_kernels_on_the_cpu(backend="aot_eager"):
             stack.enter_context(mock.patch.object(owner, name, replacement))
         stack.callback(torch.compiler.reset)
         yield stand_in
+
+
+def compiled_graphs():
+    """In this process so far."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
