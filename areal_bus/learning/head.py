@@ -53,7 +53,9 @@ class Head:
     def _fused(self, steps: "_Steps", hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
         weight_VE = self._model.pretrained.get_output_embeddings().weight
         keeps = self.keeps_logits and torch.is_grad_enabled()
-        rows: Tensor = _FusedHead.apply(hidden_NE, weight_VE, ids_N, self._chunk_tokens, steps, keeps)
+        rows: Tensor = _FusedHead.apply(  # type: ignore[no-untyped-call]
+            hidden_NE, weight_VE, ids_N, self._chunk_tokens, steps, keeps
+        )
         return rows
 
     def _plain(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
@@ -78,9 +80,8 @@ class _Steps:
 
     def __init__(self, scale: float, entropies: bool, compiled: bool) -> None:
         self._scale, self._entropies, self._compiled = scale, entropies, compiled
-        self._read, self._differentiate = (
-            _compiled(each) if compiled else each for each in (_read, _differentiate)
-        )
+        self._read: Callable[..., Tensor] = _compiled(_read) if compiled else _read
+        self._differentiate: Callable[..., None] = _compiled(_differentiate) if compiled else _differentiate
 
     def read(self, logits_CV: Tensor, ids_C: Tensor) -> Tensor:
         parts = self._split(logits_CV, ids_C)

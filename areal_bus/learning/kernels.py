@@ -34,7 +34,7 @@ def choose_kernels(
 
     @torch.no_grad()
     def forward_pass(size: int) -> None:
-        forward(made_up(size, _TRIAL_CONTEXT, device), policy)
+        forward(made_up(size, policy.model.ordinary_ids(_TRIAL_CONTEXT), device), policy)
         drop_gathered_weights(policy)
 
     model, on_gpu = policy.model, is_gpu(device)

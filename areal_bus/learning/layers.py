@@ -53,7 +53,10 @@ class CompiledLayers:
     def _run(self, layer: nn.Module, /, *arguments: Any, **options: Any) -> Any:
         # Set at each call, because settings belong to a thread. Without duck shapes, two sizes that are
         # equal in the first pack may differ in the next.
-        with torch._dynamo.config.patch(_COMPILER_SETTINGS), shape_settings.patch(use_duck_shape=False):
+        with (
+            torch._dynamo.config.patch(_COMPILER_SETTINGS),
+            shape_settings.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
             return self._compiled(layer, *arguments, **options)
 
     def _compare(self, layer: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:

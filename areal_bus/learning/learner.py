@@ -181,7 +181,7 @@ class Learner:
         """Run the largest micro-batch once. CUDA's allocator keeps that memory from a generator beside us."""
         budget = self._config.train.micro_batch_tokens if self.policy.model.packs else 0
         size = max(budget, context)
-        largest = [made_up(size, context, self._device)]
+        largest = [made_up(size, self.policy.model.ordinary_ids(context), self._device)]
         try:
             self._look_before_the_step([largest])
             self._accumulate(largest, context, Health(self._device), first=True)

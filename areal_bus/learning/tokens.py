@@ -54,11 +54,9 @@ class Tokens:
         return terms_N.new_zeros(len(self.lengths)).index_add(0, self.answers_N, terms_N)[self.answers_N]
 
 
-def made_up(size: int, context: int, device: torch.device) -> Tokens:
-    """A micro-batch of that many tokens, in as few sequences as the context allows."""
-    lengths = [min(context, size - start) for start in range(0, size, context)]
-    prompt = np.ones(1, np.int32)
-    # Of the small ids that every vocabulary has, and varied, so that attention has something to choose from.
-    ids = [position**2 % 23 for position in range(context)]
-    answers = (Answer.of(ids[:length], [0.0] * length, [0] * length, 1.0) for length in lengths)
+def made_up(size: int, longest: list[int], device: torch.device) -> Tokens:
+    """A micro-batch of that many tokens, in as few sequences as those ids allow."""
+    lengths = [min(len(longest), size - start) for start in range(0, size, len(longest))]
+    prompt = np.array(longest[-1:], np.int32)
+    answers = (Answer.of(longest[:length], [0.0] * length, [0] * length, 1.0) for length in lengths)
     return Tokens([[Sample(0, prompt, answer, 1.0)] for answer in answers], device)

@@ -65,7 +65,7 @@ def reinterpret_tensor(tensor: Tensor, size: Sequence[int], stride: Sequence[int
 class _Wrapper(PythonWrapperCodegen):
     @staticmethod
     def create(*_: Any, **__: Any) -> "_Wrapper":
-        return _Wrapper()
+        return _Wrapper()  # type: ignore[no-untyped-call]
 
     def write_header(self) -> None:
         super().write_header()

@@ -28,7 +28,7 @@ class Meter(TorchDispatchMode):
     """A value that is read back is 0 or True, so every start-up comparison passes."""
 
     def __init__(self, vocabulary: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._vocabulary = vocabulary
         self._sizes: dict[int, int] = {}
         self.live_bytes = self.peak_bytes = 0
