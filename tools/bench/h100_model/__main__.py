@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tools.bench.h100_model.recipes import RECIPES
@@ -39,7 +40,8 @@ def main() -> None:
         print(_HEADING)
     for name in options.recipes or RECIPES:
         shape, ranks, workloads = RECIPES[name]
-        config = load_config(name, ["output=unused", f"train.ranks={ranks}", *options.set])
+        recipe = Path(options.tree, "configs", f"{name}.yaml") if options.tree else name
+        config = load_config(recipe, ["output=unused", f"train.ranks={ranks}", *options.set])
         result = {"recipe": name, "modelled": True} | model_trainer(config, shape, workloads)
         print(json.dumps(result) if options.json else "\n".join(_rows(result)), flush=True)
 
