@@ -5,6 +5,8 @@ from torch import Tensor
 
 from areal_bus.models import onednn
 
+_CPU_BLOCK = 1 << 20  # values
+
 
 def multiplying_dtype(weight: Tensor) -> torch.dtype:
     device = weight.device.type
@@ -23,7 +25,17 @@ def weight_gradient(
     if weight_OI.grad is not None and weight_OI.grad.dtype == gradient_TO.dtype:
         onednn.add_product(weight_OI.grad, gradient_TO.T, inputs_TI.T)
         return None
+    if weight_OI.grad is not None and weight_OI.is_cpu:
+        _add_in_blocks(weight_OI.grad, onednn.product(gradient_TO.T, inputs_TI.T))
+        return None
     if so_far_OI is None:
         return onednn.product(gradient_TO.T, inputs_TI.T)
     onednn.add_product(so_far_OI, gradient_TO.T, inputs_TI.T)
     return so_far_OI
+
+
+def _add_in_blocks(total_OI: Tensor, part_OI: Tensor) -> None:
+    """A CPU first copies `part_OI` into the total's precision. A block's copy stays in its cache."""
+    rows = max(_CPU_BLOCK // total_OI.shape[1], 1)
+    for total, part in zip(total_OI.split(rows), part_OI.split(rows), strict=True):
+        total += part

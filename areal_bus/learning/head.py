@@ -117,7 +117,7 @@ def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def _read(logits_CV: Tensor, ids_C: Tensor, scale: float, entropies: bool) -> Tensor:
     """R columns: the log of the softmax's denominator, the token's logprob, and perhaps the entropy."""
-    scaled_CV = logits_CV.float() * scale
+    scaled_CV = logits_CV.float() if scale == 1 else logits_CV.float() * scale
     log_total_C1 = scaled_CV.logsumexp(-1, keepdim=True)
     columns = [log_total_C1, logits_CV.gather(-1, ids_C[:, None]).float() * scale - log_total_C1]
     if entropies:
@@ -130,12 +130,17 @@ def _differentiate(
     logits_CV: Tensor, ids_C: Tensor, read_CR: Tensor, gradient_CR: Tensor, scale: float, entropies: bool
 ) -> None:
     """Overwrites the logits with their gradient. `gradient_CR` has no column for the denominator."""
-    logprobs_CV = logits_CV.float() * scale - read_CR[:, :1]
-    probabilities_CV = logprobs_CV.exp()
-    is_sampled_CV = torch.arange(logits_CV.shape[1], device=ids_C.device) == ids_C[:, None]
-    gradient_CV = (is_sampled_CV.float() - probabilities_CV) * (gradient_CR[:, :1] * scale)
+    logprobs_CV = torch.add(-read_CR[:, :1], logits_CV, alpha=scale)
+    to_sampled_C1 = gradient_CR[:, :1] * scale
+    slopes = to_sampled_C1
     if entropies:
-        gradient_CV -= probabilities_CV * (logprobs_CV + read_CR[:, 2:]) * (gradient_CR[:, 1:] * scale)
+        slopes = slopes + (logprobs_CV + read_CR[:, 2:]) * (gradient_CR[:, 1:] * scale)
+    gradient_CV = logprobs_CV.exp_().mul_(-slopes)
+    if torch.compiler.is_compiling():  # the compiler fuses a comparison with the rest, but not a scatter
+        is_sampled_CV = torch.arange(logits_CV.shape[1], device=ids_C.device) == ids_C[:, None]
+        gradient_CV += is_sampled_CV * to_sampled_C1
+    else:
+        gradient_CV.scatter_add_(1, ids_C[:, None], to_sampled_C1)
     logits_CV.copy_(gradient_CV)
 
 
