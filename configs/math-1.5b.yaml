@@ -19,7 +19,8 @@ train:
   max_grad_norm: 1.0
   micro_batch_tokens: 32768
   logits_chunk_tokens: 2048
-  activation_checkpointing: false  # faster, and needs most of the 80 GB. Set it to true on a smaller GPU.
+  # Faster, and needs most of the 80 GB. Set it to true on a smaller GPU, or where layers are not compiled.
+  activation_checkpointing: false
   checkpoint_every: 5
 keep: {rollouts: 5}
 cluster: {nodes: 16, gpus_per_node: 8, reward_cpus: 16}

@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 from areal_bus.engines import decoders, fused_llama, kv_cache
 from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Draft, sample
-from areal_bus.learning import lean
+from areal_bus.learning import gradients, lean
 from areal_bus.learning.learner import Learner
 from areal_bus.models import onednn, precision
 from areal_bus.models.causal import CausalModel, load_pretrained
@@ -169,6 +169,21 @@ def test_wrong_lean_layers_are_named_and_not_used(tmp_path, monkeypatch):
         learner, errors = gradient_errors(model_with_uneven_norms(tmp_path, "llama"))
     assert kernels_in(logs, "warning") == ["lean layers"]
     assert learner.kernels == ["fused head"] and max(errors) < 1e-4
+
+
+def test_the_start_up_comparisons_reach_the_code_that_adds_to_a_gradient(tmp_path, monkeypatch):
+    monkeypatch.setattr(gradients, "_add_in_blocks", lambda total, part: total.sub_(part))
+    with capture_logs() as logs:
+        _, errors = gradient_errors(model_with_uneven_norms(tmp_path, "llama"), "bfloat16")
+    assert kernels_in(logs, "warning") == ["lean layers", "fused head"] and max(errors) < 0.06
+
+
+@needs_onednn
+def test_a_checkpoint_in_fp16_does_not_turn_onednn_off(tmp_path, through_onednn, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    with capture_logs() as logs:
+        onednn.take_over_linear_layers(torch.nn.Linear(64, 64).half())
+    assert kernels_in(logs, "debug") == ["oneDNN"] and torch.backends.mkldnn.enabled
 
 
 @needs_onednn

@@ -93,6 +93,26 @@ def prompt_of(length, seed=0):
     return random.Random(seed).choices(range(2, len(TOKENS)), k=length)
 
 
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+async def test_the_torch_engine_in_bf16_gives_each_versions_logprobs_without_cudnn(tmp_path, on_gpu):
+    models = [make_model(tmp_path / str(seed), "qwen2", seed) for seed in range(2)]
+    settings = {"data": {"train": "unused"}, "generator": {"engine": "torch", "gpu_memory": 0.3}}
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    config = Config(model=str(models[0]), output="unused", dtype="bfloat16", **settings)
+    bench = Bench(engine := await load_engine(config, models[0], on_gpu), models, {0: models[0]})
+    assert not torch.backends.cuda.cudnn_sdp_enabled()  # which would plan each token's shape anew
+    assert bool(engine._model.flash_kernel) == (on_gpu and torch.cuda.get_device_capability() >= (8, 0))
+    running = asyncio.create_task(engine.run())
+    prompts = [prompt_of(300), prompt_of(300), prompt_of(7, seed=1)]
+    answers = [asyncio.create_task(engine.generate(each, Sampling(60, seed=1))) for each in prompts]
+    await bench.sample_more(15)
+    await bench.swap()
+    for prompt, answer in zip(prompts, await asyncio.gather(*answers), strict=True):
+        assert set(answer.versions) == {0, 1} and bench.gap(prompt, answer) < 0.15
+    running.cancel()
+    await asyncio.wait([running])
+
+
 async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench):
     # Longer than two of vLLM's cache blocks, so that a stale prefix cache would show.
     prompts = [prompt_of(300), prompt_of(300), prompt_of(7, seed=1), prompt_of(1, seed=2)]

@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tools.bench.gpu.job import require
+from areal_bus import load_config
+from areal_bus.launch.estimates import trainer_bytes
+from tools.bench.gpu.job import SHAPES, require
 from tools.bench.gpu.runner import Results
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(120)"]
@@ -74,3 +76,11 @@ def test_results_from_another_device_are_not_mixed_in(tmp_path):
     Results(results.path).describe(device="cpu")
     with pytest.raises(SystemExit, match="is for the device cpu, not H100"):
         Results(results.path).describe(device="H100")
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_the_trainers_pieces_fit_one_80_gb_gpu(tmp_path, compiled):
+    shape = SHAPES["1.5b"]
+    (tmp_path / "config.json").write_text(json.dumps(shape.model | {"tie_word_embeddings": True}))
+    config = load_config("math-1.5b", ["output=unused", *shape.recipe, f"train.compile={compiled}"])
+    assert trainer_bytes(config, tmp_path, 1_543_714_304, on_gpu=True) < 70e9

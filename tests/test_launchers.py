@@ -247,3 +247,10 @@ def test_tmux_reaches_its_hosts_by_ssh(run, tmux, network):
     both = ["s1", "s2"]
     assert hosts_by_role(run) == {"controller": ["s1"], "trainer": both, "generator": both, "reward": both}
     assert len(run.metrics()) == 3
+
+
+def test_a_temperature_that_vllm_refuses_is_refused_before_any_node_is_taken():
+    hot = ["output=unused", "rollout.temperature=3"]
+    with pytest.raises(UserError, match=r"rollout\.temperature is 3\.0"):
+        lay_out(load_config("math-7b", [*hot, "generator.engine=vllm"]))
+    assert lay_out(load_config("math-7b", [*hot, "generator.engine=torch"])).shares

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
+from areal_bus.launch.placement import check_temperatures
 from areal_bus.records import Role
 
 
@@ -52,6 +53,7 @@ def span(numbers: range) -> str:
 
 
 def lay_out(config: Config) -> Layout:
+    check_temperatures(config, config.cluster.gpus_per_node > 0)
     shares = list(_on_gpus(config) if config.cluster.gpus_per_node else _on_cpus(config))
     generating = [share.node for share in shares if share.role == "generator"]
     graders = max(config.reward.workers, len(generating))

@@ -60,7 +60,8 @@ def choose_engine(config: GeneratorConfig, on_gpu: bool) -> Literal["torch", "vl
 
 def check_temperatures(config: Config, on_gpu: bool) -> None:
     """Refuse those that a run would sample at and its engine does not take."""
-    if choose_engine(config.generator, on_gpu) == "vllm":
+    engine = config.generator.engine  # a cluster's login node need not have it installed
+    if engine == "vllm" or (engine == "auto" and on_gpu and importlib.util.find_spec("vllm")):
         check_temperature(config.rollout.temperature, "rollout.temperature")
         if config.data.eval_sets:
             check_temperature(config.eval_temperature, "eval.temperature")

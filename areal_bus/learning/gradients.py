@@ -1,9 +1,11 @@
 """Adding to a weight's gradient where it lies, which spares a temporary of the weight's size."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from areal_bus.models import onednn
+from areal_bus.models import onednn, self_check
 
 _CPU_BLOCK = 1 << 20  # values
 
@@ -32,6 +34,21 @@ def weight_gradient(
         return onednn.product(gradient_TO.T, inputs_TI.T)
     onednn.add_product(so_far_OI, gradient_TO.T, inputs_TI.T)
     return so_far_OI
+
+
+def with_added_gradients(output: Tensor, inputs: Tensor, weights: Sequence[Tensor]) -> self_check.Results:
+    """As `self_check.with_gradients`, but weights on a CPU have a gradient to add to, as in training."""
+    trained = [weight for weight in weights if weight.requires_grad]
+    before = [weight.grad for weight in trained]
+    try:
+        for weight in trained:
+            weight.grad = torch.zeros_like(weight) if weight.is_cpu else None
+        found, to_inputs, *returned = self_check.with_gradients(output, [inputs, *trained])
+        pairs = zip(trained, returned, strict=True)
+        return [found, to_inputs, *(each if w.grad is None else w.grad.add_(each) for w, each in pairs)]
+    finally:
+        for weight, gradient in zip(trained, before, strict=True):
+            weight.grad = gradient
 
 
 def _add_in_blocks(total_OI: Tensor, part_OI: Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from areal_bus.learning.gradients import multiplying_dtype, weight_gradient
+from areal_bus.learning.gradients import multiplying_dtype, weight_gradient, with_added_gradients
 from areal_bus.models import onednn, self_check
 from areal_bus.models.causal import CausalModel
 
@@ -40,10 +40,9 @@ class Head:
         tokens = min(tokens, _CPU_TRIAL_TOKENS) if weight_VE.is_cpu else tokens
         (hidden_NE,) = self_check.random_tensors([(tokens, weight_VE.shape[1])], weight_VE.device, dtype)
         ids_N = torch.arange(tokens, device=weight_VE.device) * 7 % len(weight_VE)
-        inputs = [hidden_NE, weight_VE] if weight_VE.requires_grad else [hidden_NE]
 
         def trial(head: Callable[[Tensor, Tensor], Tensor]) -> self_check.Results:
-            return self_check.with_gradients(head(hidden_NE, ids_N), inputs)
+            return with_added_gradients(head(hidden_NE, ids_N), hidden_NE, [weight_VE])
 
         steps = _Steps(self._model.logit_scale / self._temperature, self._entropies, compiled)
         fast = partial(trial, partial(self._fused, steps))

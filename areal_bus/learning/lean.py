@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from areal_bus.learning.gradients import multiplying_dtype, weight_gradient
+from areal_bus.learning.gradients import multiplying_dtype, weight_gradient, with_added_gradients
 from areal_bus.models import onednn, self_check
 from areal_bus.models.llama_layout import has_llama_layout
 
@@ -39,8 +39,7 @@ def use_lean_layers(pretrained: Any, dtype: torch.dtype) -> bool:
         inputs = inputs_TE[:, torch.arange(width) % inputs_TE.shape[1]]
         with torch.autocast("cpu", dtype, dtype != torch.float32, cache_enabled=False):
             outputs = forward(inputs)
-        trained = [weight for weight in module.parameters() if weight.requires_grad]
-        return self_check.with_gradients(outputs, [inputs, *trained])
+        return with_added_gradients(outputs, inputs, list(module.parameters()))
 
     def fast() -> self_check.Results:
         return [result for module, lean in by_layer[0] for result in trial(module, partial(lean, module))]

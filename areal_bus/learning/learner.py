@@ -186,9 +186,11 @@ class Learner:
             self._look_before_the_step([largest])
             self._accumulate(largest, context, Health(self._device), first=True)
         except torch.OutOfMemoryError:
+            keeps_all = self._config.train.activation_checkpointing is False
             raise UserError(
                 f"the trainer's GPU cannot hold a micro-batch of {size} tokens. "
-                "Lower train.micro_batch_tokens or rollout.max_new_tokens."
+                "Lower train.micro_batch_tokens or rollout.max_new_tokens"
+                + (", or set train.activation_checkpointing to true." if keeps_all else ".")
             ) from None
 
     def publish(self, target: Path, version: int) -> str | None:

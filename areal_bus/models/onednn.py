@@ -36,7 +36,7 @@ def is_faster_for_few_rows() -> bool:
 
 def take_over_linear_layers(model: nn.Module) -> None:
     layers = [each for each in model.modules() if type(each) is nn.Linear and _suits(each.weight)]
-    if layers and not _agrees(layers[0].weight):
+    if layers and not all(_agrees(layers[0].weight.shape, each) for each in _precisions(layers[0].weight)):
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         return
     for layer in layers:
@@ -84,16 +84,21 @@ def _takes_every_product(weight: Tensor) -> bool:
     return _suits(weight) and weight.dtype == torch.float32 and is_faster()
 
 
+def _precisions(weight: Tensor) -> list[torch.dtype]:
+    """Those that it may run in. A sharded trainer casts its weights after it has loaded them."""
+    return [torch.float32, torch.bfloat16] if weight.dtype == torch.bfloat16 else [torch.float32]
+
+
 @torch.enable_grad()
-def _agrees(like: Tensor) -> bool:
-    inputs = self_check.random_tensors([(19, like.shape[1]), like.shape], like.device, like.dtype)
+def _agrees(shape: torch.Size, dtype: torch.dtype) -> bool:
+    inputs = self_check.random_tensors([(19, shape[1]), shape], torch.device("cpu"), dtype)
     plain = self_check.with_gradients(F.linear(*inputs), inputs)
 
     def fast() -> self_check.Results:
         few_rows = _product_with_few_rows(*(each.detach() for each in inputs))
         return [few_rows, *self_check.with_gradients(_differentiable_product(*inputs), inputs)]
 
-    return self_check.agrees("oneDNN", fast, [plain[0], *plain], self_check.tolerance(like.dtype))
+    return self_check.agrees("oneDNN", fast, [plain[0], *plain], self_check.tolerance(dtype))
 
 
 def _product(left_MK: Tensor, right_NK: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What `dtype: auto` stands for. It needs no torch, so that `check` and the controller can ask."""
 
+import json
 from functools import cache
 from pathlib import Path
 
@@ -34,7 +35,9 @@ def precision_for_run(setting: Precision, folder: RunFolder) -> Precision:
         return setting
     for version in reversed(folder.numbered("weights").values()):
         try:
-            return "bfloat16" if text_config(version)["dtype"] == "bfloat16" else "float32"
+            # The outer value: a nested text config may have the precision that the model was loaded in.
+            published = json.loads((version / "config.json").read_bytes())["dtype"]
+            return "bfloat16" if published == "bfloat16" else "float32"
         except (OSError, ValueError, KeyError):  # it was pruned just now, or is damaged
             continue
     return "auto"

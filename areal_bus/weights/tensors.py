@@ -89,7 +89,7 @@ class Snapshot:
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         config = copy.deepcopy(self._pretrained.config)
         config.dtype, config.architectures = self._dtype, [type(self._pretrained).__name__]
-        config.get_text_config().dtype = self._dtype  # where a resumed run reads its precision
+        config.get_text_config().dtype = self._dtype
         config.save_pretrained(folder)
 
     def _save_shard(self, shard: dict[str, Tensor], path: Path) -> dict[str, int]:

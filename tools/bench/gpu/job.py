@@ -25,7 +25,8 @@ SHAPES = {
             "num_attention_heads": 12,
             "num_key_value_heads": 2,
         },
-        recipe=[],
+        # One GPU holds all of Adam's state, which the recipe's ranks share, and so has less for activations.
+        recipe=["train.activation_checkpointing=true"],
         prompt_tokens=150,
         batches=[(16, 8000), (4, 27648)],
         decoding=[(1, 150), (64, 150), (256, 150), (64, 4096)],
