@@ -2,12 +2,13 @@
 
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from areal_bus import Config
 from areal_bus.rewards.math import math_reward
 
-VARYING = "tools.bench.rewards:varying"
+VARYING = f"{Path(__file__).resolve()}:varying"  # as a loaded config spells it
 
 
 def varying(response: str, answer: Any) -> float:
