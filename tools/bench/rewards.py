@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ def varying(response: str, answer: Any) -> float:
 
 
 def trl_reward(config: Config) -> Callable[..., list[float]]:
-    score = {"auto": math_reward, "math": math_reward, VARYING: varying}[str(config.reward.function)]
+    """It can be pickled, because TRL's async trainer grades in another process."""
+    return partial(
+        _reward, {"auto": math_reward, "math": math_reward, VARYING: varying}[str(config.reward.function)]
+    )
 
-    def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-        pairs = zip(completions, answer, strict=True)
-        return [score(completion[0]["content"], reference) for completion, reference in pairs]
 
-    return reward
+def _reward(
+    score: Callable[[str, Any], float], completions: list[Any], answer: list[str], **_: Any
+) -> list[float]:
+    pairs = zip(completions, answer, strict=True)
+    return [score(completion[0]["content"], reference) for completion, reference in pairs]

@@ -76,11 +76,12 @@ def segment_attention(
     outputs = []
     for query, key, value in zip(queries, keys, values, strict=True):
         mask_TK = torch.ones(query.size(2), key.size(2), dtype=torch.bool).tril(key.size(2) - query.size(2))
-        output_1HTD = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, mask_TK, scale=softmax_scale, enable_gqa=True
-        )
+        with torch.autocast("cpu", enabled=False):  # as in our trainer: bf16's backward pass is far slower
+            output_1HTD = torch.nn.functional.scaled_dot_product_attention(
+                query.float(), key.float(), value.float(), mask_TK, scale=softmax_scale, enable_gqa=True
+            )
         outputs.append(output_1HTD[0].transpose(0, 1))
-    return torch.cat(outputs)
+    return torch.cat(outputs).to(query_THD.dtype)
 
 
 class FileTransfer(WeightTransferClient):  # type: ignore[misc]
