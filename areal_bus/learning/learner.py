@@ -13,6 +13,7 @@ from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.learning import checkpoints
 from areal_bus.learning.advantages import Advantages, Sample
+from areal_bus.learning.dither import dither
 from areal_bus.learning.health import Health
 from areal_bus.learning.kernels import choose_kernels
 from areal_bus.learning.loss import Loss
@@ -61,6 +62,8 @@ class Learner:
         if self._reference:
             self._prepare(self._reference)
         self._trained = self.policy.trained()
+        if self._dtype == torch.bfloat16 and not on_gpu:
+            dither(self._trained.values(), config.seed)
         self.optimizer = self._optimizer()
         self.writes = Writes(self._device)
         self._break_even = self._attention_break_even()

@@ -179,6 +179,7 @@ def vllm_server(config: Config, model: Path, dtype: str, threads: int) -> Iterat
     ours = engine_arguments(config, model, context_tokens(config, model), None) | {"dtype": dtype}
     shared = "dtype max_model_len max_num_seqs kv_cache_memory_bytes generation_config logprobs_mode"
     options = [f"--{name}={ours[name]}" for name in shared.split()]
+    options += ["--no-enable-chunked-prefill", f"--max_num_batched_tokens={ours['max_num_batched_tokens']}"]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--enforce-eager"]
     environment = {
         "OMP_NUM_THREADS": str(threads),
