@@ -134,7 +134,12 @@ class Trainer:
                 self.folder.promote(self.place.incarnation, self.folder.weights(0))  # the same from any team
         kernels = ", ".join(self.learner.kernels) or "plain"
         log.info(
-            "model loaded", version=self.version, rank=ranks.rank, device=self.link.device, kernels=kernels
+            "model loaded",
+            version=self.version,
+            rank=ranks.rank,
+            device=self.link.device,
+            dtype=self.learner.precision,
+            kernels=kernels,
         )
 
     async def next_order(self) -> tuple[bool, bool]:

@@ -28,11 +28,24 @@ def test_the_published_model_starts_the_same_and_then_moves_as_far_as_the_master
     learner = learner_for(model, "bfloat16", lr=2e-6, weight_decay=0)
     before = matrices(learner.pretrained)
     learner.publish(tmp_path / "0", 0)
-    assert torch.equal(original := matrices(plain_model(model)), matrices(plain_model(tmp_path / "0")))
+    original = matrices(plain_model(model))
+    assert torch.equal(original, matrices(plain_model(tmp_path / "0")))
     learner.step(make_batch(model, [[1.0, 0.0, 0.0, 1.0]]))
     learner.publish(tmp_path / "1", 1)
     asked, moved = matrices(learner.pretrained) - before, matrices(plain_model(tmp_path / "1")) - original
     assert (moved @ asked / (asked @ asked)).item() == pytest.approx(1, abs=0.25)
+
+
+def test_a_small_lora_update_survives_being_merged(tmp_path):
+    model, moved = make_model(tmp_path / "model", dtype=torch.bfloat16), {}
+    for dtype in ("float32", "bfloat16"):
+        torch.manual_seed(0)
+        learner = learner_for(model, dtype, lora={"rank": 4}, lr=2e-5)
+        learner.step(make_batch(model, [[1.0, 0.0, 0.0, 1.0]]))
+        learner.publish(tmp_path / dtype, 1)
+        moved[dtype] = matrices(plain_model(tmp_path / dtype)) - matrices(plain_model(model))
+    asked = moved["float32"]
+    assert (moved["bfloat16"] @ asked / (asked @ asked)).item() == pytest.approx(1, abs=0.25)
 
 
 def test_master_weights_do_not_depend_on_ranks(tmp_path):

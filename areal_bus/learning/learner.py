@@ -63,12 +63,19 @@ class Learner:
             self._prepare(self._reference)
         self._trained = self.policy.trained()
         if self._dtype == torch.bfloat16 and not on_gpu:
-            dither(self._trained.values(), config.seed)
+            named = self.pretrained.named_parameters()  # LoRA's update is published in its base layer
+            dither(
+                (each for name, each in named if each.requires_grad or ".base_layer." in name), config.seed
+            )
         self.optimizer = self._optimizer()
         self.writes = Writes(self._device)
         self._break_even = self._attention_break_even()
         if self._adapter:
             self._adapter.hold_matrices(ranks.gather)
+
+    @property
+    def precision(self) -> str:
+        return str(self._dtype).removeprefix("torch.")
 
     def _load(self, entropies: bool = False, values: bool = False) -> Policy:
         if self.ranks.count > 1:
