@@ -30,9 +30,10 @@ EVERY_KERNEL = ["FlashAttention 2", "compiled layers", "fused head"]
 
 
 @pytest.fixture
-def flash_kernel():
+def flash_kernel(monkeypatch):
     with gpu_kernels_on_the_cpu() as stand_in:
         yield stand_in
+        monkeypatch.undo()  # or it would later put a stand-in back in the place of `torch.compile`
 
 
 @pytest.fixture(scope="module")

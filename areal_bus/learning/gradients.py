@@ -37,15 +37,18 @@ def weight_gradient(
 
 
 def with_added_gradients(output: Tensor, inputs: Tensor, weights: Sequence[Tensor]) -> self_check.Results:
-    """As `self_check.with_gradients`, but weights on a CPU have a gradient to add to, as in training."""
+    """As `self_check.with_gradients`, but the weights have a gradient to add to, as in training."""
     trained = [weight for weight in weights if weight.requires_grad]
     before = [weight.grad for weight in trained]
     try:
         for weight in trained:
-            weight.grad = torch.zeros_like(weight) if weight.is_cpu else None
+            weight.grad = torch.zeros_like(weight)
         found, to_inputs, *returned = self_check.with_gradients(output, [inputs, *trained])
-        pairs = zip(trained, returned, strict=True)
-        return [found, to_inputs, *(each if w.grad is None else w.grad.add_(each) for w, each in pairs)]
+        return [
+            found,
+            to_inputs,
+            *(each + weight.grad for weight, each in zip(trained, returned, strict=True)),
+        ]
     finally:
         for weight, gradient in zip(trained, before, strict=True):
             weight.grad = gradient

@@ -40,9 +40,13 @@ class Head:
         tokens = min(tokens, _CPU_TRIAL_TOKENS) if weight_VE.is_cpu else tokens
         (hidden_NE,) = self_check.random_tensors([(tokens, weight_VE.shape[1])], weight_VE.device, dtype)
         ids_N = torch.arange(tokens, device=weight_VE.device) * 7 % len(weight_VE)
+        inputs = [hidden_NE, weight_VE] if weight_VE.requires_grad else [hidden_NE]
 
         def trial(head: Callable[[Tensor, Tensor], Tensor]) -> self_check.Results:
-            return with_added_gradients(head(hidden_NE, ids_N), hidden_NE, [weight_VE])
+            results = self_check.with_gradients(head(hidden_NE, ids_N), inputs)
+            if weight_VE.is_cpu:  # where only a sharded trainer has no gradient to add to
+                return [*results, *with_added_gradients(head(hidden_NE, ids_N), hidden_NE, [weight_VE])]
+            return results
 
         steps = _Steps(self._model.logit_scale / self._temperature, self._entropies, compiled)
         fast = partial(trial, partial(self._fused, steps))

@@ -11,11 +11,10 @@ import torch
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.learning import checkpoints
+from areal_bus.learning import checkpoints, kernels
 from areal_bus.learning.advantages import Advantages, Sample
 from areal_bus.learning.dither import dither
 from areal_bus.learning.health import Health
-from areal_bus.learning.kernels import choose_kernels
 from areal_bus.learning.loss import Loss
 from areal_bus.learning.packing import USUAL_BREAK_EVEN, attention_break_even, minibatches, share_out
 from areal_bus.learning.policy import Outputs, Policy
@@ -62,7 +61,7 @@ class Learner:
         if self._reference:
             self._prepare(self._reference)
         self._trained = self.policy.trained()
-        if self._dtype == torch.bfloat16 and not on_gpu:
+        if self._dtype == torch.bfloat16 and not kernels.is_gpu(self._device):
             named = self.pretrained.named_parameters()  # LoRA's update is published in its base layer
             dither(
                 (each for name, each in named if each.requires_grad or ".base_layer." in name), config.seed
@@ -88,7 +87,7 @@ class Learner:
     def _prepare(self, policy: Policy) -> list[str]:
         if self.ranks.count > 1:
             shard(policy, self._device, self._dtype, self.ranks.count)
-        return choose_kernels(policy, self._config.train, self._device, self._dtype, self.forward)
+        return kernels.choose_kernels(policy, self._config.train, self._device, self._dtype, self.forward)
 
     def _optimizer(self) -> torch.optim.Optimizer:
         train, own = self._config.train, dict(self._trained)
