@@ -44,6 +44,8 @@ def own_home(tmp_path, monkeypatch, request):
         monkeypatch.delenv(name, raising=False)
     if request.node.get_closest_marker("vllm"):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    else:  # an earlier test's vLLM engine has set it for this whole process
+        monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
     if not any(request.node.get_closest_marker(name) for name in ("gpu", "vllm")):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
