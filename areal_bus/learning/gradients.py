@@ -40,15 +40,12 @@ def with_added_gradients(output: Tensor, inputs: Tensor, weights: Sequence[Tenso
     """As `self_check.with_gradients`, but the weights have a gradient to add to, as in training."""
     trained = [weight for weight in weights if weight.requires_grad]
     before = [weight.grad for weight in trained]
+    added = [torch.zeros_like(weight) for weight in trained]
     try:
-        for weight in trained:
-            weight.grad = torch.zeros_like(weight)
+        for weight, gradient_so_far in zip(trained, added, strict=True):
+            weight.grad = gradient_so_far
         found, to_inputs, *returned = self_check.with_gradients(output, [inputs, *trained])
-        return [
-            found,
-            to_inputs,
-            *(each + weight.grad for weight, each in zip(trained, returned, strict=True)),
-        ]
+        return [found, to_inputs, *map(torch.add, added, returned)]
     finally:
         for weight, gradient in zip(trained, before, strict=True):
             weight.grad = gradient
