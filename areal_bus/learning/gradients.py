@@ -27,7 +27,7 @@ def weight_gradient(
     if weight_OI.grad is not None and weight_OI.grad.dtype == gradient_TO.dtype:
         onednn.add_product(weight_OI.grad, gradient_TO.T, inputs_TI.T)
         return None
-    if weight_OI.grad is not None and weight_OI.is_cpu:
+    if weight_OI.grad is not None and _adds_in_blocks(weight_OI):
         _add_in_blocks(weight_OI.grad, onednn.product(gradient_TO.T, inputs_TI.T))
         return None
     if so_far_OI is None:
@@ -49,6 +49,10 @@ def with_added_gradients(output: Tensor, inputs: Tensor, weights: Sequence[Tenso
     finally:
         for weight, gradient in zip(trained, before, strict=True):
             weight.grad = gradient
+
+
+def _adds_in_blocks(weight: Tensor) -> bool:
+    return weight.is_cpu
 
 
 def _add_in_blocks(total_OI: Tensor, part_OI: Tensor) -> None:

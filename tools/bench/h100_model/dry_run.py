@@ -34,6 +34,7 @@ from tools.bench.h100_model.recipes import Workload
 _CPU = torch.device("cpu")
 # Each is replaced if the tree has it, so that older commits can be modelled too.
 _AS_ON_A_GPU = {
+    "learning.gradients._adds_in_blocks": False,
     "learning.kernels.is_gpu": True,
     "models.flash.has_flash_attention": True,
     "models.flash.has_flash_attention_3": False,
