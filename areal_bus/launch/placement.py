@@ -48,20 +48,26 @@ def gpus_per_process(role: Role, config: Config, gpus: Sequence[str]) -> list[Se
 
 
 def choose_engine(config: GeneratorConfig, on_gpu: bool) -> Literal["torch", "vllm"]:
-    setting, installed = config.engine, importlib.util.find_spec("vllm") is not None
     if config.int8 and on_gpu:
         raise UserError("generator.int8 is for the torch engine on a CPU, and this generator has a GPU.")
-    if setting == "vllm" and not installed:
+    if config.engine == "vllm" and not _has_vllm():
         raise UserError(
             "generator.engine is vllm, which is not installed. Install the [vllm] extra, or use torch."
         )
-    return "vllm" if setting == "vllm" or (setting == "auto" and on_gpu and installed) else "torch"
+    return "vllm" if _wants_vllm(config, on_gpu) else "torch"
+
+
+def _wants_vllm(config: GeneratorConfig, on_gpu: bool) -> bool:
+    return config.engine == "vllm" or (config.engine == "auto" and on_gpu and _has_vllm())
+
+
+def _has_vllm() -> bool:
+    return importlib.util.find_spec("vllm") is not None
 
 
 def check_temperatures(config: Config, on_gpu: bool) -> None:
     """Refuse those that a run would sample at and its engine does not take."""
-    engine = config.generator.engine  # a cluster's login node need not have it installed
-    if engine == "vllm" or (engine == "auto" and on_gpu and importlib.util.find_spec("vllm")):
+    if _wants_vllm(config.generator, on_gpu):  # a cluster's login node need not have it installed
         check_temperature(config.rollout.temperature, "rollout.temperature")
         if config.data.eval_sets:
             check_temperature(config.eval_temperature, "eval.temperature")
