@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from areal_bus import Config, UserError
-from areal_bus.engines import decoders
+from areal_bus.engines import decoders, torch_engine
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Sampling
 from areal_bus.learning.learner import Learner
@@ -83,6 +83,21 @@ async def test_a_groups_prompt_is_prefilled_once_and_each_token_is_fed_once(tiny
         sizes = record_forward_passes(engine)
         await asyncio.gather(*(engine.generate([5] * 30, Sampling(length)) for length in (2, 4, 4)))
     assert sizes == [29, 3, 3, 2, 2]
+
+
+async def test_a_cpu_decodes_the_oldest_answers_first_and_the_wait_changes_no_token(tiny_model, monkeypatch):
+    async def decode():
+        async with engine_for(tiny_model) as engine:
+            sizes, count = record_forward_passes(engine), 3 * engine._threads
+            answers = [asyncio.create_task(engine.generate([5], Sampling(4, seed=n))) for n in range(count)]
+            first, _ = await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
+            assert answers[0] in first
+            return [each.ids for each in await asyncio.gather(*answers)], [3 * size / count for size in sizes]
+
+    together, per_thread = await decode()
+    assert per_thread == [3] * 4
+    monkeypatch.setattr(torch_engine, "CPU_ANSWERS_PER_THREAD", 2)
+    assert await decode() == (together, [2] * 4 + [1] * 4)
 
 
 async def test_a_small_cache_makes_answers_queue_and_stays_within_its_budget(tiny_model):

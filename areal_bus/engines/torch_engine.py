@@ -20,6 +20,9 @@ from areal_bus.launch.placement import THREADS_ALONE
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.weights.tensors import load_into
 
+# More at once would be hardly faster, delay the oldest answers, and add caches for a swap to recompute.
+CPU_ANSWERS_PER_THREAD = 64
+
 
 class TorchEngine:
     """Answers join and leave between tokens. All tensor work happens on `lane`, one call at a time."""
@@ -39,13 +42,14 @@ class TorchEngine:
         dtype = compute_dtype(config.dtype, device, model)
         self._model = CausalModel(load_pretrained(model, dtype).to(device))
         self._model.try_flash_attention(device, dtype)
-        self._decoder = choose_decoder(
-            self._model, config.generator.max_concurrent, not config.generator.int8
-        )
+        self._threads = torch.get_num_threads()
+        self._at_once = config.generator.max_concurrent
+        if not on_gpu:
+            self._at_once = min(self._at_once, CPU_ANSWERS_PER_THREAD * self._threads)
+        self._decoder = choose_decoder(self._model, self._at_once, not config.generator.int8)
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
         self._lane, self._is_alone = lane, is_alone
-        self._threads = torch.get_num_threads()
         self._threads_alone = int(os.environ.get(THREADS_ALONE, self._threads))
         self._arrived: list[Draft] = []  # handed over between tokens, so that a group joins together
         self._waiting: deque[Draft] = deque()
@@ -105,6 +109,9 @@ class TorchEngine:
             self._decoder.forget()
         self.version = version
 
+    def _has_room(self, draft: Draft) -> bool:
+        return len(self._decoder.drafts) < self._at_once and self._decoder.has_room(draft)
+
     @torch.inference_mode()
     def _step(self, arrived: list[Draft]) -> list[Draft]:
         """Sample one token for every running answer. Returns those that it finished."""
@@ -114,7 +121,7 @@ class TorchEngine:
         for draft in [draft for draft in decoder.drafts if draft.abandoned]:
             decoder.remove(draft)
         self._waiting += arrived
-        while self._waiting and (self._waiting[0].abandoned or decoder.has_room(self._waiting[0])):
+        while self._waiting and (self._waiting[0].abandoned or self._has_room(self._waiting[0])):
             if not (draft := self._waiting.popleft()).abandoned:
                 decoder.add(draft)
         if not decoder.drafts:
