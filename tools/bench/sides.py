@@ -1,6 +1,7 @@
 """Our `train` or TRL's on one config, watched from outside in the same way."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -30,6 +31,7 @@ class Side:
         module = "tools.bench.trl_async_side" if is_async else "tools.bench.trl_side"
         arguments = [module, str(file), trl] if trl else ["areal_bus", "train", str(file)]
         self._is_ours, self._began = not trl, time.monotonic()
+        self._used: dict[int, tuple[bool, float]] = {}  # by process: whether it trains, and its seconds
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", *arguments],
@@ -63,17 +65,28 @@ class Side:
             )
         return False
 
-    def until(self, condition: Callable[[], bool]) -> float:
+    def until(self, condition: Callable[[], bool], limit_s: float = math.inf) -> float:
+        deadline = self.seconds + limit_s
         while not condition():
+            if self.seconds > deadline:
+                raise TimeoutError(f"not done after {limit_s:.0f} s")
             if self._process.poll() is not None and not condition():
                 raise RuntimeError(self._log.read_text()[-2000:])
-            with suppress(psutil.Error):  # shared pages count once for each process, which is against us
-                self.peak_bytes = max(self.peak_bytes, sum(each.memory_info().rss for each in self.family()))
+            with suppress(psutil.Error):
+                self._note_usage(self.family())
             time.sleep(0.2)
         return self.seconds
 
-    def until_step(self, step: int) -> float:
-        return self.until(lambda: len(self.steps()) >= step)
+    def _note_usage(self, family: list[psutil.Process]) -> None:
+        # Shared pages count once for each process, which is against us.
+        self.peak_bytes = max(self.peak_bytes, sum(each.memory_info().rss for each in family))
+        for each in family:
+            if words := each.cmdline():  # one that has ended has none
+                trains = "trainer" in words if self._is_ours else each.pid == self._process.pid
+                self._used[each.pid] = trains, sum(each.cpu_times()[:2])
+
+    def until_step(self, step: int, limit_s: float = math.inf) -> float:
+        return self.until(lambda: len(self.steps()) >= step, limit_s)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -85,6 +98,11 @@ class Side:
         for each in reversed(family):
             each.resume()
         self._began += time.monotonic() - since
+
+    def processor_seconds(self) -> tuple[float, float]:
+        """Of the process that trains, and of all others, as last seen."""
+        trainer = sum(seconds for trains, seconds in self._used.values() if trains)
+        return trainer, sum(seconds for _, seconds in self._used.values()) - trainer
 
     def bus_seconds(self) -> float:
         """Processor time of the whole controller, and of every other role's event loop and sockets."""

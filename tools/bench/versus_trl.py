@@ -12,6 +12,7 @@ usage: python -m tools.bench.versus_trl speed [options] [key=value ...]
 
 import argparse
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from areal_bus.models.source import find_model
 from tools.bench.figures import ratios, spread
@@ -29,36 +31,54 @@ from tools.bench.trl_settings import ASYNC_CHANGES, CHANGES, combined
 ROUNDS, OUR_STEPS, TRL_STEPS, TARGET, MOST_STEPS = 3, 10, 2, 0.6, 45
 
 
-def rate(overrides: Sequence[str], steps: int, trl: str | None = None, is_async: bool = False) -> float:
+class Timing(NamedTuple):
+    rate: float  # response tokens a second
+    seconds: float
+
+
+def timed(
+    overrides: Sequence[str],
+    steps: int,
+    trl: str | None = None,
+    is_async: bool = False,
+    limit_s: float = math.inf,
+) -> Timing:
     """From the first request to the last update, so our pipeline's filling and draining count."""
     with started([*overrides, "train.lr=0", f"train.steps={steps}"], trl, is_async) as side:
         began, bus_s = side.until(side.is_generating), side.bus_seconds()
-        seconds = side.until_step(steps) - began
+        before = side.processor_seconds()
+        seconds = side.until_step(steps, limit_s) - began
+        trainer_s, others_s = (now - then for now, then in zip(side.processor_seconds(), before, strict=True))
         tokens = sum(
             row["sampled_response_tokens" if is_async else "response_tokens"] for row in side.steps()
         )
         bus = "" if trl else f", bus and controller {(side.bus_seconds() - bus_s) / seconds:.1%} of a step"
     print(
         f"{'TRL' if trl else 'ours'}: {tokens / seconds:.1f} tokens/s, {seconds / steps:.1f} s and "
-        f"{tokens / steps:.0f} tokens a step, {side.peak_bytes / 1e9:.2f} GB{bus}",
+        f"{tokens / steps:.0f} tokens a step, {side.peak_bytes / 1e9:.2f} GB{bus}, processor time a token "
+        f"{trainer_s / tokens * 1e3:.1f} ms in the trainer and {others_s / tokens * 1e3:.1f} ms elsewhere",
         flush=True,
     )
-    return float(tokens / seconds)
+    return Timing(tokens / seconds, seconds)
 
 
 def fastest_setting(overrides: Sequence[str], is_async: bool) -> list[str]:
-    """Tries each change in turn, on top of those that helped."""
-    changes, best, best_rate = ASYNC_CHANGES if is_async else CHANGES, list[str](), 0.0
+    """Tries each change in turn, on top of those that helped, and gives it twice their time."""
+    changes, best, to_beat = ASYNC_CHANGES if is_async else CHANGES, list[str](), Timing(0, math.inf)
     for change in ([], *([name] for name in changes)):
         names = [*best, *change]
         print(",".join(names) or "fp32", end=": ", flush=True)
+        trl = json.dumps(combined(names, changes))
         try:
-            found = rate(overrides, 2 if is_async else 1, json.dumps(combined(names, changes)), is_async)
+            found = timed(overrides, 2 if is_async else 1, trl, is_async, 2 * to_beat.seconds)
+        except TimeoutError as error:
+            print(error, flush=True)
+            continue
         except RuntimeError as error:
             print("does not run:", str(error).strip().splitlines()[-1])
             continue
-        if found > best_rate:
-            best, best_rate = names, found
+        if found.rate > to_beat.rate:
+            best, to_beat = names, found
     print("fastest:", ",".join(best) or "fp32", flush=True)
     return best
 
@@ -76,7 +96,10 @@ def speed(
         jobs["ours with a varying reward"] = [*overrides, f"reward.function={VARYING}"]
     their_job = list(jobs.values())[-1]
     found = [
-        [*(rate(job, steps[0]) for job in jobs.values()), rate(their_job, steps[1], trl, is_async)]
+        [
+            *(timed(job, steps[0]).rate for job in jobs.values()),
+            timed(their_job, steps[1], trl, is_async).rate,
+        ]
         for _ in range(rounds)
     ]
     *by_job, theirs = zip(*found, strict=True)

@@ -63,8 +63,8 @@ def against_trl(job: Job, report: Report) -> None:
         # A random model earns no reward, and we would skip its answers. The bonus makes us train on all.
         "algorithm.entropy_bonus=1e-6",
     ]
-    our_rate = versus_trl.rate(settings, steps=6)
+    our_rate = versus_trl.timed(settings, steps=6).rate
     report.add("ours", {"tokens_per_s": round(our_rate, 1)})
-    their_rate = versus_trl.rate(settings, 2, json.dumps(theirs))
+    their_rate = versus_trl.timed(settings, 2, json.dumps(theirs)).rate
     report.add("TRL", {"tokens_per_s": round(their_rate, 1), "settings": theirs})
     report.add("ratio", round(our_rate / their_rate, 2))
