@@ -100,6 +100,32 @@ async def test_a_cpu_decodes_the_oldest_answers_first_and_the_wait_changes_no_to
     assert await decode() == (together, [2] * 4 + [1] * 4)
 
 
+async def test_a_group_that_waits_for_room_still_has_its_prompt_prefilled_once(tiny_model, monkeypatch):
+    monkeypatch.setattr(torch_engine, "CPU_ANSWERS_PER_THREAD", 3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    async with engine_for(tiny_model) as engine:
+        sizes = record_forward_passes(engine)
+        running = [engine.generate([5], Sampling(length)) for length in (1, 2, 3, 4, 4, 4)]
+        waiting = [engine.generate([6] * 30, Sampling(2)) for _ in range(3)]
+        await asyncio.gather(*running, *waiting)
+    assert sizes == [6, 5, 4, 29, 6, 3]
+
+
+async def test_waiting_answers_take_the_new_version_or_leave_when_cancelled(tiny_model, monkeypatch):
+    monkeypatch.setattr(torch_engine, "CPU_ANSWERS_PER_THREAD", 1)
+    async with engine_for(tiny_model) as engine:
+        running = [asyncio.create_task(engine.generate([5], Sampling(40))) for _ in range(engine._threads)]
+        cancelled, kept = (asyncio.create_task(engine.generate([6], Sampling(3))) for _ in range(2))
+        while not engine.sampled_tokens:
+            await asyncio.sleep(0)
+        cancelled.cancel()
+        await engine.swap(tiny_model, 1)
+        answers = await asyncio.gather(*running, kept)
+    assert set(answers[0].versions) == {0, 1} and set(answers[-1].versions) == {1}
+    assert engine.sampled_tokens == sum(len(each.ids) for each in answers)
+
+
 async def test_a_small_cache_makes_answers_queue_and_stays_within_its_budget(tiny_model):
     async with engine_for(tiny_model) as engine:
         budget = 2 * 2 * 32 * 4 * 100  # layers x (keys and values) x head x fp32, for 100 tokens

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NoReturn
 
@@ -109,8 +110,17 @@ class TorchEngine:
             self._decoder.forget()
         self.version = version
 
-    def _has_room(self, draft: Draft) -> bool:
-        return len(self._decoder.drafts) < self._at_once and self._decoder.has_room(draft)
+    def _admit(self) -> None:
+        """Answers to one prompt wait until they fit together, so that it is prefilled once for them."""
+        while self._waiting:
+            oldest = islice(self._waiting, max(1, self._at_once // 2))  # a larger group joins in parts
+            group = list(next(groupby(oldest, key=lambda draft: draft.prompt))[1])
+            if len(self._decoder.drafts) + len(group) > self._at_once:
+                return
+            for draft in group:
+                if not self._decoder.has_room(draft):
+                    return
+                self._decoder.add(self._waiting.popleft())
 
     @torch.inference_mode()
     def _step(self, arrived: list[Draft]) -> list[Draft]:
@@ -120,10 +130,8 @@ class TorchEngine:
             torch.set_num_threads(threads)
         for draft in [draft for draft in decoder.drafts if draft.abandoned]:
             decoder.remove(draft)
-        self._waiting += arrived
-        while self._waiting and (self._waiting[0].abandoned or self._has_room(self._waiting[0])):
-            if not (draft := self._waiting.popleft()).abandoned:
-                decoder.add(draft)
+        self._waiting = deque(draft for draft in (*self._waiting, *arrived) if not draft.abandoned)
+        self._admit()
         if not decoder.drafts:
             return []
         sample(decoder.next_logits(), decoder.drafts, self.version)
