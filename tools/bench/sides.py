@@ -81,9 +81,10 @@ class Side:
         # Shared pages count once for each process, which is against us.
         self.peak_bytes = max(self.peak_bytes, sum(each.memory_info().rss for each in family))
         for each in family:
-            if words := each.cmdline():  # one that has ended has none
-                trains = "trainer" in words if self._is_ours else each.pid == self._process.pid
-                self._used[each.pid] = trains, sum(each.cpu_times()[:2])
+            with suppress(psutil.Error):
+                if words := each.cmdline():  # one that is ending has none
+                    trains = "trainer" in words if self._is_ours else each.pid == self._process.pid
+                    self._used[each.pid] = trains, sum(each.cpu_times()[:2])
 
     def until_step(self, step: int, limit_s: float = math.inf) -> float:
         return self.until(lambda: len(self.steps()) >= step, limit_s)
@@ -100,7 +101,7 @@ class Side:
         self._began += time.monotonic() - since
 
     def processor_seconds(self) -> tuple[float, float]:
-        """Of the process that trains, and of all others, as last seen."""
+        """Of the process that trains, and of all others, as last seen. GRPOTrainer's also generates."""
         trainer = sum(seconds for trains, seconds in self._used.values() if trains)
         return trainer, sum(seconds for _, seconds in self._used.values()) - trainer
 

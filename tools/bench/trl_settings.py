@@ -17,6 +17,7 @@ ASYNC_CHANGES: dict[str, dict[str, Any]] = {
     "bf16-autocast": {"bf16": True},
     "bf16-weights": {"bf16": True, "dtype": "bfloat16"},
     "one-trainer-thread": {"trainer_threads": 1},
+    "64-at-once": {"max_concurrent_rollouts": 64},
 }
 
 

@@ -56,21 +56,25 @@ def timed(
     print(
         f"{'TRL' if trl else 'ours'}: {tokens / seconds:.1f} tokens/s, {seconds / steps:.1f} s and "
         f"{tokens / steps:.0f} tokens a step, {side.peak_bytes / 1e9:.2f} GB{bus}, processor time a token "
-        f"{trainer_s / tokens * 1e3:.1f} ms in the trainer and {others_s / tokens * 1e3:.1f} ms elsewhere",
+        f"{trainer_s / tokens * 1e3:.1f} ms where it trains and {others_s / tokens * 1e3:.1f} ms elsewhere",
         flush=True,
     )
     return Timing(tokens / seconds, seconds)
 
 
 def fastest_setting(overrides: Sequence[str], is_async: bool) -> list[str]:
-    """Tries each change in turn, on top of those that helped, and gives it twice their time."""
+    """Tries each change in turn, on top of those that helped, and gives it twice their time.
+
+    The asynchronous trainer gets three times, because its steps differ in how many groups they discard.
+    """
     changes, best, to_beat = ASYNC_CHANGES if is_async else CHANGES, list[str](), Timing(0, math.inf)
+    steps, patience = (2, 3) if is_async else (1, 2)
     for change in ([], *([name] for name in changes)):
         names = [*best, *change]
         print(",".join(names) or "fp32", end=": ", flush=True)
         trl = json.dumps(combined(names, changes))
         try:
-            found = timed(overrides, 2 if is_async else 1, trl, is_async, 2 * to_beat.seconds)
+            found = timed(overrides, steps, trl, is_async, patience * to_beat.seconds)
         except TimeoutError as error:
             print(error, flush=True)
             continue
