@@ -208,7 +208,8 @@ def test_trl_gives_the_same_loss_and_gradient_on_the_same_tensors(tiny_model, tm
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_makes_a_tiny_model_learn_through_the_bus(run, preset):
-    settings = "steps: 20, batch_size: 2, minibatches: 2, lr: 2e-3, warmup_steps: 2"
+    steps = 26 if preset == "dapo" else 20  # its overlong penalty first teaches the model to stop early
+    settings = f"steps: {steps}, batch_size: 2, minibatches: 2, lr: 2e-3, warmup_steps: 2"
     run.finish(
         f"algorithm.preset={preset}", f"train={{{settings}}}", "rollout={group_size: 8, max_new_tokens: 8}"
     )
