@@ -127,7 +127,7 @@ time.sleep(300)
 """
 
 
-@pytest.mark.parametrize("moment", ["starting", "ready"])
+@pytest.mark.parametrize("moment", ["core starting", "worker starting", "ready"])
 def test_a_killed_generator_leaves_none_of_vllms_processes(tiny_model, tmp_path, moment):
     # The executor of tensor parallelism, whose workers are children of the core, with one worker.
     options = {"distributed_executor_backend": "mp", "kv_cache_memory_bytes": 1 << 24}
@@ -135,16 +135,23 @@ def test_a_killed_generator_leaves_none_of_vllms_processes(tiny_model, tmp_path,
     log, family = tmp_path / "log", []
     with log.open("w") as file:
         command = [sys.executable, "-c", GENERATOR, config.model_dump_json(), tiny_model]
-        generator = subprocess.Popen(command, stdout=file, stderr=file)
+        generator = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
 
     def descendants():
         assert generator.poll() is None, log.read_text()
         return psutil.Process(generator.pid).children(recursive=True)
 
+    def is_new_worker(process):
+        parent = psutil.Process(process.ppid())
+        return "EngineCore" in parent.name() and "--multiprocessing-fork" in process.cmdline()
+
     def is_time():
         for process in descendants():
             with suppress(psutil.NoSuchProcess):
-                if moment == "starting" and "EngineCore" in process.name():
+                if moment == "core starting" and "EngineCore" in process.name():
+                    return True
+                if moment == "worker starting" and is_new_worker(process):
+                    process.suspend()  # as if importing vLLM took for ever
                     return True
         return "the engine is ready" in log.read_text()
 
