@@ -158,8 +158,12 @@ def test_a_killed_generator_leaves_none_of_vllms_processes(tiny_model, tmp_path,
     try:
         until(is_time, 200)
         family = descendants()
-        assert any("EngineCore" in process.name() for process in family)
-        assert any("Worker" in process.name() for process in family) == (moment == "ready")
+        names = []
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                names.append(process.name())
+        assert any("EngineCore" in name for name in names)
+        assert any("Worker" in name for name in names) == (moment == "ready")
         generator.kill()
         until(lambda: not alive(family), 20)
     finally:

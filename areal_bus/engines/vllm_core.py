@@ -1,7 +1,8 @@
 """Ends vLLM's core process and its workers when the generator dies, or they would keep their GPUs.
 
 With several GPUs the core imports nothing of ours, and vLLM has no hook in it. But the core is sent vLLM's
-config as a pickle before it does anything else, so a value in the config can start a thread there.
+config as a pickle, so a value in the config can start a thread there. That happens once the core has
+imported vLLM, and before it starts a worker or takes a GPU. A core that is orphaned earlier ends only then.
 """
 
 import os
@@ -32,7 +33,8 @@ def _exit_when_orphaned(parent_pid: int) -> None:
     while os.getppid() == parent_pid:
         time.sleep(0.2)
     # A new worker notices our death only once it has imported vLLM, so we end the workers ourselves.
-    os.setpgid(0, 0)  # any that the main thread starts from now on join this new group
+    # Any that start from now on join a new group. With setpgid, the kernel could hang up on the old one.
+    os.setsid()
     try:
         for worker in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
