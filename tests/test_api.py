@@ -13,13 +13,14 @@ from tests.support.rewards import vowels
 from tests.support.runs import questions, write_rows
 
 SCRIPT = """
-import sys
+import signal, sys
 import areal_bus
 
 def seven(response, **row):
     return 7.0
 
 {guard}:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored, if a shell ran the tests with &
     result = areal_bus.train({config!r}, sys.argv[1:], reward=seven)
     print(result.metrics[-1]["reward_mean"], result.model.name)
 """
