@@ -36,6 +36,16 @@ def pytest_runtest_setup(item):
             lacking(f"needs {', '.join(absent)}")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A failure shows the end of each command's log."""
+    report = yield
+    if report.failed and (folder := item.funcargs.get("tmp_path")):
+        for log in sorted(folder.glob("command-*.err")):
+            report.sections.append((log.name, log.read_text(errors="replace")[-1500:]))
+    return report
+
+
 @pytest.fixture(autouse=True)
 def own_home(tmp_path, monkeypatch, request):
     """No test sees the user's key or runs, or another test's."""
