@@ -1,5 +1,6 @@
 import asyncio
 import random
+import re
 import stat
 from contextlib import asynccontextmanager, suppress
 
@@ -40,6 +41,13 @@ def lose_every_fifth_message():
     Outlet.post = lambda self, frame: next(numbers) % 5 and post(self, frame)
 
 
+def send_every_message_twice():
+    from areal_bus.bus.sockets import Outlet
+
+    post = Outlet.post
+    Outlet.post = lambda self, frame: post(self, frame) or post(self, frame)
+
+
 def test_the_key_is_made_once_and_only_its_owner_can_read_it():
     with pytest.raises(UserError, match="cannot read the bus key"):
         read_key()
@@ -67,6 +75,13 @@ def test_a_run_survives_a_bus_that_loses_messages(run):
     succeed([run.controller(*settings, **lossy), *(run.worker(role, **lossy) for role in WORKERS)])
     trained = [row["row"] for row in run.rollouts() if row["fate"] == "trained"]
     assert len(trained) == 2 * len(set(trained)) == 12
+
+
+def test_a_step_that_is_reported_twice_counts_once(run):
+    controller = run.controller()
+    succeed([controller, *(run.worker(role, prepare=(send_every_message_twice,)) for role in WORKERS)])
+    assert [row["step"] for row in run.metrics()] == [1, 2, 3]
+    assert re.findall(r"version committed +version=(\d+)", controller.err) == ["1", "2", "3"]
 
 
 def test_a_worker_gives_up_when_its_controller_stays_away(run):

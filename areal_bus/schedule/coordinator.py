@@ -207,10 +207,11 @@ class Coordinator:
                 self.post.send(work.generator, events.Score(key=work.request.key, error=error))
 
     def commit(self, version: int, checksum: str) -> None:
-        log.info("version committed", version=version)
-        self.versions.commit(version, checksum)
-        if self._is_in_full_swing:
-            self.usage.next_step()
+        if version > self.versions.committed:  # a trainer repeats its report until it hears our reply
+            log.info("version committed", version=version)
+            self.versions.commit(version, checksum)
+            if self._is_in_full_swing:
+                self.usage.next_step()
         self._announce()
         self.prune()
         self._advance()
