@@ -41,7 +41,7 @@ def pytest_runtest_makereport(item):
     """A failure shows the end of each command's log."""
     report = yield
     if report.failed and (folder := item.funcargs.get("tmp_path")):
-        for log in sorted(folder.glob("command-*.err")):
+        for log in sorted(folder.glob("command-*.err"), key=lambda path: int(path.stem.split("-")[1])):
             report.sections.append((log.name, log.read_text(errors="replace")[-1500:]))
     return report
 

@@ -100,7 +100,7 @@ def test_options_that_would_undo_each_other_are_refused(generator):
 
 def test_generators_hear_when_the_trainer_waits(run, command):
     controller = run.controller()
-    tap = command("tap", run.folder.path, "--json")
+    tap = command("tap", run.folder.path, "--json", "--quiet")  # without resent reports
     until(lambda: tap.out)
     succeed([controller, tap, *(run.worker(role) for role in WORKERS)])
     waits = None

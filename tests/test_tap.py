@@ -85,7 +85,7 @@ def flood_the_tap_at_step_1():
     commit = Coordinator.commit
 
     def commit_after_a_flood(self, version, checksum):
-        Coordinator.commit = commit  # once only: a trainer that is kept waiting reports its step again
+        Coordinator.commit = commit  # or each report that the waiting trainer resends would flood again
         for _ in range(10_000):  # more than ZeroMQ and the kernel will hold
             self.post._tell_the_tap(events.Grade(key="flood", response="x" * 4000), "any", "controller")
         commit(self, version, checksum)

@@ -164,7 +164,7 @@ def test_a_checkpoint_that_keeps_failing_is_not_blamed_on_the_next_batch(run):
 
 def test_generators_are_not_told_that_the_trainer_waits_while_it_writes_their_version(run, command):
     controller = run.controller("staleness.max=0")
-    tap = command("tap", run.folder.path, "--json")
+    tap = command("tap", run.folder.path, "--json", "--quiet")  # without resent reports
     until(lambda: tap.out)
     succeed([controller, tap, *map(run.worker, WORKERS)])
     waits, at_each_version = None, []
