@@ -27,11 +27,10 @@ class Versions:
         return [(version, name) for name in self._config.data.eval_sets] if due else []
 
     def commit(self, version: int, checksum: str) -> None:
-        if version > self.committed:
-            self.committed, self._checksums[version] = version, checksum
-            self._evaluations.open(self.evaluations_due(version))
-            announced = self.announcement().version
-            self._checksums = {each: known for each, known in self._checksums.items() if each >= announced}
+        self.committed, self._checksums[version] = version, checksum
+        self._evaluations.open(self.evaluations_due(version))
+        announced = self.announcement().version
+        self._checksums = {each: known for each, known in self._checksums.items() if each >= announced}
 
     def announcement(self) -> PolicyVersion:
         """Held back while an evaluation is open, so that any generator can take over its lost tasks."""
