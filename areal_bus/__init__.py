@@ -4,6 +4,6 @@ from areal_bus.api import Result, train
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.tasks.episode import Episode
+from areal_bus.rollout.episode import Episode
 
 __all__ = ["Config", "Episode", "Result", "RunFailed", "UserError", "load_config", "train"]

@@ -19,9 +19,9 @@ from areal_bus.config.load import load_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.launch.lifetime import child_environment, python_module
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import stored_rows
+from areal_bus.system.processes import child_environment, python_module
 
 _INSIDE_A_RUN = "AREAL_BUS_INSIDE_A_RUN"
 

@@ -6,12 +6,19 @@ s. A token's *lag* is s-1 minus the version that sampled it. Work is handed out 
 """
 
 import math
+import operator
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    model_validator,
+)
 
 Role = Literal["controller", "generator", "reward", "trainer"]
 State = Literal["running", "stopping", "stopped", "finished", "failed", "crashed"]
@@ -45,6 +52,8 @@ NOT_SAMPLED = -1  # the version of a token that the model did not write
 BYTES_PER_TOKEN = 12
 INT32 = np.dtype("<i4")
 FLOAT32 = np.dtype("<f4")
+Precision = Literal["auto", "float32", "bfloat16"]
+Row = dict[str, Any]
 
 
 class Record(BaseModel):
@@ -69,6 +78,7 @@ class Answer(Record):
     reward: FiniteFloat | None  # None when grading failed, which is not the same as a wrong answer
     error: str | None = None  # with no reward and no error, it was masked for being truncated
     parts: dict[str, FiniteFloat] = Field(default_factory=dict)  # each reward's score, if there are several
+    raw_arrays: dict[str, bytes] = Field(default_factory=dict, exclude_if=operator.not_)  # see `with_array`
 
     @classmethod
     def of(
@@ -94,10 +104,21 @@ class Answer(Record):
 
     @model_validator(mode="after")
     def _one_of_each_per_token(self) -> Self:
-        size = len(self.raw_ids)
-        if size % INT32.itemsize or not size == len(self.raw_logprobs) == len(self.raw_versions):
-            raise ValueError("ids, logprobs and versions differ in length")
+        size, arrays = len(self.raw_ids), (self.raw_logprobs, self.raw_versions, *self.raw_arrays.values())
+        if size % INT32.itemsize or any(len(array) != size for array in arrays):
+            raise ValueError("the ids and the per-token arrays differ in length")
         return self
+
+    def with_array(self, name: str, values: Sequence[float]) -> Self:
+        """A copy with one more number for each token, which is stored with it and reaches the trainer."""
+        raw_arrays = self.raw_arrays | {name: np.asarray(values, FLOAT32).tobytes()}
+        return self.model_validate(dict(self) | {"raw_arrays": raw_arrays})
+
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Every per-token array, by name."""
+        added = {name: np.frombuffer(raw, FLOAT32) for name, raw in self.raw_arrays.items()}
+        return added | {"logprobs": self.logprobs, "versions": self.versions}
 
     @property
     def ids(self) -> NDArray[np.int32]:

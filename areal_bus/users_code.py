@@ -9,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from areal_bus.config.schema import Config
+from pydantic import BaseModel
+
 from areal_bus.errors import UserError, describe
 from areal_bus.records import Role
 from areal_bus.store.files import digest
@@ -36,7 +37,7 @@ def pinned_spec(spec: str) -> str:
     return f"{nearby}:{name}" if nearby else spec
 
 
-def fingerprint(config: Config, role: Role) -> str:
+def fingerprint(config: BaseModel, role: Role) -> str:
     """Lets a worker tell that it has the controller's code. Runs none of it."""
     digests = []
     for (section, name), runner in USERS_CODE.items():

@@ -15,25 +15,26 @@ from functools import partial
 
 import structlog
 
-from areal_bus.background import Lane, race
-from areal_bus.bus import events
-from areal_bus.bus.codec import BadEvent
+from areal_bus import events
 from areal_bus.bus.hub import Hub
 from areal_bus.bus.keys import ensure_key, key_file
 from areal_bus.bus.registry import registered
 from areal_bus.bus.sockets import Address, Sockets
+from areal_bus.controller.coordinator import Coordinator
+from areal_bus.controller.journal import Journal
+from areal_bus.controller.ledger import Ledger
+from areal_bus.controller.resuming import open_run, resume_line
+from areal_bus.controller.status import overview
+from areal_bus.controller.waiting import StallReports, waiting_for
 from areal_bus.errors import Fatal, UserError
-from areal_bus.launch.preflight import Inputs, open_run, resume_line
+from areal_bus.events import BadEvent
+from areal_bus.inputs import Inputs
 from areal_bus.models.precision import precision_for_run
 from areal_bus.observe.tracking import Tracking
-from areal_bus.schedule.coordinator import Coordinator
-from areal_bus.schedule.journal import Journal
-from areal_bus.schedule.ledger import Ledger
-from areal_bus.schedule.overview import overview
-from areal_bus.schedule.waiting import StallReports, waiting_for
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.space import DiskFull, naming_a_full_disk
+from areal_bus.system.threads import Lane, race
 
 log = structlog.get_logger()
 # The end of the run is repeated until every worker has said goodbye.

@@ -2,22 +2,23 @@
 
 import asyncio
 import time
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import structlog
 
-from areal_bus.background import in_thread
-from areal_bus.bus.events import Generate, Heartbeat, Revoke, VersionLoaded
 from areal_bus.bus.link import Link
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine
-from areal_bus.launch.sharing import let_the_trainer_allocate_first
+from areal_bus.events import Generate, Heartbeat, Revoke, VersionLoaded
+from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
-from areal_bus.tasks.chat import Chat
-from areal_bus.tasks.episode import Stage, Workflow
-from areal_bus.tasks.groups import roll_out
-from areal_bus.tasks.workflows import load_workflow
-from areal_bus.weights.supply import Supply, weight_supply
+from areal_bus.rollout.chat import Chat
+from areal_bus.rollout.episode import Stage
+from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.workflows import open_workflow
+from areal_bus.system.threads import in_thread
+from areal_bus.weights.fetching import Supply, weight_supply
 
 log = structlog.get_logger()
 
@@ -25,8 +26,6 @@ log = structlog.get_logger()
 class Generator:
     engine: Engine
     stage: Stage
-    workflow: Workflow
-    context: int
 
     def __init__(self, link: Link, supply: Supply) -> None:
         self.link = link
@@ -50,26 +49,26 @@ class Generator:
         )
 
     async def run(self) -> None:
-        with self.link.meter.doing("loading"):
-            await self.load()
-        async with asyncio.TaskGroup() as tasks:
+        async with AsyncExitStack() as clean_up, asyncio.TaskGroup() as tasks:
+            with self.link.meter.doing("loading"):
+                await self.load(clean_up)
             tasks.create_task(self.engine.run())
             tasks.create_task(self.supply.run())
             tasks.create_task(self.follow_policy())
             tasks.create_task(self.take_work())
 
-    async def load(self) -> None:
+    async def load(self, clean_up: AsyncExitStack) -> None:
         config = self.link.config
         if config.dtype == "auto":
             config = config.model_copy(update={"dtype": self.link.welcome.dtype})
         model = await in_thread(matching_model, config.model, self.link.welcome.model_fingerprint)
         self.link.require_the_controllers_code()
-        self.workflow = await in_thread(load_workflow, config.rollout.workflow)
+        workflow = await clean_up.enter_async_context(open_workflow(config.rollout.workflow))
         chat = await in_thread(Chat, model, config.data)
-        self.context = context_tokens(config, model)
+        context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
-        self.stage = Stage(config, self.engine, chat, self.link.request, self.link.meter)
+        self.stage = Stage(config, self.engine, chat, workflow, context, self.link.request, self.link.meter)
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
 
     async def follow_policy(self) -> None:
@@ -121,7 +120,7 @@ class Generator:
     async def deliver(self, work: Generate) -> None:
         """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
         stage = replace(self.stage, activity="evaluating") if work.evaluation else self.stage
-        await self.link.request(await roll_out(stage, self.workflow, work, self.context))
+        await self.link.request(await roll_out(stage, work))
         del self.groups[work.lease]
 
 

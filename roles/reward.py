@@ -4,8 +4,8 @@ import asyncio
 
 import structlog
 
-from areal_bus.bus.events import Grade, Heartbeat
 from areal_bus.bus.link import Link
+from areal_bus.events import Grade, Heartbeat
 from areal_bus.rewards.pool import GraderPool
 
 log = structlog.get_logger()

@@ -19,18 +19,18 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import structlog
 
-from areal_bus.background import Lane, race
-from areal_bus.bus import events
-from areal_bus.bus.interfaces import address_towards
+from areal_bus import events
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
-from areal_bus.learning.rates import lr_share
+from areal_bus.learning.lr_schedule import lr_share
 from areal_bus.models.precision import precision_for_run
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.store.files import remove
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_batch
 from areal_bus.store.space import DiskFull, naming_a_full_disk
+from areal_bus.system.network import address_towards
+from areal_bus.system.threads import Lane, race
 from areal_bus.weights.server import WeightServer
 
 if TYPE_CHECKING:
@@ -85,14 +85,14 @@ class Trainer:
         async with asyncio.TaskGroup() as self.tasks:
             while True:
                 asked_at = time.monotonic()
-                is_batch, detail = await self.next_order()
-                if not is_batch:
-                    await self.finish(final=detail)
+                order = await self.next_order()
+                if isinstance(order, events.Finish):
+                    await self.finish(order.final)
                     continue
-                await self.train(replay=detail, waited_s=time.monotonic() - asked_at)
+                await self.train(order.replay, waited_s=time.monotonic() - asked_at)
                 if not overlaps:
                     await self.written()
-                    overlaps = not detail
+                    overlaps = not order.replay
 
     async def start(self) -> None:
         """Waits for: all of train.ranks to join."""
@@ -142,13 +142,17 @@ class Trainer:
             kernels=kernels,
         )
 
-    async def next_order(self) -> tuple[bool, bool]:
-        """Whether there is a batch; and whether it is a replay, or else whether the run is complete."""
-        order = await self.report(events.NextBatch(key=f"batch/{self.version + 1}", step=self.version + 1))
-        is_batch = isinstance(order, events.BatchReady)
-        detail = order.replay if isinstance(order, events.BatchReady) else getattr(order, "final", False)
-        agreed = await self.compute(self.learner.ranks.follow, [is_batch, detail])
-        return bool(agreed[0]), bool(agreed[1])
+    async def next_order(self) -> events.BatchReady | events.Finish:
+        """Only rank 0 hears the controller's reply, so it passes that on to the other ranks."""
+        key, step = f"batch/{self.version + 1}", self.version + 1
+        reply = await self.report(events.NextBatch(key=key, step=step))
+        heard = [isinstance(reply, events.Finish), getattr(reply, "final", 0), getattr(reply, "replay", 0)]
+        ends, final, replay = map(bool, await self.compute(self.learner.ranks.follow, heard))
+        return (
+            events.Finish(key=key, final=final)
+            if ends
+            else events.BatchReady(key=key, step=step, replay=replay)
+        )
 
     async def train(self, replay: bool, waited_s: float) -> None:
         config, step, started = self.link.config.train, self.version + 1, time.monotonic()

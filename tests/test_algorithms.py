@@ -13,9 +13,9 @@ from areal_bus.config.algorithm import Preset
 from areal_bus.config.load import default_config
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.loss import Loss
+from areal_bus.learning.lr_schedule import lr_share
 from areal_bus.learning.policy import Outputs
 from areal_bus.learning.ranks import ALONE
-from areal_bus.learning.rates import lr_share
 from areal_bus.learning.tokens import Tokens
 from areal_bus.weights.tensors import whole
 from tests.support import formulas

@@ -10,13 +10,13 @@ import zmq
 import zmq.asyncio
 from pydantic import ValidationError
 
-from areal_bus import UserError
-from areal_bus.bus import events
-from areal_bus.bus.codec import MAX_EVENT_BYTES, BadEvent, decode, encode
-from areal_bus.bus.door import ask
+from areal_bus import UserError, events
+from areal_bus.bus.codec import MAX_EVENT_BYTES, decode, encode
 from areal_bus.bus.hub import Hub
 from areal_bus.bus.keys import Key, ensure_key, key_file, read_key
+from areal_bus.bus.queries import ask
 from areal_bus.bus.sockets import Address, Sockets
+from areal_bus.events import BadEvent
 from areal_bus.records import Answer, Group, pack_ids
 from tests.support.processes import until
 from tests.support.runs import WORKERS, succeed

@@ -9,9 +9,9 @@ import pytest
 from areal_bus import UserError
 from areal_bus.bus.keys import ensure_key, key_file
 from areal_bus.config.schema import SandboxConfig
+from areal_bus.data import code_tests
 from areal_bus.rewards.code import code_reward
 from areal_bus.sandbox.client import Sandbox
-from areal_bus.tasks import code_tests
 from tests.support.runs import read_rows, write_rows
 
 ASSERTS = {"tests": ["assert add(1, 2) == 3", "assert abs(add(0.1, 0.2) - 0.3) < 1e-9"]}

@@ -10,8 +10,8 @@ import pytest
 
 from areal_bus import UserError
 from areal_bus.config.load import default_config
-from areal_bus.tasks.chat import Chat
-from areal_bus.tasks.dataset import DataSet
+from areal_bus.data.dataset import DataSet
+from areal_bus.rollout.chat import Chat
 from tests.support.models import make_tokenizer
 from tests.support.runs import read_rows, write_rows
 

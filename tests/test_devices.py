@@ -3,10 +3,10 @@ import os
 import pytest
 
 from areal_bus import UserError, load_config
-from areal_bus.bus.events import Status, WorkerStatus
-from areal_bus.launch.devices import select_gpus
+from areal_bus.events import Status, WorkerStatus
+from areal_bus.launch.gpu_sharing import may_allocate
 from areal_bus.launch.placement import describe_placements, place_roles
-from areal_bus.launch.sharing import may_allocate
+from areal_bus.system.devices import select_gpus
 from tests.support.processes import until
 
 

@@ -13,7 +13,7 @@ import torch
 
 from areal_bus import Config
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import Engine, Sampling
+from areal_bus.engines.protocol import Engine, ModelInput, Sampling
 from areal_bus.errors import RunFailed
 from tests.support.models import END, OTHER_END, TOKENS, make_model, plain_model, worst_logprob_gap
 
@@ -104,7 +104,9 @@ async def test_the_torch_engine_in_bf16_gives_each_versions_logprobs_without_cud
     assert bool(engine._model.flash_kernel) == (on_gpu and torch.cuda.get_device_capability() >= (8, 0))
     running = asyncio.create_task(engine.run())
     prompts = [prompt_of(300), prompt_of(300), prompt_of(7, seed=1)]
-    answers = [asyncio.create_task(engine.generate(each, Sampling(60, seed=1))) for each in prompts]
+    answers = [
+        asyncio.create_task(engine.generate(ModelInput(each), Sampling(60, seed=1))) for each in prompts
+    ]
     await bench.sample_more(15)
     await bench.swap()
     for prompt, answer in zip(prompts, await asyncio.gather(*answers), strict=True):
@@ -118,7 +120,7 @@ async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench
     prompts = [prompt_of(300), prompt_of(300), prompt_of(7, seed=1), prompt_of(1, seed=2)]
     first = bench.engine.version
     answers = [
-        asyncio.create_task(bench.engine.generate(prompt, Sampling(400, 0.8, seed=seed)))
+        asyncio.create_task(bench.engine.generate(ModelInput(prompt), Sampling(400, 0.8, seed=seed)))
         for seed, prompt in enumerate(prompts)
     ]
     for _ in range(2):
@@ -135,7 +137,7 @@ async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench
 
 async def test_more_prompts_than_one_pass_can_prefill_survive_a_swap(bench):
     prompts = [prompt_of(450, seed) for seed in range(24)]
-    answers = asyncio.gather(*(bench.engine.generate(prompt, Sampling(20)) for prompt in prompts))
+    answers = asyncio.gather(*(bench.engine.generate(ModelInput(prompt), Sampling(20)) for prompt in prompts))
     await bench.sample_more(48)
     await bench.swap()
     assert max(map(bench.gap, prompts[::6], (await answers)[::6])) < TOLERANCE
@@ -143,9 +145,9 @@ async def test_more_prompts_than_one_pass_can_prefill_survive_a_swap(bench):
 
 async def test_a_prompt_sent_again_after_a_swap_gets_the_new_weights_logprobs(bench):
     prompt = prompt_of(300, seed=3)
-    await bench.engine.generate(prompt, Sampling(4))
+    await bench.engine.generate(ModelInput(prompt), Sampling(4))
     await bench.swap()
-    completion = await bench.engine.generate(prompt, Sampling(8))
+    completion = await bench.engine.generate(ModelInput(prompt), Sampling(8))
     assert completion.versions == [bench.engine.version] * 8
     assert bench.gap(prompt, completion) < TOLERANCE
 
@@ -153,14 +155,14 @@ async def test_a_prompt_sent_again_after_a_swap_gets_the_new_weights_logprobs(be
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
 async def test_logprobs_follow_the_temperature_and_not_the_models_generation_config(bench, temperature):
     prompt = prompt_of(9)
-    completion = await bench.engine.generate(prompt, Sampling(24, temperature))
+    completion = await bench.engine.generate(ModelInput(prompt), Sampling(24, temperature))
     assert bench.gap(prompt, completion, temperature) < TOLERANCE
 
 
 async def test_tokens_are_drawn_from_the_distribution_that_the_logprobs_describe(bench):
     prompt, draws = prompt_of(5), 400
     answers = await asyncio.gather(
-        *(bench.engine.generate(prompt, Sampling(1, 0.6, seed=seed)) for seed in range(draws))
+        *(bench.engine.generate(ModelInput(prompt), Sampling(1, 0.6, seed=seed)) for seed in range(draws))
     )
     counts = Counter(answer.ids[0] for answer in answers)
     logits = plain_model(bench.folders[bench.engine.version])(torch.tensor([prompt])).logits[0, -1]
@@ -171,7 +173,10 @@ async def test_tokens_are_drawn_from_the_distribution_that_the_logprobs_describe
 async def test_either_stop_id_ends_an_answer_and_is_part_of_it(bench):
     stops = frozenset({END, OTHER_END})
     answers = await asyncio.gather(
-        *(bench.engine.generate(prompt_of(4), Sampling(1000, 1.3, stops, seed)) for seed in range(24))
+        *(
+            bench.engine.generate(ModelInput(prompt_of(4)), Sampling(1000, 1.3, stops, seed))
+            for seed in range(24)
+        )
     )
     assert {answer.ids[-1] for answer in answers} == stops
     assert not any(stops & set(answer.ids[:-1]) for answer in answers)
@@ -180,30 +185,30 @@ async def test_either_stop_id_ends_an_answer_and_is_part_of_it(bench):
 async def test_the_seed_alone_decides_an_answer(bench):
     prompt = prompt_of(6)
     group = await asyncio.gather(
-        *(bench.engine.generate(prompt, Sampling(12, seed=seed)) for seed in range(6))
+        *(bench.engine.generate(ModelInput(prompt), Sampling(12, seed=seed)) for seed in range(6))
     )
     assert len({tuple(answer.ids) for answer in group}) == 6
-    assert (await bench.engine.generate(prompt, Sampling(12, seed=4))).ids == group[4].ids
+    assert (await bench.engine.generate(ModelInput(prompt), Sampling(12, seed=4))).ids == group[4].ids
 
 
 async def test_answers_join_and_leave_while_a_long_one_runs(bench):
-    long = asyncio.create_task(bench.engine.generate(prompt_of(5), Sampling(1000)))
+    long = asyncio.create_task(bench.engine.generate(ModelInput(prompt_of(5)), Sampling(1000)))
     await bench.sample_more(3)
     prompts = [prompt_of(3 + 11 * seed, seed) for seed in range(4)]
     short = await asyncio.gather(
-        *(bench.engine.generate(prompt, Sampling(len(prompt) // 2)) for prompt in prompts)
+        *(bench.engine.generate(ModelInput(prompt), Sampling(len(prompt) // 2)) for prompt in prompts)
     )
     assert long.cancel()
     assert max(map(bench.gap, prompts, short)) < TOLERANCE
-    after = await bench.engine.generate(prompts[0], Sampling(5))
+    after = await bench.engine.generate(ModelInput(prompts[0]), Sampling(5))
     assert bench.gap(prompts[0], after) < TOLERANCE
 
 
 async def test_greedy_and_a_narrow_nucleus_take_the_likeliest_token(bench):
     prompt = prompt_of(6)
     greedy, narrow = await asyncio.gather(
-        bench.engine.generate(prompt, Sampling(8, 0.0)),
-        bench.engine.generate(prompt, Sampling(8, top_p=0.001)),
+        bench.engine.generate(ModelInput(prompt), Sampling(8, 0.0)),
+        bench.engine.generate(ModelInput(prompt), Sampling(8, top_p=0.001)),
     )
     logits = plain_model(bench.folders[bench.engine.version])(torch.tensor([prompt + greedy.ids])).logits[0]
     assert greedy.ids == narrow.ids == logits[len(prompt) - 1 : -1].argmax(-1).tolist()

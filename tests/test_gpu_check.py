@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from areal_bus import load_config
-from areal_bus.launch.estimates import trainer_bytes
+from areal_bus.cli.estimates import trainer_bytes
 from tools.bench.gpu.job import SHAPES, require
 from tools.bench.gpu.runner import Results
 

@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from areal_bus import load_config
-from areal_bus.launch.estimates import trainer_bytes
+from areal_bus.cli.estimates import trainer_bytes
 from areal_bus.models import precision
 from tools.bench.h100_model.compiler import metered_compiler
 from tools.bench.h100_model.dry_run import model_trainer

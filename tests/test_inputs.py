@@ -8,7 +8,7 @@ import pytest
 
 from areal_bus import UserError, load_config
 from areal_bus.config.load import recipes
-from areal_bus.tasks.word_problems import word_problems
+from areal_bus.data.sources.builtin import word_problems
 from tests.support.runs import write_rows
 
 ROWS = [{"question": "Café: 1 + 1?", "answer": "2"}, {"question": "2 + 2?", "answer": "4"}]

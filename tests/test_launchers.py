@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from areal_bus import UserError, load_config
-from areal_bus.launch.layout import lay_out
+from areal_bus.launch.cluster import lay_out
 from areal_bus.launch.shell import Shell
 from tests.support.daemons import Slurm, Ssh
 from tests.support.processes import until

@@ -21,7 +21,7 @@ from tests.support.runs import WORKERS, questions, succeed, write_rows
 
 
 def die_on_poison():
-    from areal_bus.tasks.chat import Chat
+    from areal_bus.rollout.chat import Chat
 
     encode = Chat._encode
     Chat._encode = lambda self, messages: os._exit(9) if "poison" in str(messages) else encode(self, messages)
@@ -60,7 +60,7 @@ def pid_of(run, role):
 
 
 def wait_at_the_gate():
-    from areal_bus.tasks.workflows import Episode
+    from areal_bus.rollout.workflows import Episode
 
     generate = Episode.generate
 
@@ -149,7 +149,7 @@ def test_a_restarted_controller_gets_the_groups_that_were_running(run, tmp_path)
 
 
 def die_while_storing_a_group():
-    from areal_bus.schedule.ledger import Ledger
+    from areal_bus.controller.ledger import Ledger
 
     def stall_and_die(*_):
         time.sleep(1)  # a slow disk: several heartbeats arrive meanwhile

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from areal_bus.bus.events import Grade
 from areal_bus.config.load import default_config
+from areal_bus.events import Grade
 from areal_bus.records import pack_ids
 from areal_bus.rewards.math import math_reward
 from areal_bus.rewards.pool import GraderPool

@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from areal_bus.bus.events import Heartbeat
+from areal_bus.events import Heartbeat
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
+from areal_bus.schedule.data_order import DataOrder
 from areal_bus.schedule.dispatch import Dispatcher
 from areal_bus.schedule.evaluation import Evaluations, Question, score
-from areal_bus.schedule.fleet import Fleet, Worker
-from areal_bus.schedule.order import DataOrder
+from areal_bus.schedule.workers import Fleet, Worker
 
 LEASE_S = 6
 

@@ -12,12 +12,13 @@ import torch
 
 from areal_bus import UserError, load_config
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.engines.sampling import Draft, _draw, sample
-from areal_bus.launch.placement import THREADS_ALONE, place_roles
+from areal_bus.launch.placement import place_roles
 from areal_bus.learning.learner import Learner
 from areal_bus.models import onednn
 from areal_bus.records import Answer, Group, pack_ids
+from areal_bus.system.devices import THREADS_ALONE
 from tests.support.batches import learner_config
 from tests.support.models import make_model, worst_logprob_gap
 from tests.support.processes import until
@@ -64,11 +65,11 @@ async def test_kept_caches_affect_only_the_answers_that_were_running(tiny_model,
     folders = {0: tiny_model, 1: make_model(tmp_path / "1", seed=1, tie_word_embeddings=True)}
     settings = f"generator.engine={engine}", "generator.swap=keep_cache", "rollout.max_new_tokens=900"
     async with engine_with(tiny_model, *settings) as running:
-        spanning = asyncio.create_task(running.generate(PROMPT, Sampling(600)))
+        spanning = asyncio.create_task(running.generate(ModelInput(PROMPT), Sampling(600)))
         while running.sampled_tokens < 3:
             await asyncio.sleep(0)
         await running.swap(folders[1], 1)
-        later = await running.generate(PROMPT, Sampling(10))
+        later = await running.generate(ModelInput(PROMPT), Sampling(10))
         assert set((await spanning).versions) == {0, 1}
     assert gap(folders, later) < 1e-3 < gap(folders, await spanning)
 
@@ -82,9 +83,9 @@ def test_a_generator_that_drains_interrupts_no_answer(run):
 async def test_int8_stays_near_each_version_and_far_from_the_other(tmp_path):
     folders = {version: make_model(tmp_path / str(version), "qwen2", seed=version) for version in (0, 1)}
     async with engine_with(folders[0], "generator.int8=true") as engine:
-        before = await engine.generate(PROMPT, Sampling(30))
+        before = await engine.generate(ModelInput(PROMPT), Sampling(30))
         await engine.swap(folders[1], 1)
-        after = await engine.generate(PROMPT, Sampling(30))
+        after = await engine.generate(ModelInput(PROMPT), Sampling(30))
     assert (
         all(1e-4 < gap(folders, each) < 0.2 for each in (before, after)) and gap({1: folders[0]}, after) > 1
     )
@@ -118,7 +119,7 @@ async def test_a_generator_borrows_cores_only_while_the_trainer_waits(tiny_model
     waits = [True]
     async with engine_with(tiny_model, is_alone=lambda: waits[0]) as engine:
         for waits[0], threads in ((True, 2), (False, 1)):
-            assert gap({0: tiny_model}, await engine.generate(PROMPT, Sampling(4))) < 1e-4
+            assert gap({0: tiny_model}, await engine.generate(ModelInput(PROMPT), Sampling(4))) < 1e-4
             assert await engine._lane(torch.get_num_threads) == threads
 
 
@@ -180,7 +181,7 @@ def test_onednn_gives_a_linear_layers_own_outputs_and_gradients(monkeypatch, row
 
 
 MANY_SHAPES = """
-from areal_bus.launch.devices import keep_freed_memory
+from areal_bus.system.devices import keep_freed_memory
 keep_freed_memory()
 import psutil, torch
 from areal_bus.models import onednn

@@ -8,12 +8,12 @@ import sys
 import pytest
 from rich.console import Console
 
-from areal_bus.bus.events import Status, WorkerStatus
 from areal_bus.config.load import read_config, setting_names
-from areal_bus.meter import Meter
+from areal_bus.events import Status, WorkerStatus
 from areal_bus.observe.dashboard import Dashboard
+from areal_bus.schedule.bottleneck import verdict
 from areal_bus.schedule.usage import RECENT_STEPS, Usage
-from areal_bus.schedule.verdict import verdict
+from areal_bus.system.meter import Meter
 from tests.support.processes import until
 from tests.support.runs import WORKERS, read_rows, succeed
 from tests.support.starving import start_starved_of

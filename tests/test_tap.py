@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from areal_bus.bus import events
+from areal_bus import events
 from areal_bus.bus.codec import EVENT_TYPES
 from areal_bus.bus.summaries import summarise
 from areal_bus.observe.tap_filters import Filter
@@ -80,7 +80,7 @@ def test_a_resent_request_is_a_repeat():
 
 
 def flood_the_tap_at_step_1():
-    from areal_bus.schedule.coordinator import Coordinator
+    from areal_bus.controller.coordinator import Coordinator
 
     commit = Coordinator.commit
 

@@ -9,7 +9,7 @@ import torch
 from areal_bus import Config, UserError
 from areal_bus.engines import decoders, torch_engine
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.learning.learner import Learner
 from areal_bus.records import Answer, Group, pack_ids
 from areal_bus.weights import tensors
@@ -61,14 +61,17 @@ async def test_an_architecture_generates_trains_and_swaps(kind, tmp_path, monkey
     prompt = list(range(3, 15))
     async with engine_for(folders[0]) as engine:
         group = await asyncio.gather(
-            *(engine.generate(prompt, Sampling(5 + 4 * seed, seed=seed)) for seed in range(3))
+            *(engine.generate(ModelInput(prompt), Sampling(5 + 4 * seed, seed=seed)) for seed in range(3))
         )
         answers = [Answer.of(each.ids, each.logprobs, each.versions, float(len(each.ids))) for each in group]
         metrics = learner.step([Group(raw_prompt_ids=pack_ids(prompt), answers=answers)])
         assert metrics["logprob_gap"] < 1e-4 and metrics["grad_norm"] > 0
         learner.publish(folders[1], 1)
         assert (folders[1] / "model.safetensors.index.json").exists()
-        spanning, before = asyncio.create_task(engine.generate(prompt, Sampling(40))), engine.sampled_tokens
+        spanning, before = (
+            asyncio.create_task(engine.generate(ModelInput(prompt), Sampling(40))),
+            engine.sampled_tokens,
+        )
         while engine.sampled_tokens < before + 3:
             await asyncio.sleep(0)
         await engine.swap(folders[1], 1)
@@ -81,7 +84,9 @@ async def test_an_architecture_generates_trains_and_swaps(kind, tmp_path, monkey
 async def test_a_groups_prompt_is_prefilled_once_and_each_token_is_fed_once(tiny_model):
     async with engine_for(tiny_model) as engine:
         sizes = record_forward_passes(engine)
-        await asyncio.gather(*(engine.generate([5] * 30, Sampling(length)) for length in (2, 4, 4)))
+        await asyncio.gather(
+            *(engine.generate(ModelInput([5] * 30), Sampling(length)) for length in (2, 4, 4))
+        )
     assert sizes == [29, 3, 3, 2, 2]
 
 
@@ -89,7 +94,10 @@ async def test_a_cpu_decodes_the_oldest_answers_first_and_the_wait_changes_no_to
     async def decode():
         async with engine_for(tiny_model) as engine:
             sizes, count = record_forward_passes(engine), 3 * engine._threads
-            answers = [asyncio.create_task(engine.generate([5], Sampling(4, seed=n))) for n in range(count)]
+            answers = [
+                asyncio.create_task(engine.generate(ModelInput([5]), Sampling(4, seed=n)))
+                for n in range(count)
+            ]
             first, _ = await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
             assert answers[0] in first
             return [each.ids for each in await asyncio.gather(*answers)], [3 * size / count for size in sizes]
@@ -106,8 +114,8 @@ async def test_a_group_that_waits_for_room_still_has_its_prompt_prefilled_once(t
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     async with engine_for(tiny_model) as engine:
         sizes = record_forward_passes(engine)
-        running = [engine.generate([5], Sampling(length)) for length in (1, 2, 3, 4, 4, 4)]
-        waiting = [engine.generate([6] * 30, Sampling(2)) for _ in range(3)]
+        running = [engine.generate(ModelInput([5]), Sampling(length)) for length in (1, 2, 3, 4, 4, 4)]
+        waiting = [engine.generate(ModelInput([6] * 30), Sampling(2)) for _ in range(3)]
         await asyncio.gather(*running, *waiting)
     assert sizes == [6, 5, 4, 29, 6, 3]
 
@@ -115,8 +123,13 @@ async def test_a_group_that_waits_for_room_still_has_its_prompt_prefilled_once(t
 async def test_waiting_answers_take_the_new_version_or_leave_when_cancelled(tiny_model, monkeypatch):
     monkeypatch.setattr(torch_engine, "CPU_ANSWERS_PER_THREAD", 1)
     async with engine_for(tiny_model) as engine:
-        running = [asyncio.create_task(engine.generate([5], Sampling(40))) for _ in range(engine._threads)]
-        cancelled, kept = (asyncio.create_task(engine.generate([6], Sampling(3))) for _ in range(2))
+        running = [
+            asyncio.create_task(engine.generate(ModelInput([5]), Sampling(40)))
+            for _ in range(engine._threads)
+        ]
+        cancelled, kept = (
+            asyncio.create_task(engine.generate(ModelInput([6]), Sampling(3))) for _ in range(2)
+        )
         while not engine.sampled_tokens:
             await asyncio.sleep(0)
         cancelled.cancel()
@@ -134,7 +147,7 @@ async def test_a_small_cache_makes_answers_queue_and_stays_within_its_budget(tin
         engine.limit_cache(budget, context=100)
         sizes = record_forward_passes(engine)
         group = await asyncio.gather(
-            *(engine.generate([5], Sampling(24 + seed, seed=seed)) for seed in range(7))
+            *(engine.generate(ModelInput([5]), Sampling(24 + seed, seed=seed)) for seed in range(7))
         )
         assert sum(each.nbytes for layer in engine._decoder.cache._layers for each in layer) <= budget
     assert max(sizes) == 3
@@ -150,7 +163,10 @@ async def test_caches_are_recomputed_in_bounded_packs(tiny_model, monkeypatch):
     async with engine_for(tiny_model) as engine:
         sizes = record_forward_passes(engine)
         group = asyncio.gather(
-            *(engine.generate(prompt, Sampling(30, seed=seed)) for seed, prompt in enumerate(prompts))
+            *(
+                engine.generate(ModelInput(prompt), Sampling(30, seed=seed))
+                for seed, prompt in enumerate(prompts)
+            )
         )
         while engine.sampled_tokens < 60:
             await asyncio.sleep(0)
@@ -167,12 +183,12 @@ async def test_caches_are_recomputed_in_bounded_packs(tiny_model, monkeypatch):
 
 async def test_a_cancelled_answer_stops_costing_tokens(tiny_model):
     async with engine_for(tiny_model) as engine:
-        abandoned = asyncio.create_task(engine.generate([5], Sampling(1000)))
-        await engine.generate([5], Sampling(3))
+        abandoned = asyncio.create_task(engine.generate(ModelInput([5]), Sampling(1000)))
+        await engine.generate(ModelInput([5]), Sampling(3))
         abandoned.cancel()
-        await engine.generate([5], Sampling(3))
+        await engine.generate(ModelInput([5]), Sampling(3))
         sizes = record_forward_passes(engine)
-        await engine.generate([5], Sampling(3))
+        await engine.generate(ModelInput([5]), Sampling(3))
     assert sizes == [1, 1, 1]
 
 
@@ -215,8 +231,8 @@ async def test_a_tiny_model_generates_swaps_in_and_trains_on_a_32k_token_answer(
     learner, engine = Learner(config, model, False), await load_engine(config, model, False)
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(engine.run())
-        short = await engine.generate(prompt, Sampling(4))
-        long = asyncio.create_task(engine.generate(prompt, Sampling(32768)))
+        short = await engine.generate(ModelInput(prompt), Sampling(4))
+        long = asyncio.create_task(engine.generate(ModelInput(prompt), Sampling(32768)))
         while engine.sampled_tokens < 30000:
             await asyncio.sleep(0.01)
         learner.publish(tmp_path / "1", 1)

@@ -14,7 +14,7 @@ from structlog.testing import capture_logs
 
 from areal_bus import Config
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.errors import UserError
 from areal_bus.launch.placement import local_plan
 from tests.support.models import worst_logprob_gap
@@ -69,7 +69,7 @@ async def test_logprobs_come_as_one_flat_list_and_are_right(engine, tiny_model, 
             yield result
 
     monkeypatch.setattr(engine._llm, "generate", watched)
-    answer = await engine.generate([3, 4], Sampling(30, temperature))
+    answer = await engine.generate(ModelInput([3, 4]), Sampling(30, temperature))
     assert kinds == {"FlatLogprobs"}
     assert worst_logprob_gap([tiny_model], [3, 4], answer.ids, answer.logprobs, [0] * 30, temperature) < 1e-3
 
@@ -78,7 +78,7 @@ async def test_logprobs_come_as_one_flat_list_and_are_right(engine, tiny_model, 
 async def test_a_full_cache_is_reported_once_and_a_swap_is_not_taken_for_one(engine, tiny_model):
     def answers(count):
         return asyncio.gather(
-            *(engine.generate([3 + seed], Sampling(300, seed=seed)) for seed in range(count))
+            *(engine.generate(ModelInput([3 + seed]), Sampling(300, seed=seed)) for seed in range(count))
         )
 
     with capture_logs() as logs:
@@ -98,7 +98,7 @@ async def test_a_full_cache_is_reported_once_and_a_swap_is_not_taken_for_one(eng
 @in_the_engines_loop
 async def test_the_engine_explains_a_temperature_that_vllm_does_not_take(engine):
     with pytest.raises(UserError, match=r"generator\.engine=torch"):
-        await engine.generate([3], Sampling(1, 2.5))
+        await engine.generate(ModelInput([3]), Sampling(1, 2.5))
 
 
 @pytest.mark.parametrize("section", ["rollout", "eval"])

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import xxhash
 
-from areal_bus.bus.events import FindWeights, PolicyVersion
-from areal_bus.schedule.fleet import Fleet, Worker
-from areal_bus.schedule.swarm import UPLOADS_PER_PEER, Swarm
+from areal_bus.events import FindWeights, PolicyVersion
+from areal_bus.schedule.weight_routing import UPLOADS_PER_PEER, Swarm
+from areal_bus.schedule.workers import Fleet, Worker
 from areal_bus.weights.deltas import apply_difference, difference
 from tests.support.models import make_model, plain_model
 from tests.support.processes import until

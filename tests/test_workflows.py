@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from areal_bus.config.load import default_config
-from areal_bus.tasks.chat import Chat
+from areal_bus.rollout.chat import Chat
 from tests.support.models import END, OTHER_END, worst_logprob_gap
 from tests.support.runs import WORKERS, questions, read_rows, succeed, write_rows
 from tests.support.workflows import speak_from_a_script

@@ -5,15 +5,11 @@ from typing import NamedTuple
 
 import msgpack
 
-from areal_bus.bus.events import PROTOCOL, Event, Reply, Request
 from areal_bus.errors import RunFailed
+from areal_bus.events import PROTOCOL, BadEvent, Event, Reply, Request
 
 MAX_EVENT_BYTES = 64 << 20
 ANY_RUN = ""  # what a client sends before it knows the run's id
-
-
-class BadEvent(Exception):
-    pass
 
 
 class Envelope(NamedTuple):

@@ -9,12 +9,12 @@ import structlog
 import zmq
 from zmq.asyncio import Socket
 
-from areal_bus.background import for_ever
-from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
-from areal_bus.bus.events import AskStatus, Event, Refused
+from areal_bus.bus.codec import ANY_RUN, decode, encode
 from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, Outlet, Sockets, messages
 from areal_bus.bus.summaries import summarise
 from areal_bus.errors import UserError
+from areal_bus.events import AskStatus, BadEvent, Event, Refused
+from areal_bus.system.threads import for_ever
 
 log = structlog.get_logger()
 NAME = "controller"

@@ -12,20 +12,19 @@ import structlog
 import zmq
 from zmq.asyncio import Socket
 
-from areal_bus import users_code
-from areal_bus.background import for_ever, race
-from areal_bus.bus import events
-from areal_bus.bus.codec import ANY_RUN, BadEvent, decode, encode
-from areal_bus.bus.door import ask_until_answered
-from areal_bus.bus.events import Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
+from areal_bus import events, users_code
+from areal_bus.bus.codec import ANY_RUN, decode, encode
+from areal_bus.bus.queries import ask_until_answered
 from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, Sockets, messages
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
-from areal_bus.meter import Meter
+from areal_bus.events import BadEvent, Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.space import DiskFull
+from areal_bus.system.meter import Meter
+from areal_bus.system.threads import for_ever, race
 
 log = structlog.get_logger()
 _MISSED_HEARTBEATS = 5  # before a worker knocks at the door again

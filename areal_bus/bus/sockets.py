@@ -13,9 +13,9 @@ from zmq.asyncio import Socket
 from zmq.utils import z85
 
 from areal_bus.bus.codec import MAX_EVENT_BYTES
-from areal_bus.bus.interfaces import is_loopback
 from areal_bus.bus.keys import Key
 from areal_bus.errors import UserError
+from areal_bus.system.network import is_loopback
 
 WORKERS_TOPIC = b"workers"
 TAP_TOPIC = b"tap"

@@ -3,7 +3,7 @@
 import json
 import time
 
-from areal_bus.bus import events
+from areal_bus import events
 
 _LONGEST_FIELD = 120
 _LONGEST_TEXT = 4000  # ZeroMQ holds a thousand summaries for a tap that has stopped reading

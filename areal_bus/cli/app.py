@@ -9,12 +9,12 @@ from typing import NoReturn
 
 import typer
 
-from areal_bus.cli import running, trying, watching
+from areal_bus.cli import check, eval, grade, run, train, watch
 from areal_bus.errors import Fatal, RunFailed, UserError, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED
-from areal_bus.launch.lifetime import die_with_parent
 from areal_bus.observe.logs import configure_logs
 from areal_bus.observe.text import printable
+from areal_bus.system.processes import die_with_parent
 
 app = typer.Typer(
     help="Fully asynchronous reinforcement learning for reasoning models.",
@@ -23,12 +23,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (running.train, running.run, running.launch, running.init, running.check):
+for command in (
+    *(train.train, run.run, train.launch, check.init, check.check, grade.data, grade.grade, eval.eval),
+    *(watch.status, watch.tap, watch.report, watch.stop, watch.rollouts),
+):
     app.command()(command)
-for trial in (trying.data, trying.grade, trying.eval):
-    app.command()(trial)
-for watcher in (watching.status, watching.tap, watching.report, watching.stop, watching.rollouts):
-    app.command()(watcher)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

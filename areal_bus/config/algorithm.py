@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from areal_bus.config.base import Section, Share
+from areal_bus import extensions
+from areal_bus.config.base import USERS_FILE, Section, Share, one_of
 
 Ratio = Literal["token", "answer", "answer_mean"]
 Average = Literal["token", "answer", "constant"]
@@ -65,15 +66,6 @@ PRESETS: dict[Preset, Algorithm] = {
 }
 
 
-def _one_of(*built_in: str) -> AfterValidator:
-    def check(name: str) -> str:
-        if name not in built_in and ":" not in name:
-            raise ValueError(f"should be {', '.join(built_in)} or FILE.py:NAME")
-        return name
-
-    return AfterValidator(check)
-
-
 class AlgorithmConfig(Section):
     preset: Preset = "grpo"
     """areal, grpo, dr_grpo, dapo, gspo, cispo, rloo, ppo or staleness_ppo. It fills in each null below."""
@@ -87,11 +79,11 @@ class AlgorithmConfig(Section):
     """The last share of that length, over which the penalty rises from 0."""
     refill: bool | None = None
     """Whether a group whose rewards are all equal is dropped, and another task takes its place."""
-    advantage: Annotated[str, _one_of("group", "batch", "leave_one_out", "gae")] | None = None
+    advantage: Annotated[str, one_of(*extensions.names("advantage"), USERS_FILE)] | None = None
     """The baseline: group, batch, leave_one_out, gae (a learned value head) or FILE.py:NAME."""
     normalise: bool | None = None
     """Whether advantages are divided by the standard deviation."""
-    loss: Annotated[str, _one_of("ppo", "cispo")] | None = None
+    loss: Annotated[str, one_of("ppo", "cispo", USERS_FILE)] | None = None
     """ppo clips the objective, and cispo only the ratio that weighs it. Or FILE.py:NAME."""
     ratio: Ratio | None = None
     """Each token's own, the product over its answer, or answer_mean, the geometric mean."""

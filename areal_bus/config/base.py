@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -11,12 +11,22 @@ def _not_a_truth_value(value: object) -> object:
     return value
 
 
+USERS_FILE = "FILE.py:NAME"
 Count = Annotated[int, BeforeValidator(_not_a_truth_value), Field(gt=0, lt=1 << 31)]
 Whole = Annotated[NonNegativeInt, BeforeValidator(_not_a_truth_value), Field(lt=1 << 63)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Sources = Text | Annotated[list[Text], Field(min_length=1)]
+
+
+def one_of(*choices: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in choices and not (USERS_FILE in choices and ":" in name):
+            raise ValueError(f"should be {', '.join(choices[:-1])} or {choices[-1]}")
+        return name
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):

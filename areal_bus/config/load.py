@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from areal_bus.config.base import Section
+from areal_bus.config.paths import pinned_source
 from areal_bus.config.schema import Config
 from areal_bus.config.yaml_text import MAX_CHARACTERS, parse_yaml, tidied
 from areal_bus.errors import UserError
 from areal_bus.store.text import open_text
-from areal_bus.tasks.sources import BUILTIN, pinned_source
 from areal_bus.users_code import USERS_CODE, pinned_spec
 
 _ALWAYS_TEXT = ("data.system_prompt", "data.prompt_template")
@@ -63,7 +63,7 @@ def read_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 def default_config(overrides: Sequence[str]) -> Config:
     """For the commands that need neither a file of settings nor, perhaps, a model."""
-    settings = {"model": "unused", "output": "unused", "data": {"train": f"{BUILTIN}word_problems/train"}}
+    settings = {"model": "unused", "output": "unused", "data": {"train": "builtin:word_problems/train"}}
     return _with_absolute_paths(_checked(settings, overrides, "settings"))
 
 

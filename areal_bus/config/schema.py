@@ -10,9 +10,10 @@ from pydantic import (
     model_validator,
 )
 
+from areal_bus import extensions
 from areal_bus.config.algorithm import AlgorithmConfig
-from areal_bus.config.base import Beta, Count, Section, Share, Sources, Text, Whole
-from areal_bus.records import BYTES_PER_TOKEN
+from areal_bus.config.base import Beta, Count, Section, Share, Sources, Text, Whole, one_of
+from areal_bus.records import BYTES_PER_TOKEN, Precision
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
 # Settings that a controller may come back with while its workers run on.
@@ -23,7 +24,6 @@ CONTROLLER_ONLY = (
 
 
 Stragglers = Literal["wait", "drop", "keep"]
-Precision = Literal["auto", "float32", "bfloat16"]
 
 
 class DataConfig(Section):
@@ -138,7 +138,7 @@ class BufferConfig(Section):
 
 
 class GeneratorConfig(Section):
-    engine: Literal["auto", "torch", "vllm"] = "auto"
+    engine: Annotated[str, one_of("auto", *extensions.names("engine"))] = "auto"
     """auto takes vllm on a GPU where it is installed, and torch otherwise."""
     workers: Count | None = None
     """Generators to start. null fills the GPUs that do not train, and starts at least one."""

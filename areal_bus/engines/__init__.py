@@ -1,1 +1,5 @@
-"""Interruptible generation: one protocol, with torch and vLLM behind it."""
+"""Interruptible generation.
+
+Each file NAME_engine.py in this folder is a value of `generator.engine`. It defines `create`, which takes the
+arguments that load.py passes, and returns an `Engine` (see protocol.py).
+"""

@@ -1,13 +1,16 @@
 """Starting the engine that a config asks for."""
 
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
-from areal_bus.background import Lane
-from areal_bus.config.schema import Config
+from areal_bus import extensions
+from areal_bus.config.schema import Config, GeneratorConfig
 from areal_bus.engines.protocol import Engine
-from areal_bus.launch.placement import choose_engine
+from areal_bus.engines.vllm_options import check_temperature
+from areal_bus.errors import UserError
 from areal_bus.models.source import context_tokens
+from areal_bus.system.threads import Lane
 
 
 async def load_engine(
@@ -15,16 +18,35 @@ async def load_engine(
 ) -> Engine:
     """An engine that holds version 0. `is_alone` says when the trainer's cores are free."""
     lane = Lane("engine")
-    return await lane(_build, config, model, on_gpu, lane, is_alone)
-
-
-def _build(config: Config, model: Path, on_gpu: bool, lane: Lane, is_alone: Callable[[], bool]) -> Engine:
-    # Imported here, on the lane, because it takes seconds and heartbeats must go on.
+    # Imported on the thread, because it takes seconds and heartbeats must go on.
+    module = await lane(extensions.load, "engine", choose_engine(config.generator, on_gpu))
     context = context_tokens(config, model)
-    if choose_engine(config.generator, on_gpu) == "vllm":
-        from areal_bus.engines.vllm_engine import VllmEngine
+    engine: Engine = await lane(module.create, config, model, on_gpu, context, lane, is_alone)
+    return engine
 
-        return VllmEngine(config, model, on_gpu, context)
-    from areal_bus.engines.torch_engine import TorchEngine
 
-    return TorchEngine(config, model, on_gpu, context, lane, is_alone)
+def choose_engine(config: GeneratorConfig, on_gpu: bool) -> str:
+    if config.int8 and on_gpu:
+        raise UserError("generator.int8 is for the torch engine on a CPU, and this generator has a GPU.")
+    if config.engine == "vllm" and not _has_vllm():
+        raise UserError(
+            "generator.engine is vllm, which is not installed. Install the [vllm] extra, or use torch."
+        )
+    return _wanted_engine(config, on_gpu)
+
+
+def _wanted_engine(config: GeneratorConfig, on_gpu: bool) -> str:
+    automatic = "vllm" if on_gpu and _has_vllm() else "torch"
+    return automatic if config.engine == "auto" else config.engine
+
+
+def _has_vllm() -> bool:
+    return importlib.util.find_spec("vllm") is not None
+
+
+def check_temperatures(config: Config, on_gpu: bool) -> None:
+    """Refuse those that a run would sample at and its engine does not take."""
+    if _wanted_engine(config.generator, on_gpu) == "vllm":  # which a login node need not have installed
+        check_temperature(config.rollout.temperature, "rollout.temperature")
+        if config.data.eval_sets:
+            check_temperature(config.eval_temperature, "eval.temperature")

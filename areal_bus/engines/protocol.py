@@ -1,8 +1,25 @@
 """What a generator needs from an engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn, Protocol
+
+from areal_bus.errors import UserError
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """What the model reads: token ids, and the hash of each image that their placeholders stand for."""
+
+    ids: Sequence[int]
+    media: tuple[str, ...] = ()
+
+    def text_ids(self) -> list[int]:
+        """For an engine that reads only text, and must not drop an image in silence."""
+        if self.media:
+            raise UserError("this engine reads only text, but the prompt has images.")
+        return list(self.ids)
 
 
 @dataclass(frozen=True)
@@ -34,8 +51,11 @@ class Engine(Protocol):
     async def run(self) -> NoReturn:
         """Must be running for the rest to work. Raises if the engine dies, and frees it when cancelled."""
 
-    async def generate(self, prompt_ids: list[int], sampling: Sampling) -> Completion:
+    async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
         """Cancelling it frees the answer's place."""
+
+    async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
+        """The logprob of each of `ids` after the prompt, at temperature 1. `ids` must not be empty."""
 
     async def swap(self, weights: Path, version: int) -> None:
         """Pause, load the folder, drop all caches unless told to keep them, and go on with every answer."""

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import NoReturn
 
 import torch
+import torch.nn.functional as F
 
-from areal_bus.background import Lane
 from areal_bus.config.schema import Config
 from areal_bus.engines.decoders import BatchDecoder, choose_decoder
 from areal_bus.engines.int8 import int8_layers
-from areal_bus.engines.protocol import Completion, Sampling
+from areal_bus.engines.protocol import Completion, ModelInput, Sampling
 from areal_bus.engines.sampling import Draft, sample
 from areal_bus.errors import UserError
-from areal_bus.launch.placement import THREADS_ALONE
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
+from areal_bus.models.pack import Pack, Tree
+from areal_bus.system.devices import THREADS_ALONE
+from areal_bus.system.threads import Lane
 from areal_bus.weights.tensors import load_into
 
 # More at once would be hardly faster, delay the oldest answers, and add caches for a swap to recompute.
@@ -87,8 +89,8 @@ class TorchEngine:
             if self._waiting or self._decoder.drafts:
                 self._has_work.set()
 
-    async def generate(self, prompt_ids: list[int], sampling: Sampling) -> Completion:
-        draft = Draft(tuple(prompt_ids), sampling)
+    async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
+        draft = Draft(tuple(prompt.text_ids()), sampling)
         finished = self._finished[draft] = asyncio.Event()
         self._arrived.append(draft)
         self._has_work.set()
@@ -99,8 +101,21 @@ class TorchEngine:
             draft.abandoned = True
             del self._finished[draft]
 
+    async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
+        return await self._lane(self._score, prompt.text_ids(), ids)
+
     async def swap(self, weights: Path, version: int) -> None:
         await self._lane(self._load, weights, version)
+
+    @torch.inference_mode()
+    def _score(self, prompt_ids: list[int], ids: list[int]) -> list[float]:
+        model, pack = self._model, Pack([Tree(prompt_ids, [ids[:-1]])], self._model.device)
+        hidden_NE = model.hidden(pack.ids_T, pack.positions_T, model.layout(pack))[-len(ids) :]
+        chunks = zip(hidden_NE.split(256), pack.ids_T.new_tensor(ids).split(256), strict=True)
+        losses = [
+            F.cross_entropy(model.logits(hidden), targets, reduction="none") for hidden, targets in chunks
+        ]
+        return torch.cat(losses).neg().tolist()
 
     def _load(self, weights: Path, version: int) -> None:
         load_into(self._model.pretrained, weights)
@@ -140,3 +155,6 @@ class TorchEngine:
         for draft in reversed(finished):
             decoder.remove(draft)
         return finished
+
+
+create = TorchEngine

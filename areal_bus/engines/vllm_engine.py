@@ -12,12 +12,12 @@ import structlog
 import torch
 
 from areal_bus.config.schema import Config
-from areal_bus.engines.protocol import Completion, Sampling
+from areal_bus.engines.protocol import Completion, ModelInput, Sampling
 from areal_bus.engines.vllm_core import TiedToGenerator
 from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.launch.devices import ask_torch
 from areal_bus.models.causal import compute_dtype
+from areal_bus.system.devices import ask_torch
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # forking would copy our threads' locks
@@ -61,7 +61,7 @@ class PreemptionWarning:
 
 
 class VllmEngine:
-    def __init__(self, config: Config, model: Path, on_gpu: bool, context: int) -> None:
+    def __init__(self, config: Config, model: Path, on_gpu: bool, context: int, *_: object) -> None:
         self.version = 0
         self.sampled_tokens = 0
         self._keeps_cache = config.generator.swap == "keep_cache"
@@ -87,7 +87,7 @@ class VllmEngine:
         finally:
             self._llm.shutdown()
 
-    async def generate(self, prompt_ids: list[int], sampling: Sampling) -> Completion:
+    async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
         check_temperature(sampling.temperature)
         parameters = SamplingParams(
             max_tokens=sampling.max_new_tokens,
@@ -102,7 +102,7 @@ class VllmEngine:
         )
         counted, earlier_resets = 0, self._cache_resets
         async for result in self._llm.generate(
-            tokens_input(prompt_ids), parameters, str(next(self._request_ids))
+            tokens_input(prompt.text_ids()), parameters, str(next(self._request_ids))
         ):
             output = result.outputs[0]
             self.sampled_tokens += len(output.token_ids) - counted
@@ -121,6 +121,18 @@ class VllmEngine:
         logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
         return Completion(list(output.token_ids), logprobs, versions)
 
+    async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
+        # vLLM refuses a prompt that fills the context, so the last token is scored as if it were sampled.
+        given = tokens_input(prompt.text_ids() + ids[:-1])
+        parameters = SamplingParams(
+            max_tokens=1, prompt_logprobs=0, logprob_token_ids=ids[-1:], detokenize=False
+        )
+        (result,) = [
+            part async for part in self._llm.generate(given, parameters, str(next(self._request_ids)))
+        ]
+        positions = [*result.prompt_logprobs[len(prompt.ids) :], result.outputs[0].logprobs[0]]
+        return [logprobs[token].logprob for logprobs, token in zip(positions, ids, strict=True)]
+
     async def swap(self, weights: Path, version: int) -> None:
         # Reloading alone would leave the old weights' keys and values in the prefix cache.
         await self._llm.pause_generation(mode="keep", clear_cache=not self._keeps_cache)
@@ -129,6 +141,9 @@ class VllmEngine:
         self._cache_resets += not self._keeps_cache
         await self._llm.resume_generation()
         self.version = version
+
+
+create = VllmEngine
 
 
 def _start(arguments: AsyncEngineArgs) -> AsyncLLM:

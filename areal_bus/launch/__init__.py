@@ -1,1 +1,1 @@
-"""Checking a run and starting its processes."""
+"""Starting a run's processes and keeping them alive: on this machine, in tmux or under SLURM."""

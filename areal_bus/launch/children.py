@@ -11,10 +11,10 @@ from typing import NoReturn, Self
 
 import psutil
 
-from areal_bus.background import race
 from areal_bus.config.schema import BusConfig
 from areal_bus.errors import UserError
-from areal_bus.launch.lifetime import python_module, signal_group, spawn
+from areal_bus.system.processes import python_module, signal_group, spawn
+from areal_bus.system.threads import race
 
 SUPERVISED = "AREAL_BUS_SUPERVISED"
 DO_NOT_RESTART = 3  # the exit status of a `Fatal` error, under a supervisor only

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from areal_bus.background import race
-from areal_bus.bus.door import ask_status
-from areal_bus.bus.events import Status
 from areal_bus.bus.keys import ensure_key
+from areal_bus.bus.queries import ask_status
 from areal_bus.bus.sockets import LOOPBACK, Address, Sockets
 from areal_bus.config.schema import Config
+from areal_bus.events import Status
 from areal_bus.launch.children import Child
 from areal_bus.launch.placement import Placement
-from areal_bus.launch.signals import StopSignals
 from areal_bus.launch.supervisor import Supervisor, failure_of
 from areal_bus.observe.progress import Progress
 from areal_bus.observe.status import stored_status
 from areal_bus.store.folder import RunFolder
+from areal_bus.system.signals import StopSignals
+from areal_bus.system.threads import race
 
 POLL_S = 0.25
 

@@ -1,16 +1,14 @@
 """Which worker gets which of this machine's cores and GPUs, and which engine."""
 
-import importlib.util
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from areal_bus.config.schema import Config, GeneratorConfig
-from areal_bus.engines.vllm_options import check_options, check_temperature, installed_options
+from areal_bus.config.schema import Config
+from areal_bus.engines.load import check_temperatures, choose_engine
+from areal_bus.engines.vllm_options import check_options, installed_options
 from areal_bus.errors import UserError
-from areal_bus.launch.devices import cores, given_threads
 from areal_bus.records import Role
-
-THREADS_ALONE = "AREAL_BUS_THREADS_ALONE"
+from areal_bus.system.devices import THREADS_ALONE, cores, given_threads
 
 
 class Placement(NamedTuple):
@@ -45,32 +43,6 @@ def gpus_per_process(role: Role, config: Config, gpus: Sequence[str]) -> list[Se
     if size > 1 and gpus and choose_engine(config.generator, True) != "vllm":
         raise UserError("generator.tensor_parallel needs vLLM. Install the [vllm] extra.")
     return [gpus[start : start + size] for start in range(0, len(gpus), size)]
-
-
-def choose_engine(config: GeneratorConfig, on_gpu: bool) -> Literal["torch", "vllm"]:
-    if config.int8 and on_gpu:
-        raise UserError("generator.int8 is for the torch engine on a CPU, and this generator has a GPU.")
-    if config.engine == "vllm" and not _has_vllm():
-        raise UserError(
-            "generator.engine is vllm, which is not installed. Install the [vllm] extra, or use torch."
-        )
-    return "vllm" if _wants_vllm(config, on_gpu) else "torch"
-
-
-def _wants_vllm(config: GeneratorConfig, on_gpu: bool) -> bool:
-    return config.engine == "vllm" or (config.engine == "auto" and on_gpu and _has_vllm())
-
-
-def _has_vllm() -> bool:
-    return importlib.util.find_spec("vllm") is not None
-
-
-def check_temperatures(config: Config, on_gpu: bool) -> None:
-    """Refuse those that a run would sample at and its engine does not take."""
-    if _wants_vllm(config.generator, on_gpu):  # a cluster's login node need not have it installed
-        check_temperature(config.rollout.temperature, "rollout.temperature")
-        if config.data.eval_sets:
-            check_temperature(config.eval_temperature, "eval.temperature")
 
 
 def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Placement]:

@@ -10,7 +10,7 @@ from areal_bus.bus.keys import key_file
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.launch.layout import Share, span
+from areal_bus.launch.cluster import Share, span
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 

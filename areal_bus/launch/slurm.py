@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from shlex import quote
 
 from areal_bus.errors import UserError
-from areal_bus.launch.layout import Layout, Share
+from areal_bus.launch.cluster import Layout, Share
 from areal_bus.launch.shell import Shell, require_program
 
 _SCRIPT = "job.sbatch"

@@ -8,15 +8,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from areal_bus.bus.door import ask_status
-from areal_bus.bus.events import Died, Event, Status, Stop
+from areal_bus.bus.queries import ask_status
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.events import Died, Event, Status, Stop
 from areal_bus.launch.children import DO_NOT_RESTART, Child
 from areal_bus.launch.placement import Placement
-from areal_bus.launch.signals import StopSignals
 from areal_bus.store.folder import RunFolder
+from areal_bus.system.signals import StopSignals
 
 _LONGEST_BACKOFF_S = 60.0
 

@@ -10,7 +10,7 @@ import time
 from shlex import quote
 
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.launch.layout import Layout
+from areal_bus.launch.cluster import Layout
 from areal_bus.launch.shell import Shell, require_program
 
 _FAREWELL_S = 3  # for workers to exit by themselves before their windows close

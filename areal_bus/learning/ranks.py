@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from areal_bus.bus.events import Formation
-from areal_bus.bus.interfaces import interface_towards
 from areal_bus.errors import StartOver
+from areal_bus.events import Formation
+from areal_bus.system.network import interface_towards
 
 _PEER_GONE = re.compile("Connection (closed|reset)|Broken pipe|Failed to recv|ncclRemoteError")
 _PATIENCE = timedelta(days=30)  # waiting for a batch may take any time, and a dead rank closes its sockets

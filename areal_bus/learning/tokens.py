@@ -1,7 +1,11 @@
 """A micro-batch as tensors."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from areal_bus.learning.advantages import Sample
@@ -36,17 +40,21 @@ class Tokens:
         predictors = [
             path[each.prompt_ids.size - 1 :] for path, each in zip(self.pack.paths, samples, strict=True)
         ]
-        self.predictors_N, self.ids_N, self.behaviour_N, self.lags_N, self.advantages_N, self.answers_N = (
-            torch.from_numpy(np.concatenate(parts)[sampled]).to(device)
-            for parts in (
-                predictors,
-                [sample.answer.ids.astype(np.int64) for sample in samples],
-                [sample.answer.logprobs for sample in samples],
-                [np.maximum(step - 1 - sample.answer.versions, 0) for sample in samples],
-                [np.full(sample.answer.ids.size, sample.advantage, np.float32) for sample in samples],
-                [np.full(sample.answer.ids.size, index) for index, sample in enumerate(samples)],
-            )
+
+        def joined(parts: Iterable[NDArray[Any]]) -> Tensor:
+            return torch.from_numpy(np.concatenate(list(parts))[sampled]).to(device)
+
+        arrays = [sample.answer.arrays for sample in samples]
+        self.arrays_N = {name: joined(named[name] for named in arrays) for name in arrays[0]}
+        self.behaviour_N = self.arrays_N["logprobs"]
+        self.lags_N = (step - 1 - self.arrays_N["versions"]).clamp(min=0)
+        self.predictors_N = joined(predictors)
+        self.ids_N = joined(sample.answer.ids.astype(np.int64) for sample in samples)
+        self.answers_N = joined(
+            np.full(sample.answer.ids.size, index) for index, sample in enumerate(samples)
         )
+        advantages = [sample.advantage for sample in samples]
+        self.advantages_N = torch.tensor(advantages, dtype=torch.float32, device=device)[self.answers_N]
         self.lengths_N = torch.tensor(self.lengths, device=device)[self.answers_N]
 
     def answer_sums(self, terms_N: Tensor) -> Tensor:

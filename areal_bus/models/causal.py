@@ -8,12 +8,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from areal_bus.config.schema import Precision
 from areal_bus.errors import UserError
 from areal_bus.models import flash, onednn
 from areal_bus.models.attention import IMPLEMENTATION, AttentionShape, Layout
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.models.precision import cpu_precision
+from areal_bus.records import Precision
 
 log = structlog.get_logger()
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}

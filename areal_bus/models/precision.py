@@ -4,8 +4,8 @@ import json
 from functools import cache
 from pathlib import Path
 
-from areal_bus.config.schema import Precision
 from areal_bus.models.source import text_config
+from areal_bus.records import Precision
 from areal_bus.store.folder import RunFolder
 
 # A narrower model spends its time between matrix products, where bf16 only adds conversions.

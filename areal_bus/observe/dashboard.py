@@ -7,12 +7,12 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from areal_bus.bus.events import Status, WorkerStatus
+from areal_bus.events import Status, WorkerStatus
 from areal_bus.observe.status import ENDED
 from areal_bus.observe.status_text import remarks, worker_table
 from areal_bus.observe.terminal import ROLE_COLOURS, console
 from areal_bus.observe.text import one_line
-from areal_bus.schedule.verdict import busy
+from areal_bus.schedule.bottleneck import busy
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _STYLES = {"error:": "red", "warning:": "yellow", "verdict:": "bold"}

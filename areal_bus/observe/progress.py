@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rich import progress as bars
 
-from areal_bus.bus.events import Status
+from areal_bus.events import Status
 from areal_bus.observe.terminal import console
 from areal_bus.observe.text import duration, one_line, printable
 from areal_bus.schedule.evaluation import first_comparable

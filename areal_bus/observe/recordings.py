@@ -8,8 +8,8 @@ from pathlib import Path
 
 import structlog
 
-from areal_bus.bus.events import Summary
 from areal_bus.errors import UserError
+from areal_bus.events import Summary
 from areal_bus.store.folder import require_format
 from areal_bus.store.text import open_text
 

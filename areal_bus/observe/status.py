@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 import structlog
 
 from areal_bus.bus.codec import ANY_RUN
-from areal_bus.bus.door import ask_status
-from areal_bus.bus.events import AskStatus, Event, Status, Stop
 from areal_bus.bus.keys import read_key
+from areal_bus.bus.queries import ask_status
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.events import AskStatus, Event, Status, Stop
 from areal_bus.store.folder import RunFolder
 
 ENDED = ("stopped", "finished", "failed", "crashed")

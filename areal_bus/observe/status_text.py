@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from areal_bus.bus.events import Status, WorkerStatus
+from areal_bus.events import Status, WorkerStatus
 from areal_bus.observe.text import one_line, printable
 
 

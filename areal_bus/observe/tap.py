@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import structlog
 
-from areal_bus.bus.codec import BadEvent, decode
-from areal_bus.bus.events import AskStatus, Summary
+from areal_bus.bus.codec import decode
 from areal_bus.bus.keys import read_key
 from areal_bus.bus.sockets import TAP_TOPIC, Sockets
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.events import AskStatus, BadEvent, Summary
 from areal_bus.observe.status import ENDED, Target
 
 log = structlog.get_logger()

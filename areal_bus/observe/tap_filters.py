@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import get_args
 
 from areal_bus.bus.codec import EVENT_TYPES
-from areal_bus.bus.events import Summary
 from areal_bus.errors import UserError
+from areal_bus.events import Summary
 from areal_bus.records import Role
 
 _REPEATED = ("PolicyVersion", "TrainerWaits")

@@ -6,7 +6,7 @@ import time
 from rich.padding import Padding
 from rich.text import Text
 
-from areal_bus.bus.events import Summary
+from areal_bus.events import Summary
 from areal_bus.observe.terminal import ROLE_COLOURS, console
 from areal_bus.observe.text import one_line, printable
 

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from areal_bus.config.load import read_config
 from areal_bus.config.render import shareable
-from areal_bus.launch.lifetime import die_with_parent
+from areal_bus.records import Row
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
-from areal_bus.store.lines import Follower, Row
+from areal_bus.store.lines import Follower
+from areal_bus.system.processes import die_with_parent
 
 _POLL_S = 1.0
 

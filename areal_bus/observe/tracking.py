@@ -10,11 +10,11 @@ from typing import NoReturn
 
 import structlog
 
-from areal_bus.background import for_ever, in_thread, race
 from areal_bus.config.schema import Config
 from areal_bus.errors import describe
-from areal_bus.launch.lifetime import python_module, signal_group, spawn
 from areal_bus.store.folder import RunFolder
+from areal_bus.system.processes import python_module, signal_group, spawn
+from areal_bus.system.threads import for_ever, in_thread, race
 
 log = structlog.get_logger()
 LAST_CALL_S = 30.0  # for trackers to catch up when the run has ended

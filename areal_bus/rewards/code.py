@@ -7,9 +7,9 @@ import math
 import re
 import textwrap
 
+from areal_bus.data.code_tests import CodeTests
 from areal_bus.rewards.reasoning import after_reasoning
 from areal_bus.sandbox.client import Sandbox
-from areal_bus.tasks.code_tests import CodeTests
 
 _BLOCK = re.compile(
     r"^[ \t]*```[ \t]*([\w+]*)[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from areal_bus import users_code
+from areal_bus.config.reward_names import short_names
 from areal_bus.config.schema import Config
+from areal_bus.data.code_tests import tests_of
+from areal_bus.data.references import BadRow
 from areal_bus.errors import UserError
-from areal_bus.launch.lifetime import die_with_parent
 from areal_bus.rewards.code import code_reward
-from areal_bus.rewards.functions import short_names
-from areal_bus.rewards.reference import BadRow
 from areal_bus.rewards.signatures import Attempt, Reward, adapt
 from areal_bus.sandbox.client import Sandbox
-from areal_bus.tasks.code_tests import tests_of
+from areal_bus.system.processes import die_with_parent
 
 MAX_RESPONSE_CHARACTERS = 2 << 20
 _LONGEST_TEXT = 4000

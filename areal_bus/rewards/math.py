@@ -9,8 +9,7 @@ from typing import Any
 from math_verify import parse, verify
 from sympy import Expr, Rational
 
-from areal_bus.rewards.reasoning import after_reasoning
-from areal_bus.rewards.reference import (
+from areal_bus.data.references import (
     MAX_ANSWER_CHARACTERS,
     ONLY_JOINS,
     boxes,
@@ -18,6 +17,7 @@ from areal_bus.rewards.reference import (
     references,
     require_a_plain_size,
 )
+from areal_bus.rewards.reasoning import after_reasoning
 
 # It warns that its own time limits are off. They would turn a hang into a wrong answer; the pool's do not.
 logging.getLogger("math_verify").setLevel(logging.ERROR)

@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from areal_bus.background import for_ever
-from areal_bus.bus.events import Grade, Score
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.launch.devices import cores
-from areal_bus.launch.lifetime import python_module, signal_group, spawn
+from areal_bus.events import Grade, Score
 from areal_bus.records import INT32
+from areal_bus.system.devices import cores
+from areal_bus.system.processes import python_module, signal_group, spawn
+from areal_bus.system.threads import for_ever
 
 Verdict = dict[str, Any]  # the fields of a `Score`
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from areal_bus.rewards.reference import BadRow
-from areal_bus.tasks.columns import PROMPT_KEYS, lookup, quoted, structured, value_of
-from areal_bus.tasks.layouts import as_messages
+from areal_bus.data.columns import PROMPT_KEYS, lookup, quoted, structured, value_of
+from areal_bus.data.layouts import as_messages
+from areal_bus.data.references import BadRow
 
 
 class Attempt(NamedTuple):

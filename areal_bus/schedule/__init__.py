@@ -1,1 +1,1 @@
-"""What the controller decides: plain logic, given its clock and storage."""
+"""The controller's decisions, as plain logic with no socket, file or clock of its own."""

@@ -4,11 +4,11 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from areal_bus.bus.events import Grade
+from areal_bus.events import Grade
 from areal_bus.records import Role
 from areal_bus.schedule.buffer import Buffer, Release, Slot
 from areal_bus.schedule.evaluation import Evaluations, Question
-from areal_bus.schedule.fleet import Fleet, Worker
+from areal_bus.schedule.workers import Fleet, Worker
 
 
 class Grading(NamedTuple):

@@ -7,8 +7,8 @@ higher incarnation number, and starts from the last checkpoint.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from areal_bus.bus.events import Formation, Muster, NoPlace, Refused
-from areal_bus.bus.interfaces import is_loopback
+from areal_bus.events import Formation, Muster, NoPlace, Refused
+from areal_bus.system.network import is_loopback
 
 
 class _Candidate(NamedTuple):
@@ -38,7 +38,7 @@ class Team:
             return Refused(reason="another trainer has taken this one's place")
         return Refused(reason="this trainer's team has lost a rank", start_over=True)
 
-    def muster(self, name: str, muster: Muster) -> Formation | None:
+    def register(self, name: str, muster: Muster) -> Formation | None:
         """The rank's place, if it was given one already and did not hear."""
         if name not in self.members:
             self._candidates.setdefault(name, _Candidate(muster, self._clock()))

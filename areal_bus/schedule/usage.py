@@ -4,8 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from areal_bus.records import Activity, Role
-from areal_bus.store.lines import Row
+from areal_bus.records import Activity, Role, Row
 
 RECENT_STEPS = 10
 _ROWS_PER_AGE = 200  # a row covers this part of the run so far, so their number grows as its logarithm

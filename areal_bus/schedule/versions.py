@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from areal_bus.bus.events import PolicyVersion
 from areal_bus.config.schema import Config
+from areal_bus.events import PolicyVersion
 from areal_bus.schedule.evaluation import Evaluations
-from areal_bus.schedule.ledger import History
+from areal_bus.schedule.history import History
 from areal_bus.store.folder import Kind
 
 

@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-Row = dict[str, Any]
+from areal_bus.records import Row
 
 
 def append_rows(path: Path, rows: Iterable[Row]) -> None:

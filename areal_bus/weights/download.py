@@ -9,11 +9,11 @@ from typing import NamedTuple
 import zmq
 from zmq.asyncio import Socket
 
-from areal_bus.background import Lane
-from areal_bus.bus.codec import BadEvent, decode, encode
-from areal_bus.bus.events import Chunk, PolicyVersion, ReadChunk
+from areal_bus.bus.codec import decode, encode
 from areal_bus.bus.link import Link
 from areal_bus.bus.sockets import Address
+from areal_bus.events import BadEvent, Chunk, PolicyVersion, ReadChunk
+from areal_bus.system.threads import Lane
 from areal_bus.weights.deltas import apply_difference
 from areal_bus.weights.manifest import MANIFEST, BadWeights, file_sizes, verify
 from areal_bus.weights.server import CHUNK_BYTES, WINDOW, read_chunk

@@ -13,13 +13,13 @@ from typing import NoReturn
 
 import structlog
 
-from areal_bus.background import Lane
-from areal_bus.bus.events import FindWeights, WeightsAt
 from areal_bus.bus.link import Link
 from areal_bus.bus.sockets import Address
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.events import FindWeights, WeightsAt
 from areal_bus.store.files import remove
 from areal_bus.store.space import naming_a_full_disk
+from areal_bus.system.threads import Lane
 from areal_bus.weights.download import Download, Weights
 from areal_bus.weights.manifest import BadWeights, verify
 from areal_bus.weights.server import WeightServer

@@ -8,13 +8,13 @@ from typing import NoReturn
 
 import zmq
 
-from areal_bus.background import Lane, for_ever
-from areal_bus.bus.codec import BadEvent, decode, encode
-from areal_bus.bus.events import Chunk, ReadChunk
-from areal_bus.bus.interfaces import address_towards, is_loopback
+from areal_bus.bus.codec import decode, encode
 from areal_bus.bus.link import Link
 from areal_bus.bus.sockets import Address, messages
+from areal_bus.events import BadEvent, Chunk, ReadChunk
 from areal_bus.store.files import digest
+from areal_bus.system.network import address_towards, is_loopback
+from areal_bus.system.threads import Lane, for_ever
 from areal_bus.weights.deltas import difference
 from areal_bus.weights.manifest import MANIFEST
 

@@ -12,7 +12,7 @@ import transformers
 import uvloop
 import yaml
 
-from areal_bus.bus.events import AskStatus
+from areal_bus.events import AskStatus
 from areal_bus.observe.status import Target
 from areal_bus.store.folder import RunFolder
 from tests.support.models import make_model, worst_logprob_gap

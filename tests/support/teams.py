@@ -5,7 +5,7 @@ import socket
 
 import torch
 
-from areal_bus.bus.events import Formation
+from areal_bus.events import Formation
 from areal_bus.learning.ranks import Ranks
 from tests.support.processes import FORKS
 

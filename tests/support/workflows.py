@@ -25,7 +25,7 @@ async def broken(episode):
 
 def speak_from_a_script(turns):
     """Stands in for a model that can program: each turn's text follows from the conversation so far."""
-    from areal_bus.tasks.episode import Episode
+    from areal_bus.rollout.episode import Episode
 
     generate = Episode.generate
 

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 from areal_bus import load_config
+from areal_bus.data.dataset import DataSet
 from areal_bus.models.source import context_tokens, find_model
-from areal_bus.tasks.chat import Chat
-from areal_bus.tasks.dataset import DataSet
+from areal_bus.rollout.chat import Chat
 from tests.support.processes import until
 from tests.support.runs import Run, read_rows, scratch_run
 from tools.bench.figures import STANDARD_MODEL, ratios, spread
@@ -61,7 +61,7 @@ def bare_rate(settings: Path) -> float:
     os.environ.update({} if on_gpu else CPU_ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
-    from areal_bus.tasks.episode import turn_seed
+    from areal_bus.rollout.episode import turn_seed
 
     config = load_config(settings, REQUESTS)
     model, tasks = Path(config.model), DataSet(config.data.train, config)

@@ -10,7 +10,7 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from areal_bus.tasks.word_problems import word_problems
+from areal_bus.data.sources.builtin import word_problems
 
 
 def accuracy(name: str) -> float:

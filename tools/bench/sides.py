@@ -16,9 +16,9 @@ import psutil
 import uvloop
 
 from areal_bus import load_config
-from areal_bus.bus.events import AskStatus
 from areal_bus.config.render import commented
 from areal_bus.errors import RunFailed
+from areal_bus.events import AskStatus
 from areal_bus.observe.status import Target
 from areal_bus.store.folder import RunFolder
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from functools import cache
 
-from areal_bus.bus import events
+from areal_bus import events
 from areal_bus.bus.link import Link
 from areal_bus.records import Answer, Group, pack_ids
 

@@ -17,13 +17,13 @@ import torch
 import uvloop
 
 from areal_bus import Config, load_config
+from areal_bus.data.dataset import DataSet
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import Completion, Engine, Sampling
+from areal_bus.engines.protocol import Completion, Engine, ModelInput, Sampling
 from areal_bus.learning.learner import Learner
 from areal_bus.models.source import find_model
 from areal_bus.records import Answer, Group, pack_ids
-from areal_bus.tasks.chat import Chat
-from areal_bus.tasks.dataset import DataSet
+from areal_bus.rollout.chat import Chat
 from tests.support.models import plain_logprobs, plain_model
 from tools.bench.figures import spread
 
@@ -48,7 +48,10 @@ async def measure(config: Config, prompts: list[list[int]], old: Path, new: Path
         await engine.swap(old, 2 * number + 1)
         start = engine.sampled_tokens
         answers = asyncio.gather(
-            *(engine.generate(each, Sampling(BEFORE + AFTER, seed=seed)) for seed, each in enumerate(prompts))
+            *(
+                engine.generate(ModelInput(each), Sampling(BEFORE + AFTER, seed=seed))
+                for seed, each in enumerate(prompts)
+            )
         )
         await seconds_to(engine, start + count * (BEFORE - 8))
         token_s = await seconds_to(engine, start + count * BEFORE) / 8

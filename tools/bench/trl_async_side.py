@@ -46,11 +46,11 @@ from trl.trainer import async_grpo_trainer as async_grpo
 from trl.trainer.async_grpo_config import AsyncGRPOConfig
 
 from areal_bus import Config, load_config
+from areal_bus.data.dataset import DataSet
 from areal_bus.engines.vllm_engine import CPU_ENVIRONMENT, engine_arguments
-from areal_bus.launch.devices import cores
 from areal_bus.models.source import context_tokens, find_model
 from areal_bus.store.folder import RunFolder
-from areal_bus.tasks.dataset import DataSet
+from areal_bus.system.devices import cores
 from tools.bench.rewards import trl_reward
 
 SCORED_GROUPS = "scored_groups.jsonl"

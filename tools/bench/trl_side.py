@@ -13,8 +13,8 @@ import transformers
 import trl
 
 from areal_bus import Config, load_config
+from areal_bus.data.dataset import DataSet
 from areal_bus.store.folder import RunFolder
-from areal_bus.tasks.dataset import DataSet
 from tools.bench.rewards import trl_reward
 
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from areal_bus.observe.report.runs import Run
 from areal_bus.observe.text import one_line
-from areal_bus.store.lines import Row
+from areal_bus.records import Row
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a name is a $

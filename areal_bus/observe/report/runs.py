@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from areal_bus.bus.events import Status
 from areal_bus.config.load import read_config
 from areal_bus.config.render import shareable
 from areal_bus.config.schema import Config
+from areal_bus.events import Status
 from areal_bus.observe.status import stored_status
 from areal_bus.observe.text import duration
+from areal_bus.records import Row
 from areal_bus.schedule.evaluation import first_comparable
 from areal_bus.store.folder import RunFolder
-from areal_bus.store.lines import Row, stored_rows
+from areal_bus.store.lines import stored_rows
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from areal_bus.errors import UserError
 from areal_bus.models.source import model_at_hand
 from areal_bus.observe.report.runs import Run
 from areal_bus.records import Answer, Rollout
+from areal_bus.rollout.chat import load_tokenizer
 from areal_bus.store.rollouts import read_rollouts
-from areal_bus.tasks.chat import load_tokenizer
 
 _GROUPS_READ = 32  # of a batch, which may be gigabytes
 _ENDING = 110  # characters

@@ -9,8 +9,8 @@ from matplotlib.patches import Patch
 from areal_bus.observe.report.charts import STYLE, as_image
 from areal_bus.observe.report.runs import Run
 from areal_bus.observe.text import one_line
-from areal_bus.records import Activity
-from areal_bus.store.lines import Row, stored_rows
+from areal_bus.records import Activity, Row
+from areal_bus.store.lines import stored_rows
 
 # From the bottom of a lane up.
 COLOURS: dict[Activity, str] = {

@@ -8,9 +8,9 @@ from pathlib import Path
 import uvloop
 
 from areal_bus import Config
-from areal_bus.background import race
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import Engine, Sampling
+from areal_bus.engines.protocol import Engine, ModelInput, Sampling
+from areal_bus.system.threads import race
 from tools.bench.gpu.job import Job, Report, require
 from tools.bench.gpu.model import recipe
 from tools.bench.swap import seconds_to
@@ -37,7 +37,10 @@ async def measure(job: Job, report: Report, config: Config) -> None:
 async def decode(engine: Engine, prompts: list[list[int]]) -> dict[str, float]:
     before = engine.sampled_tokens
     answers = asyncio.gather(
-        *(engine.generate(prompt, Sampling(NEW_TOKENS, seed=seed)) for seed, prompt in enumerate(prompts))
+        *(
+            engine.generate(ModelInput(prompt), Sampling(NEW_TOKENS, seed=seed))
+            for seed, prompt in enumerate(prompts)
+        )
     )
     first_token_s = await seconds_to(engine, before + len(prompts))
     began, sampled = time.monotonic(), engine.sampled_tokens

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from areal_bus.launch.devices import cores
+from areal_bus.system.devices import cores
 
 if __name__ == "__main__":
     device: dict[str, object] = {"name": "cpu", "gpus": 0, "cores": cores()}

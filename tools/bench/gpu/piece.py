@@ -8,7 +8,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from areal_bus.launch.devices import use_expandable_segments
+from areal_bus.system.devices import use_expandable_segments
 from tools.bench.gpu.job import Job, Report
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from areal_bus.cli import estimates
 from areal_bus.config.schema import Config
-from areal_bus.launch import estimates
 from areal_bus.learning.advantages import Sample
 from areal_bus.learning.health import Health
 from areal_bus.learning.learner import Learner

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from areal_bus.bus.events import Heartbeat
 from areal_bus.config.schema import Stragglers
+from areal_bus.events import Heartbeat
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.dispatch import Dispatcher, Work
 from areal_bus.schedule.evaluation import Evaluations
-from areal_bus.schedule.fleet import Fleet, Worker
+from areal_bus.schedule.workers import Fleet, Worker
 from tools.bench.simulation.hardware import Engine, Job
 
 

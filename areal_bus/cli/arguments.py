@@ -1,0 +1,49 @@
+"""Arguments and output that several commands share."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from areal_bus.config.load import default_config, load_config
+from areal_bus.config.schema import Config
+from areal_bus.controller.resuming import changed_settings, is_finished, resume_line
+from areal_bus.store.folder import RunFolder
+from areal_bus.store.lines import stored_rows
+
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a recipe.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.steps=40."),
+]
+ConfigOption = Annotated[
+    str | None, typer.Option("--config", help="A YAML file or a recipe to take settings from.")
+]
+
+
+def optional_config(source: str | None, overrides: list[str]) -> Config:
+    return load_config(source, overrides) if source else default_config(overrides)
+
+
+def print_json(row: dict[str, Any]) -> None:
+    print(json.dumps(row, default=str))
+
+
+def already_finished(config: Config) -> bool:
+    if finished := is_finished(config):
+        print(
+            f"{config.output} is finished. Raise train.steps to go on, or set another output.",
+            file=sys.stderr,
+        )
+    return finished
+
+
+def resume_lines(config: Config) -> list[str]:
+    folder = RunFolder(config.output)
+    if not folder.metrics.exists():
+        return []
+    step, checkpoint = len(stored_rows(folder.metrics)), max(folder.numbered("checkpoints"), default=0)
+    return [resume_line(step, checkpoint), *changed_settings(config)]

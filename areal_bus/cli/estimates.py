@@ -1,0 +1,111 @@
+"""Roughly how much memory and disk a run needs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from areal_bus.config.schema import Config
+from areal_bus.inputs import Inputs
+from areal_bus.models.precision import cpu_precision, hidden_size
+from areal_bus.models.source import context_tokens, parameter_count, text_config
+from areal_bus.records import BYTES_PER_TOKEN
+
+_PROCESS_BYTES = 0.5e9  # Python, torch and transformers
+
+
+class _Shape(NamedTuple):
+    vocabulary: int
+    layers: int
+    hidden: int
+    inner: int
+    query_size: int
+    key_size: int
+    is_tied: bool
+
+    @classmethod
+    def of(cls, model: Path) -> Self:
+        shape, hidden = text_config(model), hidden_size(model)
+        heads = shape.get("num_attention_heads") or shape.get("n_head") or 1
+        head_size = shape.get("head_dim") or hidden // heads
+        return cls(
+            vocabulary=shape.get("vocab_size", 0),
+            layers=shape.get("num_hidden_layers") or shape.get("n_layer") or 0,
+            hidden=hidden,
+            inner=shape.get("intermediate_size") or 4 * hidden,
+            query_size=heads * head_size,
+            key_size=(shape.get("num_key_value_heads") or heads) * head_size,
+            is_tied=shape.get("tie_word_embeddings", True),
+        )
+
+
+def trainer_bytes(config: Config, model: Path, parameters: int, on_gpu: bool) -> float:
+    """One rank's tensors at their peak, in the largest micro-batch."""
+    train, shape, width = config.train, _Shape.of(model), _bytes_per_value(config, model, on_gpu)
+    tokens = max(train.micro_batch_tokens, context_tokens(config, model))
+    recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
+    # Weights, gradients and Adam's two moments, all in fp32; and the reference's weights.
+    per_weight = (4 if config.lora.rank else 16) + (4 if config.algorithm.resolved.kl_penalty else 0)
+    head = shape.vocabulary * shape.hidden
+    embeddings = head * (1 if shape.is_tied else 2)
+    layer = max(parameters - embeddings, 0) / max(shape.layers, 1)
+    head_gradient = 0 if config.lora.rank else head
+    if train.ranks > 1:  # FSDP holds the embeddings whole, and two layers at a time
+        throughout, in_head = (embeddings + head_gradient) * width, 0
+        in_layer, at_end = 2 * layer * width, 0 if config.lora.rank else embeddings * (4 + 2 * width)
+    else:  # the head's weight and gradient in the computing precision, and that gradient in fp32
+        throughout, in_head = head_gradient * 4, head * width
+        in_layer, at_end = layer * width, head_gradient * 12
+    is_compiled = on_gpu and train.compile and width == 2
+    kept, working = _activation_bytes(shape, width, recomputes, is_compiled, train.ranks > 1)
+    logits = shape.vocabulary * (tokens if on_gpu and not recomputes else train.logits_chunk_tokens) * width
+    if on_gpu and not train.compile:  # the steps on a chunk's logits each make a copy in fp32
+        logits += 5 * 4 * shape.vocabulary * train.logits_chunk_tokens
+    in_head += logits + 4 * tokens * shape.hidden * width
+    in_passes = throughout + tokens * shape.layers * kept + max(in_head, in_layer + tokens * working)
+    return per_weight * parameters / train.ranks + max(in_passes, at_end)
+
+
+def _activation_bytes(
+    shape: _Shape, width: int, recomputes: bool, is_compiled: bool, is_sharded: bool
+) -> tuple[int, int]:
+    """For a token: what each layer keeps for the backward pass, and what one layer adds during it."""
+    layer_input = shape.hidden * (width if is_sharded else 4)
+    if is_compiled:
+        products = (2 * shape.inner + shape.hidden + shape.query_size + 2 * shape.key_size) * width
+        kept = layer_input + shape.query_size * width + (0 if recomputes else products)
+        return kept, ((6 if recomputes else 4) * shape.inner + 4 * shape.hidden) * width
+    everything, gradients = (10 * shape.hidden + 4 * shape.inner) * width, 2 * shape.inner * width
+    return (layer_input, everything + gradients) if recomputes else (everything, gradients)
+
+
+def _bytes_per_value(config: Config, model: Path, on_gpu: bool) -> int:
+    automatic = "bfloat16" if on_gpu else cpu_precision(model)
+    return 2 if (automatic if config.dtype == "auto" else config.dtype) == "bfloat16" else 4
+
+
+def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
+    config, shape, parameters = inputs.config, _Shape.of(inputs.model), parameter_count(inputs.model)
+    train, answers = config.train, config.train.batch_size * config.rollout.group_size
+    width, context = _bytes_per_value(config, inputs.model, on_gpu), context_tokens(config, inputs.model)
+    trainer = trainer_bytes(config, inputs.model, parameters, on_gpu)
+    cache = config.generator.max_concurrent * context * 2 * shape.layers * shape.key_size * width
+    yield f"model: {parameters / 1e6:.1f}M parameters, {context} tokens of context"
+    yield f"trainer memory: about {_gigabytes(trainer + _PROCESS_BYTES)} on each of {train.ranks} ranks"
+    yield (
+        f"generator memory: about {_gigabytes(parameters * width + _PROCESS_BYTES)}, and up to "
+        f"{_gigabytes(cache)} of cache with the longest prompts and answers"
+    )
+
+    def kept(setting: int | str) -> int:
+        return min(setting, train.steps) if isinstance(setting, int) else train.steps
+
+    held_by_evaluation = config.buffer_size // train.batch_size if config.data.eval else 0
+    # With final/ and the one being written.
+    versions = max(kept(config.keep.weights), held_by_evaluation + 1) + 2
+    weights = versions * parameters * width
+    rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
+    yield f"disk: about {_gigabytes(weights + 2 * 12 * parameters + rollouts * BYTES_PER_TOKEN)}"
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"

@@ -1,0 +1,79 @@
+"""`areal-bus eval`: a run's evaluation with no run, in this one process."""
+
+import asyncio
+import os
+from typing import Annotated
+
+import structlog
+import typer
+import uvloop
+
+from areal_bus.cli.arguments import ConfigOption, Overrides, optional_config, print_json
+from areal_bus.engines.load import load_engine
+from areal_bus.errors import UserError
+from areal_bus.events import Generate
+from areal_bus.inputs import Inputs, read_inputs
+from areal_bus.launch.placement import gpus_per_process
+from areal_bus.models.source import context_tokens
+from areal_bus.rewards.pool import GraderPool
+from areal_bus.rollout.chat import Chat
+from areal_bus.rollout.episode import Stage
+from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.workflows import open_workflow
+from areal_bus.schedule.evaluation import Evaluations
+from areal_bus.system.devices import visible_gpus
+from areal_bus.system.threads import in_thread, race
+
+log = structlog.get_logger()
+
+
+async def evaluate(inputs: Inputs) -> None:
+    """With the seeds of a run's evaluation at step 0."""
+    config = inputs.config
+    gpus = visible_gpus()[: config.generator.tensor_parallel]
+    gpus_per_process("generator", config, gpus)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    pool = GraderPool(config, inputs.needs_sandbox)
+    evaluations = Evaluations(
+        {name: len(each) for name, each in inputs.eval_sets.items()}, config.eval.samples
+    )
+    evaluations.open((0, name) for name in inputs.eval_sets)
+
+    async def answer_questions(stage: Stage) -> None:
+        while questions := evaluations.unassigned():
+            question = questions.popleft()
+            task = inputs.eval_sets[question.set][question.row]
+            work = Generate(lease=question.lease, task=task, answers=config.eval.samples, evaluation=True)
+            answers = (await roll_out(stage, work)).group.answers
+            if error := next((each.error for each in answers if each.error), None):
+                log.warning("grading failed", row=question.row, error=error.strip().splitlines()[-1])
+            if result := evaluations.record(question, [answer.score for answer in answers]):
+                del result["step"]
+                print_json(result | {"setup": inputs.eval_setup(question.set)})
+
+    async def answer_all() -> None:
+        await pool.ready.wait()
+        chat = await in_thread(Chat, inputs.model, config.data)
+        async with open_workflow(config.rollout.workflow) as workflow, asyncio.TaskGroup() as tasks:
+            engine = await load_engine(config, inputs.model, bool(gpus))
+            stage = Stage(config, engine, chat, workflow, context_tokens(config, inputs.model), pool.grade)
+            decoding = tasks.create_task(engine.run())
+            at_once = config.generator.max_concurrent // config.eval.samples
+            await asyncio.wait([tasks.create_task(answer_questions(stage)) for _ in range(at_once)])
+            decoding.cancel()
+
+    await race(pool.run(), answer_all())
+
+
+def eval(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")],
+    overrides: Overrides = None,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="Default: the config's data.eval.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Print a model's accuracy and pass@k, as a run's evaluation would."""
+    given = [*(overrides or []), f"model={model}", *([f"data.eval={data}"] if data else [])]
+    settings = optional_config(config, given)
+    if not settings.data.eval:
+        raise UserError("there is nothing to evaluate on. Give --data FILE.")
+    uvloop.run(evaluate(read_inputs(settings, for_training=False)))

@@ -1,0 +1,219 @@
+"""`areal-bus run`: this process as one role."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from importlib.metadata import entry_points
+from typing import Annotated, Any
+
+import structlog
+import typer
+import uvloop
+
+from areal_bus.bus.keys import key_file, read_key
+from areal_bus.bus.link import Link
+from areal_bus.bus.queries import ask_until_answered
+from areal_bus.bus.registry import local_controller
+from areal_bus.bus.sockets import LOOPBACK, Address, Sockets
+from areal_bus.cli.arguments import Overrides, already_finished
+from areal_bus.config.load import load_config
+from areal_bus.config.schema import BusConfig, Config
+from areal_bus.controller.resuming import gather_inputs
+from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
+from areal_bus.events import AskConfig, Settings
+from areal_bus.inputs import Inputs
+from areal_bus.launch.children import DO_NOT_RESTART, Child
+from areal_bus.launch.placement import Placement, gpus_per_process
+from areal_bus.launch.supervisor import Supervisor
+from areal_bus.records import Role
+from areal_bus.store.folder import RunFolder
+from areal_bus.system.devices import (
+    cores,
+    given_threads,
+    keep_freed_memory,
+    select_gpus,
+    set_aside_cpus,
+    use_expandable_segments,
+    visible_gpus,
+)
+from areal_bus.system.processes import exit_if_wedged, python_module, start_over
+from areal_bus.system.signals import StopSignals
+from areal_bus.system.threads import race
+
+log = structlog.get_logger()
+
+
+def role_main(role: Role) -> Callable[..., Coroutine[Any, Any, None]]:
+    main: Callable[..., Coroutine[Any, Any, None]] = entry_points(group="areal_bus.roles")[role].load()
+    return main
+
+
+async def run_controller(inputs: Inputs, bind: Address) -> int:
+    signals = StopSignals()
+
+    async def serve() -> int:
+        await role_main("controller")(inputs, bind, signals.asked)
+        return 0
+
+    return await race(signals.until_insisted(), serve(), exit_if_wedged(inputs.config.bus.stall_s))
+
+
+async def keep_controller(config: Config, arguments: Sequence[str], bind: Address) -> int:
+    signals = StopSignals()
+    supervisor = Supervisor(config, signals, log.warning)
+
+    async def keep() -> int:
+        return _exit_status(await supervisor.keep_controller(arguments, bind))
+
+    return await race(keep(), _pass_on(signals, supervisor))
+
+
+async def run_worker(
+    role: Role, gpus: str | None, workers: int, controller: Address | None, restart: bool
+) -> int:
+    """`gpus` is as the user gave it. On CPUs, `workers` processes start."""
+    visible = [] if role == "reward" or gpus == "none" else visible_gpus()
+    chosen = None if gpus is None else select_gpus(gpus, visible)
+    if workers > 1 and (chosen or (chosen is None and visible)):
+        raise UserError("--workers is for CPUs. Add --gpus none, or let --gpus say how many start.")
+
+    signals = StopSignals()
+    found: tuple[Address, Config] | int = await race(_find_the_run(controller), signals.until_asked())
+    if isinstance(found, int):
+        return found
+    address, config = found
+    default = visible[: config.generator.tensor_parallel if role == "generator" else 1]
+    shares = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
+    if len(shares) == 1 and not restart:
+        return await _work(role, shares[0], address, signals)
+    threads = given_threads() or max(cores() // len(shares), 1)
+    supervisor = Supervisor(config, signals, log.warning)
+
+    async def keep() -> int:
+        with Sockets(read_key()) as sockets:
+            placements = [Placement(role, share, threads) for share in shares]
+            return max(
+                map(_exit_status, await supervisor.keep_workers(placements, sockets, address, restart))
+            )
+
+    return await race(keep(), _pass_on(signals, supervisor))
+
+
+async def _find_the_run(given: Address | None) -> tuple[Address, Config]:
+    address = await _find_controller(given)
+    with Sockets(read_key()) as sockets:
+        answer = await ask_until_answered(sockets, address, AskConfig(), BusConfig().controller_timeout_s)
+    assert isinstance(answer.event, Settings)
+    return address, Config.model_validate_json(answer.event.config_json)
+
+
+async def _work(role: Role, gpus: Sequence[str], address: Address, signals: StopSignals) -> int:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other roles
+    if role == "trainer" and gpus:
+        use_expandable_segments()
+    elif role == "trainer":
+        keep_freed_memory()
+    link: Link | None = None
+
+    async def serve(sockets: Sockets) -> int:
+        nonlocal link
+        link = await Link.join(sockets, address, role, f"cuda:{','.join(gpus)}" if gpus else "cpu")
+        await race(role_main(role)(link), exit_if_wedged(link.config.bus.stall_s))
+        return 0
+
+    async def obey_signals() -> int:
+        await signals.until_asked()
+        if role == "trainer" and link and link.is_ready:
+            log.info("leaving after this step, with a checkpoint")
+            link.leaving = True
+            link.beat()
+            await signals.until_insisted()
+        return signals.exit_status
+
+    try:
+        with Sockets(read_key()) as sockets:
+            return await race(serve(sockets), obey_signals())
+    except Exception as error:
+        if not isinstance(first_cause(error), StartOver):
+            raise
+        if signals.first:
+            return signals.exit_status
+        log.warning("starting over", reason=describe(error))
+        start_over(python_module("areal_bus", "run", "--role", role, "--controller", str(address)))
+
+
+async def _pass_on(signals: StopSignals, supervisor: Supervisor) -> int:
+    await signals.until_asked()
+    supervisor.terminate()
+    return await signals.until_insisted()
+
+
+def _exit_status(child: Child) -> int:
+    if child.status == DO_NOT_RESTART:
+        return RunFailed.exit_status
+    return 128 - child.status if child.status < 0 else child.status
+
+
+async def _find_controller(given: Address | None) -> Address:
+    """Roles start in any order, so neither the controller nor the key that it makes need be there yet."""
+    patience_s = BusConfig().controller_timeout_s
+    deadline, said = time.monotonic() + patience_s, None
+    while not ((address := given or local_controller()) and key_file().exists()):
+        missing = f"the bus key at {key_file()}" if address else "a controller on this machine"
+        if said != (said := missing):
+            log.info(f"waiting for {missing}")
+        if time.monotonic() > deadline:
+            raise Fatal(f"gave up waiting for {missing} after {patience_s:g} s.")
+        await asyncio.sleep(0.2)
+    return address
+
+
+def run(
+    role: Annotated[Role, typer.Option(help="Which role this process takes.")],
+    overrides: Overrides = None,
+    config: Annotated[str | None, typer.Option(help="For the controller: a YAML file or a recipe.")] = None,
+    bind: Annotated[
+        str | None,
+        typer.Option(help="For the controller: tcp://HOST:PORT. Default: a free port on loopback."),
+    ] = None,
+    controller: Annotated[
+        str | None,
+        typer.Option(
+            envvar="AREAL_BUS_CONTROLLER", help="tcp://HOST:PORT. Default: the run on this machine."
+        ),
+    ] = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="Such as 0-3, 0,2 or none. Default: the first visible GPU, if any.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="How many to start on CPUs.")] = 1,
+    reward_cpus: Annotated[
+        int, typer.Option(min=0, help="This many of the machine's CPUs are for reward workers alone.")
+    ] = 0,
+    restart: Annotated[bool, typer.Option("--restart", help="Start it again if it dies or freezes.")] = False,
+) -> None:
+    """Run one role. Roles start in any order."""
+    if gpus and role in ("controller", "reward"):
+        raise UserError(f"--gpus is for generators and the trainer, not for the {role} role.")
+    set_aside_cpus(role, reward_cpus)
+    if role == "controller":
+        if workers > 1:
+            raise UserError("a run has one controller, so it takes no --workers.")
+        if not config:
+            raise UserError("the controller needs --config, with a YAML file or the name of a recipe.")
+        address, settings = Address.parse(bind) if bind else LOOPBACK, load_config(config, overrides or [])
+        if restart:
+            arguments = ["--config", config, "--", *(overrides or [])]
+            raise typer.Exit(uvloop.run(keep_controller(settings, arguments, address)))
+        RunFolder(settings.output).require_no_controller()
+        inputs = gather_inputs(settings)
+        raise typer.Exit(
+            0 if already_finished(inputs.config) else uvloop.run(run_controller(inputs, address))
+        )
+    if config or bind or overrides:
+        raise UserError(
+            f"--config, --bind and settings go to the controller, which passes them to each {role}."
+        )
+    found_at = Address.parse(controller) if controller else None
+    raise typer.Exit(uvloop.run(run_worker(role, gpus, workers, found_at, restart)))

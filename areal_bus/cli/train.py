@@ -1,0 +1,72 @@
+"""`areal-bus train` and `areal-bus launch`: starting every role, on this machine or on a cluster."""
+
+import sys
+from typing import Annotated, Literal
+
+import typer
+import uvloop
+
+from areal_bus.bus.keys import ensure_key
+from areal_bus.cli.arguments import ConfigArgument, Overrides, already_finished, resume_lines
+from areal_bus.cli.check import config_warnings
+from areal_bus.config.load import load_config
+from areal_bus.controller.resuming import gather_inputs
+from areal_bus.launch.cluster import lay_out
+from areal_bus.launch.local import LocalRun
+from areal_bus.launch.placement import local_plan
+from areal_bus.launch.slurm import SlurmJob
+from areal_bus.launch.tmux import TmuxSession
+from areal_bus.observe.progress import Progress, result_lines
+from areal_bus.store.folder import RunFolder
+from areal_bus.system.devices import visible_gpus
+
+
+def train(source: ConfigArgument, overrides: Overrides = None) -> None:
+    """Run every role on this machine. The same command resumes a run."""
+    config = load_config(source, overrides or [])
+    folder = RunFolder(config.output)
+    folder.require_no_controller()
+    placements, choices = local_plan(config, visible_gpus())
+    gather_inputs(config)
+    if not already_finished(config):
+        with Progress(folder, config.train.steps) as progress:
+            for line in (
+                *resume_lines(config),
+                *choices,
+                *config_warnings(config),
+                f"run folder: {folder.path}",
+            ):
+                progress.say(line)
+            local = LocalRun(config, placements, progress)
+            status = uvloop.run(local.run(["--config", source, "--", *(overrides or [])]))
+        if not status or status.state != "finished":
+            where = f" at step {status.version}" if status else ""
+            print(f"Stopped{where}. The same command resumes the run.", file=sys.stderr)
+            raise typer.Exit(local.signals.exit_status)
+    print(*result_lines(folder), sep="\n")
+
+
+def launch(
+    launcher: Annotated[Literal["tmux", "slurm"], typer.Argument(metavar="tmux|slurm")],
+    source: ConfigArgument,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print what would run, and start nothing.")
+    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when the run ends, with its status.")] = False,
+) -> None:
+    """Start every role over the machines in the config's cluster section. The same command resumes."""
+    layout = lay_out(load_config(source, overrides or []))
+    job = SlurmJob(layout) if launcher == "slurm" else TmuxSession(layout)
+    print(*layout.describe(), *config_warnings(layout.config), sep="\n", file=sys.stderr)
+    if dry_run:
+        print(job.preview())
+        return
+    job.require_tools()
+    RunFolder(layout.config.output).require_no_controller()
+    gather_inputs(layout.config)
+    if not already_finished(layout.config):
+        for line in resume_lines(layout.config):
+            print(line, file=sys.stderr)
+        ensure_key()
+        raise typer.Exit(job.start(wait))

@@ -1,0 +1,1 @@
+"""What the controller does with each event, and the ledger that it keeps."""

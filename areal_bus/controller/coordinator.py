@@ -1,0 +1,369 @@
+"""What the controller does about each event. It has no socket, thread or clock of its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import structlog
+
+from areal_bus import events
+from areal_bus.controller.journal import Journal
+from areal_bus.controller.ledger import Ledger
+from areal_bus.events import BadEvent, Event
+from areal_bus.inputs import Inputs
+from areal_bus.records import Fate, Group, Role, State
+from areal_bus.schedule.buffer import Buffer, Rules, Slot
+from areal_bus.schedule.data_order import DataOrder
+from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
+from areal_bus.schedule.drops import DropStreak
+from areal_bus.schedule.evaluation import Evaluations, Question
+from areal_bus.schedule.history import History
+from areal_bus.schedule.training import Training
+from areal_bus.schedule.usage import Usage
+from areal_bus.schedule.versions import Versions
+from areal_bus.schedule.weight_routing import Swarm
+from areal_bus.schedule.workers import Fleet, Worker
+from areal_bus.store.folder import RunFolder
+from areal_bus.store.lines import append_rows
+
+log = structlog.get_logger()
+_HEARTBEATS_TO_RETURN = 10  # for a generator to claim its leases from a controller that has restarted
+
+
+class Post(Protocol):
+    def send(self, worker: str, event: Event) -> None: ...
+    def broadcast(self, event: Event) -> None: ...
+    def close_outlet(self, worker: str) -> None: ...
+
+
+class Coordinator:
+    """Memory runs ahead of the ledger, but nothing is sent until the ledger has what it rests on."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        history: History,
+        *,
+        ledger: Ledger,
+        journal: Journal,
+        post: Post,
+        clock: Callable[[], float],
+    ) -> None:
+        self.inputs = inputs
+        self.config = config = inputs.config
+        self.ledger, self.journal, self.post, self.clock = ledger, journal, post, clock
+        self.folder = RunFolder(config.output)
+        self.state: State = "running"
+        self.error: str | None = None
+        self.order = DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
+        self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
+        self.fleet: Fleet[Work] = Fleet(clock, config.bus.lease_s, config.bus.stall_s)
+        self.evaluations = Evaluations(
+            {name: len(each) for name, each in inputs.eval_sets.items()}, config.eval.samples
+        )
+        self.dispatcher = Dispatcher(
+            self.buffer, self.fleet, self.evaluations, config.rollout.group_size, config.recovery.max_attempts
+        )
+        self.versions = Versions(config, self.evaluations, history)
+        self._drops = DropStreak(config.buffer.max_consecutive_drops)
+        self._started_at = clock() - history.elapsed_s
+        self.training = Training(config, history.incarnation, self.dispatcher, self.versions, clock)
+        self.team = self.training.team
+        self._swarm = Swarm(self.fleet)
+        self.usage = Usage()
+        self._first_version = self.versions.committed
+        self.last_losses: dict[Role, str] = {}
+        self.given_up = 0
+        self._trainer_waits: bool | None = None  # as last broadcast
+        self._ticked_at = clock()
+        misfits = self.buffer.restore(history.ready, history.lost, history.running)
+        return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
+        for slot in history.running.keys() - misfits:
+            self.fleet.expect(history.running[slot], slot.lease, slot, config.rollout.group_size, return_s)
+        journal.write(
+            partial(ledger.expire, misfits),
+            ledger.forget_open_evaluations,
+            partial(ledger.open_evaluations, self.versions.resumed_evaluations),
+        )
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("running", "stopping")
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.clock() - self._started_at
+
+    @property
+    def _is_in_full_swing(self) -> bool:
+        """Near the end generators run out of work. That counts only with a backlog beyond one burst."""
+        if self.state != "running" or self.versions.committed == self._first_version:
+            return False
+        return self.fleet.has_every_role and (self.buffer.needs_more or self._has_a_backlog)
+
+    @property
+    def _has_a_backlog(self) -> bool:
+        burst = sum(worker.capacity for worker in self.fleet.of("generator"))
+        return len(self.buffer.ready) * self.config.rollout.group_size > burst
+
+    def join(self, name: str, join: events.Join) -> events.Refused | None:
+        if join.incarnation and (refusal := self.team.readmit(name, join.incarnation)):
+            return refusal
+        announced = self.versions.announcement().version
+        self.fleet.join(Worker(name, join.role, join.host, join.pid, join.device, announced))
+        log.info("worker joined", worker=name, device=join.device)
+        return None
+
+    def bury(self, died: events.Died) -> None:
+        for worker in list(self.fleet.workers.values()):
+            if (worker.host, worker.pid) == (died.host, died.pid) and worker.name in self.fleet.workers:
+                self.remove(worker.name, died.how, crashed=True)
+        self._advance()
+
+    def stop(self, error: str | None = None) -> None:
+        if self.state == "running":
+            log.info("stopping", error=error)
+            self.state, self.error = "stopping", error  # the next event or tick acts on it
+
+    def tick(self) -> None:
+        """Called once a heartbeat."""
+        bus, now = self.config.bus, self.clock()
+        if (late_s := now - self._ticked_at - bus.heartbeat_s) > bus.heartbeat_s:
+            self.fleet.excuse(late_s)
+        self._ticked_at = now
+        for worker in [self.fleet.workers[name] for name in self.fleet.silent()]:
+            if not worker.joined:
+                self.remove(worker.name, "did not come back after the controller's restart")
+            elif worker.name not in self.team.members:  # a rank stays until another wants its place
+                self.remove(worker.name, f"was silent for {bus.lease_s:g} s", crashed=True)
+        self._take_back(self.fleet.expire())
+        self._save_activity()
+        self._trainer_waits = None
+        self._announce()
+        self._advance()
+
+    def handle(self, sender: str, event: Event) -> None:
+        worker = self.fleet.workers.get(sender)
+        worker = worker if worker and worker.joined else None
+        match event:
+            case events.Heartbeat() if not worker:
+                self.post.broadcast(events.Rejoin(worker=sender))
+            case _ if not worker:
+                return
+            case events.Heartbeat():
+                if unwanted := self.fleet.hear(sender, event):
+                    self.post.send(sender, events.Revoke(leases=unwanted))
+                self._swarm.hear(worker)
+                self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_in_full_swing)
+            case events.FindWeights() if worker.role == "generator":
+                self._swarm.ask(sender, event)
+            case events.VersionLoaded():
+                return  # for the tap
+            case events.Goodbye():
+                if event.fatal:
+                    self.stop(event.error)
+                    self.error = self.error or event.error  # also in a stop that has begun
+                self.remove(
+                    sender, f"failed: {event.error}" if event.error else "left", crashed=bool(event.error)
+                )
+            case events.Grade() if worker.role == "generator":
+                self.dispatcher.queue_grading(Grading(sender, event))
+            case events.Score():
+                if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
+                    self.post.send(grading.generator, event)
+            case events.GroupDone():
+                self._on_group(sender, event)
+            case events.Request() if worker.role == "trainer":
+                self._on_trainer(sender, event)
+            case _:
+                raise BadEvent(f"a {worker.role} may not send {type(event).__name__}")
+        self._advance()
+
+    def _on_group(self, sender: str, done: events.GroupDone) -> None:
+        group = done.group
+        if not done.discarded and not any(answer.trainable for answer in group.answers):
+            raise BadEvent("its group has nothing to train on, and no reason")
+        if work := self.dispatcher.settle(sender, done.key, (Slot, Question)):
+            self._record(work, group, done.discarded)
+        self.reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
+
+    def _record(self, work: Work, group: Group, discarded: Fate | None) -> None:
+        match work:
+            case Slot():
+                if discarded:
+                    self.buffer.discard(work)
+                else:
+                    work = self.buffer.finish(work, group.oldest_version)
+                self.journal.write(partial(self.ledger.deliver, work, group, discarded))
+                if reason := self._drops.note(group, discarded):
+                    self.stop(reason)
+            case Question():
+                if result := self.evaluations.record(work, [answer.score for answer in group.answers]):
+                    result["setup"] = self.inputs.eval_setup(work.set)
+                    log.info("evaluated", **result)
+                    self.journal.write(partial(self.ledger.finish_evaluation, result))
+                    self._announce()
+            case Grading():
+                error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
+                self.post.send(work.generator, events.Score(key=work.request.key, error=error))
+
+    def _on_trainer(self, sender: str, request: events.Request) -> None:
+        ledger, folder = self.ledger, self.folder
+        promote = partial(folder.promote, self.team.incarnation)
+        match request:
+            case events.Muster():
+                if place := self.team.register(sender, request):
+                    self.reply(sender, place)
+                return
+            case _ if sender not in self.team.members:
+                return
+            case events.NextBatch():
+                self.training.request = sender, request
+                return
+            case events.StepDone(step=step, checksum=checksum):
+                self.training.finish_step(step)
+                self.journal.write(
+                    partial(promote, folder.weights(step)),
+                    partial(ledger.commit_version, step, checksum, self.elapsed_s, request.metrics),
+                    partial(ledger.open_evaluations, self.versions.evaluations_due(step)),
+                    then=partial(self.commit, step, checksum),
+                )
+            case events.CheckpointSaved(step=step):
+                self.versions.checkpoint = max(self.versions.checkpoint, step)
+                self.journal.write(
+                    partial(promote, folder.checkpoint(step)), partial(ledger.record_checkpoint, step)
+                )
+                self.prune()
+            case events.TrainerDone():
+                self.journal.write(partial(promote, folder.final))
+                if request.final or self.state == "stopping":
+                    self.training.done = request
+                else:
+                    self._dissolve_team("has checkpointed, because a rank is leaving")
+            case _:
+                raise BadEvent(f"a trainer may not send {type(request).__name__}")
+        self.reply(sender, events.Ack(key=request.key))
+
+    def commit(self, version: int, checksum: str) -> None:
+        if version > self.versions.committed:  # a trainer repeats its report until it hears our reply
+            log.info("version committed", version=version)
+            self.versions.commit(version, checksum)
+            if self._is_in_full_swing:
+                self.usage.next_step()
+        self._announce()
+        self.prune()
+        self._advance()
+
+    def _advance(self) -> None:
+        """Do all that the last event made possible."""
+        if self.ended:
+            return
+        self._advance_training()
+        if self._trainer_waits != self.training.is_idle:
+            self._trainer_waits = self.training.is_idle
+            self.post.broadcast(events.TrainerWaits(waits=self._trainer_waits))
+        for name, match in self._swarm.matches(self.versions.announcement()):
+            self.post.send(name, match)
+        if self.state == "running":
+            for worker, work in self.dispatcher.assignments():
+                self._assign(worker, work)
+        done = self.training.done
+        if done and done.final and self.evaluations.version is None and not self.error:
+            self.state = "finished"
+        elif self.state == "stopping" and (done or not self.training.can_checkpoint):
+            self.state = "failed" if self.error else "stopped"
+
+    def _advance_training(self) -> None:
+        team, checkpoint = self.team, self.versions.checkpoint
+        if how := self.training.reason_to_dissolve():
+            self._dissolve_team(how)
+        if places := team.form(checkpoint):
+            log.info("trainer starts", incarnation=team.incarnation, checkpoint=checkpoint)
+            self.journal.write(
+                partial(self.ledger.record_incarnation, team.incarnation, team.ranks, checkpoint),
+                partial(self.folder.prune, "staging", team.incarnation),
+            )
+        for name, reply in (*places.items(), *team.turn_away(self.fleet.heard_at)):
+            self.reply(name, reply)
+        if order := self.training.next_order(self.state == "stopping"):
+            if order.release:
+                self.journal.write(partial(self.ledger.release, order.release))
+            self.reply(order.rank, order.reply)
+
+    def _assign(self, worker: str, work: Work) -> None:
+        match work:
+            case Grading():
+                self.post.send(worker, work.request)
+            case Question():
+                task, answers = self.inputs.eval_sets[work.set][work.row], self.config.eval.samples
+                self.post.send(
+                    worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=True)
+                )
+            case Slot():
+                epoch, row = self.order.locate(work.position)
+                task, answers = self.inputs.train_set[row], self.config.rollout.group_size
+                self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
+                self.reply(
+                    worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=False)
+                )
+
+    def reply(self, worker: str, event: Event) -> None:
+        """Send once the ledger has all that came before."""
+        self.journal.write(then=partial(self.post.send, worker, event))
+
+    def _announce(self) -> None:
+        self.journal.write(then=partial(self.post.broadcast, self.versions.announcement()))
+
+    def remove(self, name: str, how: str, crashed: bool = False) -> None:
+        worker = self.fleet.workers[name]
+        log.info("worker gone", worker=name, how=how)
+        self.last_losses[worker.role] = f"{worker.label} {how.splitlines()[0].rstrip('.')}"
+        self.post.close_outlet(name)
+        lost = self.fleet.leave(name)
+        self._swarm.leave(name)
+        self.usage.leave(name)
+        for work in self.dispatcher.blame(lost) if crashed else ():
+            log.warning("giving up on work that keeps killing workers", worker=name)
+            lost.remove(work)
+            self.given_up += 1
+            self._record(work, Group(), "killed_workers")
+        self._take_back(lost)
+        if name in self.team.members:
+            self._count_crash(how)
+        for other in self.team.leave(name):
+            self.remove(other, f"lost its fellow rank {name}")
+
+    def _dissolve_team(self, how: str) -> None:
+        self._count_crash(how)
+        for name in self.team.dissolve():
+            self.remove(name, how)
+
+    def _count_crash(self, how: str) -> None:
+        if reason := self.training.count_crash(how):
+            self.stop(reason)
+
+    def conclude(self) -> None:
+        """The run has ended, so a later one need not wait for today's generators to come back."""
+        running = list(self.buffer.running.oldest_first())
+        self.journal.write(
+            partial(self.ledger.expire, running), partial(self.ledger.show_discards, self.buffer.released + 1)
+        )
+        for name in self.fleet.workers:
+            self.usage.leave(name)
+        self._save_activity()
+
+    def _save_activity(self) -> None:
+        if rows := self.usage.take_rows():
+            self.journal.write(partial(append_rows, self.folder.activity, rows))
+
+    def _take_back(self, lost: list[Work]) -> None:
+        if slots := self.dispatcher.take_back(lost):
+            log.info("leases expired", leases=[slot.lease for slot in slots])
+            self.journal.write(partial(self.ledger.expire, slots))
+
+    def prune(self) -> None:
+        in_use = [worker.oldest_weights for worker in self.fleet.of("generator")]
+        needed = self.versions.oldest_to_keep(in_use)
+        needed["staging"] = self.team.incarnation
+        for kind, oldest in needed.items():
+            self.journal.write(partial(self.ledger.after_commit, partial(self.folder.prune, kind, oldest)))

@@ -1,0 +1,43 @@
+"""A run as `status` shows it."""
+
+import os
+import socket
+
+from areal_bus.controller.coordinator import Coordinator
+from areal_bus.controller.waiting import waiting_for
+from areal_bus.events import Status, WorkerStatus
+from areal_bus.schedule.bottleneck import busy, verdict
+
+
+def overview(run: Coordinator, ports: dict[str, int], rejected_events: int, warnings: list[str]) -> Status:
+    config, version, recent = run.config, run.versions.committed, run.ledger.recent_metrics
+    by_role, by_worker = run.usage.recent_shares()
+    myself = WorkerStatus(
+        name="controller", role="controller", host=socket.gethostname(), pid=os.getpid(), version=version
+    )
+    workers = run.fleet.statuses({name: busy(shares) for name, shares in by_worker.items()})
+    can_judge = run.usage.has_a_whole_step and (run.state != "running" or run.fleet.has_every_role)
+    return Status(
+        output=config.output,
+        state=run.state,
+        version=version,
+        steps=config.train.steps,
+        waiting_for=waiting_for(run),
+        error=run.error,
+        running_groups=len(run.buffer.running),
+        ready_groups=len(run.buffer.ready),
+        rejected_events=rejected_events,
+        given_up=run.given_up,
+        ranks=config.train.ranks,
+        ranks_joined=0 if run.ended else run.team.joined,
+        workers=[] if run.ended else [myself, *workers],
+        ports=ports,
+        buffer_size=config.buffer_size,
+        max_lag=config.staleness.max,
+        recent_rewards=[row["reward_mean"] for row in recent],
+        recent_lags=[row["staleness_max"] for row in recent],
+        activities=by_role,
+        verdict=verdict(by_role, config) if can_judge else None,
+        silent_after_s=config.bus.silent_after_s,
+        warnings=warnings,
+    )

@@ -1,0 +1,98 @@
+"""What a run is waiting for, and on whom, in words."""
+
+from collections.abc import Callable, Sequence
+
+from areal_bus.controller.coordinator import Coordinator
+from areal_bus.records import Role
+from areal_bus.schedule.dispatch import Work
+from areal_bus.schedule.workers import Worker
+
+_NAMES: dict[Role, str] = {"generator": "a generator", "reward": "a reward worker", "trainer": "the trainer"}
+_MOST_NAMED = 3
+
+
+class StallReports:
+    """When to say that no step has come: after a while, and then each time that the wait has doubled."""
+
+    def __init__(self, first_s: float, clock: Callable[[], float]) -> None:
+        self._first_s, self._clock = first_s, clock
+        self._version, self._since, self._next_s = -1, clock(), first_s
+
+    def due(self, version: int) -> float | None:
+        if version != self._version:
+            self._version, self._since, self._next_s = version, self._clock(), self._first_s
+        if (waited_s := self._clock() - self._since) < self._next_s:
+            return None
+        self._next_s = 2 * waited_s
+        return waited_s
+
+
+def waiting_for(run: Coordinator) -> str | None:
+    if run.state == "stopping":
+        return f"the trainer to finish its step and checkpoint{_silent_ranks(run)}"
+    return None if run.ended else _for_a_role(run) or _for_work(run)
+
+
+def _for_a_role(run: Coordinator) -> str | None:
+    fleet, team = run.fleet, run.team
+    if absent := [role for role in _NAMES if not fleet.of(role)]:
+        losses = "".join(f"; {role} {run.last_losses[role]}" for role in absent if role in run.last_losses)
+        return f"{' and '.join(_NAMES[role] for role in absent)} to join{losses}"
+    if team.joined < team.ranks:
+        return f"trainer ranks: {team.joined} of {team.ranks} have joined"
+    if loading := [role for role in _NAMES if not any(each.ready for each in fleet.of(role))]:
+        return f"{' and '.join(_NAMES[role] for role in loading)} to load{_silent_ranks(run)}"
+    return None
+
+
+def _for_work(run: Coordinator) -> str:
+    buffer, evaluations, version = run.buffer, run.evaluations, run.versions.committed
+    if buffer.released > version:
+        return f"the trainer to finish step {version + 1}{_silent_ranks(run)}"
+    if evaluations.version is not None:
+        left = evaluations.tasks_left()
+        return f"{left} more tasks of the evaluation at step {evaluations.version}{_holders(run)}"
+    if version == buffer.rules.steps:
+        return f"the trainer to write the final model{_silent_ranks(run)}"
+    missing = buffer.rules.batch_size - len(buffer.ready)
+    if missing <= 0 and not run.training.wants_a_batch:
+        return f"the trainer to checkpoint or replay, and ask for step {version + 1}{_silent_ranks(run)}"
+    if missing <= 0:
+        return f"a slow group that step {version + 1} may not leave behind{_holders(run)}"
+    if not buffer.running:
+        return f"a generator to load version {version}: {_named(run, list(run.fleet.of('generator')))}"
+    return f"{missing} more group{'s' if missing > 1 else ''} for step {version + 1}{_holders(run)}"
+
+
+def _holders(run: Coordinator) -> str:
+    generators, graders = (
+        [each for each in run.fleet.of(role) if each.leases] for role in ("generator", "reward")
+    )
+    words = ""
+    if generators:
+        words += (
+            f"; {sum(len(each.leases) for each in generators)} running on generator {_named(run, generators)}"
+        )
+    if graders:
+        answers = len(run.dispatcher.to_grade) + sum(len(each.leases) for each in graders)
+        words += f"; {answers} answers to grade on reward worker {_named(run, graders)}"
+    return words
+
+
+def _silent_ranks(run: Coordinator) -> str:
+    silent = [each for each in run.fleet.of("trainer") if _silence(run, each)]
+    return f"; trainer {_named(run, silent)}" if silent else ""
+
+
+def _named(run: Coordinator, workers: Sequence[Worker[Work]]) -> str:
+    """The likeliest culprits first."""
+    suspects = sorted(workers, key=lambda each: (not _silence(run, each), each.progressed_at))[:_MOST_NAMED]
+    others = f" and {len(workers) - len(suspects)} more" if len(workers) > len(suspects) else ""
+    return " and ".join(each.label + _silence(run, each) for each in suspects) + others
+
+
+def _silence(run: Coordinator, worker: Worker[Work]) -> str:
+    seconds = run.fleet.silence(worker)
+    if not worker.joined:
+        return ", yet to join again"
+    return f", silent for {seconds:.0f} s" if seconds > run.config.bus.silent_after_s else ""

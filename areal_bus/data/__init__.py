@@ -1,0 +1,1 @@
+"""Reading users' data into tasks."""

@@ -1,0 +1,211 @@
+"""A row's tests for a program, from any of the usual layouts, and the prompt that goes with them."""
+
+import ast
+import builtins
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from areal_bus.data.columns import lookup, structured, value_of
+from areal_bus.data.references import BadRow
+
+TEST_KEYS = ("test_list", "input_output", "tests", "test_cases", "test")
+_FORMAT = "Give the whole program in one ```python code block."
+
+
+class CodeTests(NamedTuple):
+    kind: Literal["asserts", "calls", "stdio"]
+    script: str = ""  # asserts: the statements to run
+    names: tuple[str, ...] = ()  # asserts and calls: all that the tests may take from the program
+    inputs: tuple[Any, ...] = ()
+    outputs: tuple[Any, ...] = ()
+    starter: str = ""  # shown to the model
+    prelude: str = ""  # runs before the program, which may continue it
+
+
+def tests_of(row: dict[str, Any]) -> CodeTests | None:
+    key, given = lookup(row, *TEST_KEYS)
+    if not given:
+        truth = value_of(row, "reward_model.ground_truth")  # verl keeps a code task's tests there
+        if not truth or not isinstance(given := structured(truth), dict) or "inputs" not in given:
+            return None
+    given = structured(given)
+    if (
+        isinstance(given, list)
+        and given
+        and all(isinstance(each, dict) and "input" in each for each in given)
+    ):
+        outputs = [lookup(each, "output", "expected_output", "expected") for each in given]
+        if not all(name for name, _ in outputs):
+            raise BadRow(f'each test in "{key}" needs an "output" beside its "input".')
+        given = {"inputs": [each["input"] for each in given], "outputs": [value for _, value in outputs]}
+    if isinstance(given, dict):
+        return _from_examples(given, row)
+    if isinstance(given, list) and given and all(isinstance(each, str) for each in given):
+        return _from_asserts("\n".join(given), row)
+    if isinstance(given, str) and "assert" in given:
+        return _from_asserts(given, row)
+    if key == "test":  # a common name for other things
+        return None
+    raise BadRow(f'"{key}" must hold assert statements, or "inputs" and "outputs".')
+
+
+def code_prompt(question: str, tests: CodeTests) -> str:
+    if tests.prelude:
+        return f"Complete this Python function.\n\n```python\n{tests.prelude.strip()}\n```\n\n{_FORMAT}"
+    task = "Write a Python program that reads standard input and writes standard output."
+    if tests.kind != "stdio":
+        task = f"Write Python code that defines {', '.join(tests.names)}."
+    starter = f" Start from:\n\n```python\n{tests.starter.strip()}\n```\n\n" if tests.starter else " "
+    return f"{question.strip()}\n\n{task}{starter}{_FORMAT}"
+
+
+def _from_examples(given: dict[str, Any], row: dict[str, Any]) -> CodeTests:
+    inputs, outputs = given.get("inputs"), given.get("outputs")
+    if not (isinstance(inputs, list) and isinstance(outputs, list) and 0 < len(inputs) == len(outputs)):
+        raise BadRow('its tests need "inputs" and "outputs": two lists of one length, and not empty.')
+    starter = str(value_of(row, "starter_code") or "")
+    if not (name := given.get("fn_name") or value_of(row, "fn_name", "entry_point")):
+        if None in outputs:
+            raise BadRow("one of its tests has no output.")
+        return CodeTests(
+            "stdio",
+            inputs=tuple(map(_as_text, inputs)),
+            outputs=tuple(map(_as_text, outputs)),
+            starter=starter,
+        )
+    if all(isinstance(each, str) for each in inputs):  # LiveCodeBench: an argument a line, each as JSON
+        try:
+            inputs = [[json.loads(line) for line in each.splitlines()] for each in inputs]
+            outputs = [json.loads(each) for each in outputs]
+        except (ValueError, TypeError):
+            raise BadRow(f"each input for {name} must be a list of arguments, or lines of JSON.") from None
+    arguments = tuple(each if isinstance(each, list) else [each] for each in inputs)
+    return CodeTests("calls", names=(str(name),), inputs=arguments, outputs=tuple(outputs), starter=starter)
+
+
+def _as_text(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _from_asserts(statements: str, row: dict[str, Any]) -> CodeTests:
+    entry, prompt = value_of(row, "entry_point"), value_of(row, "prompt")
+    setup = [_as_text(structured(value_of(row, key) or "")) for key in ("test_imports", "test_setup_code")]
+    script = "\n".join([*filter(None, setup), statements])
+    try:
+        tree = _parse(script)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise BadRow(f"its tests are not valid Python: {error}.") from None
+    if any(map(_is_scaffolding, tree.body)):
+        tree.body = [node for node in tree.body if not _is_scaffolding(node)]
+        script = ast.unparse(tree)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    script = "\n".join([script, *_calls_to_run(tree, used, entry)])
+    starter = str(value_of(row, "starter_code") or "")
+    if entry and isinstance(prompt, str) and entry in _definitions(_statements(prompt)):
+        return CodeTests("asserts", script, (entry,), prelude=prompt)
+    reference = _statements(str(value_of(row, "code", "canonical_solution", "solution") or ""))
+    imports = [
+        node for node in reference if isinstance(node, ast.Import | ast.ImportFrom) and _bound(node) & used
+    ]
+    defined = {name: node for name, node in _definitions(reference).items() if name in used}
+    free = used - _bound(tree, *imports) - set(dir(builtins)) - defined.keys()
+    called = {
+        node.func.id
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    }
+    modules = (free - called) & sys.stdlib_module_names
+    names = tuple(sorted({*defined, *(free - modules), *([entry] if entry else [])}))
+    if not names:
+        raise BadRow(
+            'its tests use nothing that the program would define. Name the function in "entry_point".'
+        )
+    script = "\n".join([*map(ast.unparse, imports), *(f"import {name}" for name in sorted(modules)), script])
+    return CodeTests(
+        "asserts", script, names, starter=starter or _outline(defined) or _first_call(tree, names)
+    )
+
+
+def _is_scaffolding(node: ast.stmt) -> bool:
+    """An import of the program, whose names the tests get anyway, or a test runner, which would exit."""
+    if isinstance(node, ast.ImportFrom):
+        return node.module in ("solution", "main", "program")
+    return isinstance(node, ast.If | ast.Expr) and bool(
+        re.search(r"(unit|py)test\.main\(", ast.unparse(node))
+    )
+
+
+def _calls_to_run(tree: ast.Module, used: set[str], entry: str | None) -> Iterator[str]:
+    """For the tests that the script defines and leaves to a runner."""
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name not in used:
+            if node.name.startswith("test") or (node.name == "check" and entry):
+                yield f"{node.name}({entry if node.name == 'check' else ''})"
+        elif isinstance(node, ast.ClassDef):
+            is_a_case = any("TestCase" in ast.unparse(base) for base in node.bases)
+            for test in (name for name in _definitions(node.body) if name.startswith("test")):
+                if is_a_case:
+                    yield f"{node.name}.setUpClass(); {node.name}({test!r}).debug()"
+                elif node.name.startswith("Test"):
+                    yield f"{node.name}().{test}()"
+
+
+def _parse(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # about escapes in other people's strings
+        return ast.parse(source)
+
+
+def _statements(source: str) -> list[ast.stmt]:
+    try:
+        return _parse(source).body
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+
+
+def _definitions(statements: list[ast.stmt]) -> dict[str, ast.stmt]:
+    return {node.name: node for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+
+def _bound(*trees: ast.AST) -> set[str]:
+    names = set()
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                names.add(name)
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.ExceptHandler(name=str(name)):
+                names.add(name)
+            case ast.alias():
+                names.add((node.asname or node.name).partition(".")[0])
+    return names
+
+
+def _outline(definitions: dict[str, ast.stmt]) -> str:
+    """The reference's signatures. The tests set a class's fields, so its constructor is shown whole."""
+
+    def outline(node: ast.stmt, indent: str = "") -> str:
+        if isinstance(node, ast.ClassDef):
+            methods = (outline(each, "    ") for each in node.body if isinstance(each, ast.FunctionDef))
+            return "\n".join([f"class {node.name}:", *methods])
+        assert isinstance(node, ast.FunctionDef)
+        whole = (
+            ast.unparse(node)
+            if node.name == "__init__"
+            else f"def {node.name}({ast.unparse(node.args)}):\n    ..."
+        )
+        return "\n".join(indent + line for line in whole.splitlines())
+
+    return "\n\n".join(map(outline, definitions.values()))
+
+
+def _first_call(tree: ast.Module, names: tuple[str, ...]) -> str:
+    """With no reference, a call shows the arguments, and gives no result away."""
+    calls = (
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in names
+    )
+    return next((f"# It is called like this: {ast.unparse(call)[:300]}" for call in calls), "")

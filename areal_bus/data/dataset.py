@@ -1,0 +1,89 @@
+"""From rows to tasks."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import xxhash
+
+from areal_bus.config.reward_names import built_in_graders
+from areal_bus.config.schema import Config
+from areal_bus.data.layouts import TOOL_INSTRUCTION, quick_check, understand
+from areal_bus.data.references import BadRow, references
+from areal_bus.data.rows import Row, read_rows
+from areal_bus.errors import UserError
+from areal_bus.records import Task
+
+
+class TaskSource(Protocol):
+    """All that a run needs of its data. For a new source of rows, see sources/__init__.py."""
+
+    fingerprint: str  # equal for the same tasks in the same order, so that a run can be resumed
+    has_code: bool  # whether any task is graded by running tests
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int) -> Task: ...
+
+
+class DataSet:
+    """A `TaskSource` made of rows. All are checked at once, and each becomes a task when asked for."""
+
+    def __init__(self, sources: str | Sequence[str], config: Config, held_out: bool = False) -> None:
+        self.name = sources if isinstance(sources, str) else ", ".join(sources)
+        self.has_code = False
+        self.first_of_each_shape: dict[tuple[str, ...], int] = {}  # by the order of roles in their messages
+        self._settings, self._graders = config.data, built_in_graders(config.reward)
+        if config.rollout.workflow == "python_tool" and not (
+            config.data.system_prompt or config.data.prompt_template
+        ):
+            self._settings = config.data.model_copy(
+                update={"prompt_template": "{prompt}\n\n" + TOOL_INSTRUCTION}
+            )
+        self._rows: list[str] = []
+        is_plainly_fine, checked_for = None, None
+        for row in read_rows(sources, config.data, held_out):
+            if not (is_plainly_fine and is_plainly_fine(row.columns)):
+                self._check(row)
+                if checked_for != (checked_for := tuple(row.columns)):
+                    is_plainly_fine = quick_check(row.columns, self._settings)
+            self._rows.append(row.as_json)
+        if not self._rows:
+            raise UserError(f"{self.name}: has no rows.")
+        hasher = xxhash.xxh3_128()
+        for text in self._rows:
+            hasher.update(text.encode("utf-8", "replace"))
+        self.fingerprint = hasher.hexdigest()  # of the rows as given, not as we understand them today
+
+    def _check(self, row: Row) -> None:
+        try:
+            prompt, _, tests = understand(row.columns, self._settings, self._graders)
+        except BadRow as error:
+            raise UserError(f"{row.place}: {error}") from None
+        self.has_code |= bool(tests)
+        if isinstance(prompt, list):
+            self.first_of_each_shape.setdefault(tuple(each["role"] for each in prompt), len(self._rows))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Task:
+        row = json.loads(self._rows[index], strict=False)
+        prompt, answer, _ = understand(row, self._settings, self._graders)
+        return Task(row=index, prompt_json=json.dumps(prompt), columns_json=columns_json(row, answer))
+
+    def as_understood(self) -> Iterator[dict[str, Any]]:
+        for text in self._rows:
+            prompt, answer, tests = understand(json.loads(text, strict=False), self._settings, self._graders)
+            shown: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+            if tests:
+                shown["tests"] = {name: value for name, value in tests._asdict().items() if value}
+            elif answer is not None:
+                found = references(answer) if self._graders else [answer]
+                shown["answer"] = found[0] if len(found) == 1 else found
+            yield shown
+
+
+def columns_json(row: dict[str, Any], answer: Any) -> str:
+    """What a reward gets: the row, with its reference under `answer` wherever that was found."""
+    text = json.dumps(row if answer is None else row | {"answer": answer}, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()

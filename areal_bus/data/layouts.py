@@ -1,0 +1,177 @@
+"""What a row means: its prompt, and its reference answer or its tests."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from areal_bus.config.schema import DataConfig
+from areal_bus.data.code_tests import TEST_KEYS, CodeTests, code_prompt, tests_of
+from areal_bus.data.columns import ANSWER_KEYS, PROMPT_KEYS, lookup, quoted, structured
+from areal_bus.data.references import BadRow, references
+
+Prompt = str | list[dict[str, Any]]  # text goes to the model as it is; messages go through its chat template
+_TEMPLATED = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST\]|<start_of_turn>)")
+_BRACKETED = re.compile(r"\(\d+(\.\d+)?\)")
+_ORDINARY_ANSWER = re.compile(r"-?\d[\d./]{0,60}")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+TOOL_INSTRUCTION = (
+    "You can run Python. To do so, end your message with a ```python code block, and you will be shown its "
+    "output. When you know the answer, put it in \\boxed{}."
+)
+
+
+class Meaning(NamedTuple):
+    prompt: Prompt
+    answer: Any  # as the row has it; None if it has none
+    tests: CodeTests | None
+
+
+def understand(row: dict[str, Any], config: DataConfig, graders: frozenset[str]) -> Meaning:
+    """`graders` are the built-in rewards that must be able to grade it. Raises BadRow."""
+    answer, tests = find_target(row, config, graders)
+    usual = (*PROMPT_KEYS, "text") if tests else PROMPT_KEYS
+    key, given = lookup(row, *_keys(config.prompt_key, usual))
+    if key is None:
+        raise _missing("prompt", row, config.prompt_key, taken=lookup(row, *ANSWER_KEYS)[0])
+    return Meaning(_prompt(given, key, row, tests, config), answer, tests)
+
+
+def find_target(
+    row: dict[str, Any], config: DataConfig, graders: frozenset[str]
+) -> tuple[Any, CodeTests | None]:
+    try:
+        tests = tests_of(row)
+    except BadRow:
+        if graders - {"math"}:
+            raise
+        tests = None  # a user's own reward may have its own kind of tests
+    if "code" in graders and not tests:
+        raise BadRow(
+            f'no tests. The columns are {quoted(row)}; add "tests", with a list of assert statements.'
+        )
+    if tests and "math" not in graders and not config.answer_key:
+        return None, tests
+    key, answer = lookup(row, *_keys(config.answer_key, ANSWER_KEYS))
+    if tests and "math" in graders and (key is None or key.startswith("solution")):
+        raise BadRow("it has tests and no answer. Set reward.function to code, or to auto for a mixture.")
+    needs_one = "math" in graders or ("auto" in graders and not tests)
+    if key is None:
+        if needs_one or config.answer_key:
+            raise _missing(
+                "answer", row, config.answer_key, taken=lookup(row, config.prompt_key or "", *PROMPT_KEYS)[0]
+            )
+        return None, tests
+    if key.lower() == "solutions":
+        answer = structured(answer)
+    elif needs_one and isinstance(answer, list) and len(answer) > 1:
+        raise BadRow(
+            f'"{key}" is a list. Join its parts with commas, or call it "solutions" if any one is right.'
+        )
+    if needs_one and isinstance(answer, str) and _BRACKETED.fullmatch(answer):
+        raise BadRow(
+            f'"{key}" is {answer}, which may mean a negative number. Write it with or without a minus.'
+        )
+    if needs_one and not references(answer):
+        raise BadRow(f'"{key}" must hold an answer, as text or a number.')
+    return answer, tests
+
+
+def quick_check(row: dict[str, Any], config: DataConfig) -> Callable[[dict[str, Any]], bool]:
+    """For rows with the columns of this one, which was understood: whether one is plainly fine too.
+
+    Most rows are text and a number. Passing those at a glance is what lets a million load in seconds.
+    """
+    filled = dict.fromkeys(row, 1)
+    prompt_key, _ = lookup(filled, *_keys(config.prompt_key, PROMPT_KEYS))
+    answer_key, _ = lookup(filled, *_keys(config.answer_key, ANSWER_KEYS))
+    if prompt_key not in row or answer_key not in row or lookup(row, *TEST_KEYS, "reward_model")[0]:
+        return lambda _: False
+    keys = set(row)
+
+    def is_plainly_fine(other: dict[str, Any]) -> bool:
+        if other.keys() != keys:
+            return False
+        prompt, answer = other[prompt_key], other[answer_key]
+        return (
+            type(prompt) is str
+            and prompt[:1].isalnum()
+            and (prompt.isascii() or prompt.isprintable())
+            and type(answer) in (str, int)
+            and bool(_ORDINARY_ANSWER.fullmatch(str(answer)))
+        )
+
+    return is_plainly_fine
+
+
+def _keys(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    return (chosen,) if chosen else usual
+
+
+def _missing(what: str, row: dict[str, Any], chosen: str | None, taken: str | None) -> BadRow:
+    lack = f'no column "{chosen}" for the {what}' if chosen else f"no {what}"
+    others = [key for key in row if key != taken]
+    way_out = f"set data.{what}_key={others[0] if len(others) == 1 else 'COLUMN'}" if others else "add one"
+    return BadRow(f"{lack}. The columns are {quoted(row)}; {way_out}.")
+
+
+def _prompt(given: Any, key: str, row: dict[str, Any], tests: CodeTests | None, config: DataConfig) -> Prompt:
+    messages = as_messages(given)
+    if messages is None:
+        if not isinstance(given, str):
+            raise BadRow(f'"{key}" must be text, or a list of messages with a "role" and a "content".')
+        messages = [{"role": "user", "content": given}]
+    text = messages[0]["content"] if len(messages) == 1 else "".join(each["content"] for each in messages)
+    if not text or text.isspace():
+        raise BadRow(f'"{key}" is empty.')
+    if messages[-1]["role"] == "assistant":
+        raise BadRow(
+            f'"{key}" ends with the assistant\'s message, which would give the answer away. Remove it.'
+        )
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise BadRow(f'"{key}" holds half of a surrogate pair, which is not a character.')
+    if len(messages) == 1 and _TEMPLATED.match(text):
+        if config.system_prompt or config.prompt_template:
+            raise BadRow(
+                f'"{key}" has a chat template already, so data.system_prompt and data.prompt_template cannot '
+                "apply. Unset them, or name a plain column in data.prompt_key."
+            )
+        return str(text)
+    last = messages[-1]["content"]
+    if config.prompt_template:
+        messages = [*messages[:-1], messages[-1] | {"content": _filled(config.prompt_template, last, row)}]
+    elif tests and last is given:  # messages are somebody's finished prompt
+        messages = [{"role": "user", "content": code_prompt(last, tests)}]
+    if config.system_prompt:
+        others = (each for each in messages if each["role"] != "system")
+        messages = [{"role": "system", "content": config.system_prompt}, *others]
+    return messages if config.chat_template else "\n\n".join(each["content"] for each in messages)
+
+
+def as_messages(value: Any) -> list[dict[str, Any]] | None:
+    if isinstance(value, str) and not value.startswith("["):
+        return None
+    messages = structured(value)
+    if isinstance(messages, list) and all(
+        isinstance(each, dict) and isinstance(each.get("role"), str) and isinstance(each.get("content"), str)
+        for each in messages
+    ):
+        return messages or None
+    return None
+
+
+def _filled(template: str, prompt: str, row: dict[str, Any]) -> str:
+    """Other braces stay as they are, so that a template can ask for \\boxed{}."""
+    values = row | {"prompt": prompt}
+    names = [name for name in _PLACEHOLDER.findall(template) if name in values]
+    if not names:
+        raise BadRow(f"data.prompt_template names neither {{prompt}} nor a column ({quoted(row)}).")
+
+    def fill(found: re.Match[str]) -> str:
+        follows_a_command = re.search(r"\\[a-zA-Z]+$", template[: found.start()])  # as in \boxed{answer}
+        if found[1] not in values or follows_a_command:
+            return found[0]
+        value = values[found[1]]
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return _PLACEHOLDER.sub(fill, template)

@@ -1,0 +1,46 @@
+"""`builtin:word_problems/train` and `/test`: one-step word problems. No calculation is in both splits."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from areal_bus.errors import UserError
+
+SIZES = {"train": 2000, "test": 128}
+_NAMES = ("Amara", "Bo", "Carmen", "Dmitri", "Esi", "Farid", "Greta", "Hiro", "Imani", "Jonas", "Mei", "Noor")
+_THINGS = ("pencils", "oranges", "stickers", "buttons", "cookies", "beads", "balloons", "tickets")
+_QUESTIONS = {
+    "+": "{name} has {a} {things} and buys {b} more. How many {things} does {name} have now?",
+    "-": "{name} has {a} {things} and loses {b}. How many {things} are left?",
+    "*": "What is {a} times {b}?",
+}
+
+
+def rows(name: str, held_out: bool) -> Iterator[dict[str, Any]]:
+    splits = {f"word_problems/{split}": split for split in SIZES}
+    if name not in splits:
+        known = " and ".join(f"builtin:{split}" for split in splits)
+        raise UserError(f"builtin:{name}: no such built-in data. There are {known}.")
+    return word_problems(splits[name])
+
+
+def word_problems(split: str) -> Iterator[dict[str, Any]]:
+    chance = random.Random(f"word problems/{split}")
+    made = 0
+    while made < SIZES[split]:
+        operation, b = chance.choice("+-*"), chance.randint(2, 9)
+        a = chance.randint(2, 12 if operation == "*" else 20) + (b if operation == "-" else 0)
+        if _split_of(operation, a, b) == split:
+            made += 1
+            words = {"name": chance.choice(_NAMES), "things": chance.choice(_THINGS)}
+            answer = {"+": a + b, "-": a - b, "*": a * b}[operation]
+            yield {"question": _QUESTIONS[operation].format(a=a, b=b, **words), "answer": str(answer)}
+
+
+def _split_of(operation: str, a: int, b: int) -> str:
+    # Unordered, so that training on 3 times 4 does not give away 4 times 3.
+    return (
+        "test" if xxhash.xxh32_intdigest(f"{operation}{min(a, b)},{max(a, b)}".encode()) % 5 == 0 else "train"
+    )

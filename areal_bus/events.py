@@ -1,0 +1,321 @@
+"""Every event on the bus.
+
+ZeroMQ loses messages, so nothing rests on one arriving. Work is leased and reissued, a worker repeats a
+`Request` until its `Reply` comes, and the controller repeats the policy version with each heartbeat.
+"""
+
+from pydantic import Field, FiniteFloat, NonNegativeInt
+
+from areal_bus.records import Activity, Bottleneck, Fate, Group, Precision, Record, Role, State, Task
+
+PROTOCOL = 1
+
+
+class Event(Record):
+    pass
+
+
+class Request(Event):
+    key: str
+
+
+class Reply(Event):
+    key: str
+
+
+# At the door: one question and one answer, at the controller's address.
+
+
+class Join(Event):
+    role: Role
+    host: str
+    pid: int
+    device: str
+    incarnation: int | None = None  # for a trainer rank that joins again, its team's
+
+
+class Welcome(Event):
+    config_json: str
+    ports: dict[str, int]
+    model_fingerprint: str
+    code_fingerprints: dict[Role, str]  # of the user's own functions
+    needs_sandbox: bool
+    bind_host: str  # where the controller listens
+    dtype: Precision = "auto"  # what the run computes in, once that is settled
+
+
+class Refused(Event):
+    reason: str
+    start_over: bool = False  # a new process would be welcome
+
+
+class AskConfig(Event):
+    pass
+
+
+class Settings(Event):
+    config_json: str
+
+
+class Stop(Event):
+    """Checkpoint and end the run. Answered with `Status`."""
+
+    error: str | None = None  # ends it as failed, for this reason
+
+
+class Died(Event):
+    """A supervisor saw a worker end, so nobody need wait for its leases to expire. Answered with `Status`."""
+
+    host: str
+    pid: int
+    how: str
+
+
+class AskStatus(Event):
+    pass
+
+
+class WorkerStatus(Record):
+    name: str
+    role: Role
+    host: str
+    pid: int
+    version: int | None
+    device: str = "cpu"
+    ready: bool = True
+    load: int = 0
+    capacity: int = 0
+    busy: float | None = None  # the share of its recent time that it worked
+    silent_s: float = 0.0
+
+
+class Verdict(Record):
+    bottleneck: Bottleneck
+    advice: str
+
+
+class Status(Event):
+    output: str
+    state: State
+    version: int
+    steps: int
+    waiting_for: str | None
+    error: str | None
+    running_groups: int
+    ready_groups: int
+    rejected_events: int
+    given_up: int  # pieces of work that kept killing workers
+    ranks: int
+    ranks_joined: int
+    workers: list[WorkerStatus]
+    ports: dict[str, int]
+    buffer_size: int = 0
+    max_lag: int | None = None
+    recent_rewards: list[float] = Field(default_factory=list)  # a step each, the latest last
+    recent_lags: list[int] = Field(default_factory=list)
+    activities: dict[Role, dict[Activity, float]] = Field(default_factory=dict)  # shares of recent time
+    verdict: Verdict | None = None
+    silent_after_s: float = 3.0
+    warnings: list[str] = Field(default_factory=list)
+
+
+# Broadcast by the controller.
+
+
+class PolicyVersion(Event):
+    """The version that generators should run. Also the controller's heartbeat."""
+
+    version: int
+    checksum: str | None  # None for version 0, which generators load from `model`
+
+
+class TrainerWaits(Event):
+    """Whether the trainer is idle, so that a generator on its machine may use its cores."""
+
+    waits: bool
+
+
+class Rejoin(Event):
+    """The controller heard from a worker that it does not know."""
+
+    worker: str
+
+
+class RunEnded(Event):
+    state: State
+    error: str | None
+
+
+class Summary(Event):
+    """A few fields of another event, for the tap. Recordings store these."""
+
+    number: int  # counted by the controller, so that a tap can tell how many it missed
+    time: float = Field(ge=0, lt=1e11)
+    event: str
+    source: str
+    target: str
+    fields: dict[str, str | int | float | bool | None]
+    groups: list[str] = Field(default_factory=list)  # the leases of those that it is about
+    text: str | None = None  # a prompt, an answer or a program's output
+
+
+# From any worker.
+
+
+class Heartbeat(Event):
+    ready: bool = False
+    version: int | None = None
+    capacity: int = 0  # answers that it can generate or grade at once
+    leases: list[str] = Field(default_factory=list)
+    progress: int = 0  # any count that rises while work advances
+    leaving: bool = False  # a trainer rank that was told to end, and would like to checkpoint first
+    serves_at: str | None = None  # where others can pull weights from it
+    holds: int | None = None  # the newest version that a generator can pass on
+    seconds: dict[Activity, FiniteFloat] = Field(default_factory=dict)  # since it started
+
+
+class Goodbye(Event):
+    error: str | None
+    fatal: bool = False  # the run cannot go on either
+
+
+class Ack(Reply):
+    pass
+
+
+class Revoke(Event):
+    """To a worker: nobody wants these results any more."""
+
+    leases: list[str]
+
+
+# Generating and grading.
+
+
+class Generate(Event):
+    lease: str
+    task: Task
+    answers: int
+    evaluation: bool
+
+
+class GroupDone(Request):
+    """Keyed by its lease. Answered with `Ack` once the group is safe on disk."""
+
+    group: Group
+    discarded: Fate | None = None
+
+
+class Grade(Request):
+    """From a generator, and on to a reward worker, where its key is the lease."""
+
+    response: str
+    columns_json: str = "{}"
+    reasoning_opened: bool = False  # by the prompt
+    run_as_python: bool = False  # `response` is a program, and its output is wanted
+    # For users' own rewards only.
+    prompt: str = ""
+    raw_prompt_ids: bytes = b""
+    raw_response_ids: bytes = b""
+
+
+class Score(Reply):
+    reward: FiniteFloat | None = None
+    parts: dict[str, FiniteFloat] = Field(default_factory=dict)
+    output: str | None = None
+    error: str | None = None
+
+
+# Weights.
+
+
+class FindWeights(Request):
+    """Answered with `WeightsAt`, once a source has an upload to spare."""
+
+    avoid: list[str]  # sources that have failed this generator
+
+
+class WeightsAt(Reply):
+    policy: PolicyVersion
+    holder: str
+    address: str
+
+
+class ReadChunk(Request):
+    """From a generator straight to a source. Answered with `Chunk`."""
+
+    version: NonNegativeInt
+    file: str = Field(pattern=r"^\w[\w.-]{0,200}$")
+    offset: int = Field(ge=0, lt=1 << 62)
+    base: PolicyVersion | None  # a version that the generator has
+
+
+class Chunk(Reply):
+    data: bytes | None  # None if the source lacks the file
+    base_checksum: str | None = None  # set if the data is a delta from that version
+
+
+class VersionLoaded(Event):
+    version: int
+    fetch_s: float  # while decoding went on
+    swap_s: float
+    pulled_bytes: int
+
+
+# Training. Only rank 0 speaks for a team that has formed.
+
+
+class Muster(Request):
+    """A rank is ready to meet the others, who can reach it here. Answered with `Formation` or `NoPlace`."""
+
+    host: str
+    port: int
+
+
+class Formation(Reply):
+    incarnation: int
+    rank: int
+    ranks: int
+    leader_host: str
+    leader_port: int
+    checkpoint: int  # the step to start from
+
+
+class NoPlace(Reply):
+    reason: str
+
+
+class NextBatch(Request):
+    """Answered with `BatchReady` or `Finish`."""
+
+    step: int
+
+
+class BatchReady(Reply):
+    step: int
+    replay: bool  # its version is already committed, so the trainer publishes nothing
+    # For the tap: the groups in it, and those that it made overdue.
+    leases: list[str] = Field(default_factory=list)
+    overdue: list[str] = Field(default_factory=list)
+
+
+class Finish(Reply):
+    final: bool  # the last step is done; otherwise the run is stopping early
+
+
+class StepDone(Request):
+    step: int
+    checksum: str
+    metrics: dict[str, float | int | None]
+
+
+class CheckpointSaved(Request):
+    step: int
+
+
+class TrainerDone(Request):
+    final: bool
+
+
+class BadEvent(Exception):
+    pass

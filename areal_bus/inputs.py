@@ -1,0 +1,89 @@
+"""A run's model, data and user code, read and checked before any weights are loaded."""
+
+import importlib.util
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import xxhash
+
+from areal_bus import extensions, users_code
+from areal_bus.config.reward_names import built_in_graders, short_names
+from areal_bus.config.schema import Config
+from areal_bus.data.chat_templates import require_accepted
+from areal_bus.data.dataset import DataSet, TaskSource
+from areal_bus.errors import UserError
+from areal_bus.models import source
+from areal_bus.records import Role
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config
+    model: Path
+    train_set: TaskSource
+    eval_sets: Mapping[str, TaskSource]
+    model_fingerprint: str
+    code_fingerprints: dict[Role, str]
+
+    @property
+    def needs_sandbox(self) -> bool:
+        has_code = any(each.has_code for each in (self.train_set, *self.eval_sets.values()))
+        grades_code = has_code and bool(built_in_graders(self.config.reward) - {"math"})
+        return grades_code or self.config.rollout.workflow == "python_tool"
+
+    def eval_setup(self, name: str) -> str:
+        """Equal for two evaluations exactly when their accuracies can be compared."""
+        config = self.config
+        setup = [
+            self.eval_sets[name].fingerprint,
+            config.data.model_dump(
+                include={"system_prompt", "prompt_template", "chat_template", "chat_template_args"}
+            ),
+            [
+                list(short_names(config.reward).values()),
+                config.reward.truncated,
+                self.code_fingerprints["reward"],
+            ],
+            [
+                config.rollout.workflow.rpartition(":")[2],
+                config.rollout.max_turns,
+                self.code_fingerprints["generator"],
+            ],
+            [
+                config.eval_temperature,
+                config.eval.top_p,
+                config.eval_max_new_tokens,
+                config.rollout.max_turn_tokens,
+                config.generator.int8,
+            ],
+        ]
+        return xxhash.xxh32_hexdigest(json.dumps(setup).encode())
+
+
+def read_inputs(config: Config, for_training: bool = True) -> Inputs:
+    """The quick checks come first."""
+    code = {role: users_code.fingerprint(config, role) for role in get_args(Role)}
+    workflow, built_in = config.rollout.workflow, extensions.names("workflow")
+    if workflow not in built_in and not users_code.is_users(workflow):
+        raise UserError(
+            f'rollout.workflow is "{workflow}", but should be {", ".join(built_in)} or FILE.py:NAME.'
+        )
+    if for_training and config.lora.rank and not importlib.util.find_spec("peft"):
+        raise UserError("lora.rank needs peft, which is not installed. Install the [lora] extra.")
+    eval_sets = {
+        name: DataSet(sources, config, held_out=True) for name, sources in config.data.eval_sets.items()
+    }
+    train_set = DataSet(config.data.train, config) if for_training else next(iter(eval_sets.values()))
+    model = source.find_model(config.model)
+    for tasks in (train_set, *eval_sets.values()):
+        require_accepted(tasks, model, config.data.chat_template_args)
+    limit = source.context_limit(model)
+    if limit and config.longest_answer >= limit:
+        raise UserError(
+            f"model {config.model} holds {limit} tokens, which leaves no room for a prompt beside an answer "
+            f"of {config.longest_answer}. Lower max_new_tokens."
+        )
+    return Inputs(config, model, train_set, eval_sets, source.fingerprint(model), code)

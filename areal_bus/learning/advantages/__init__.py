@@ -1,0 +1,79 @@
+"""How much better each answer is than its peers.
+
+Each file in this folder is a value of `algorithm.advantage`. It defines `advantages(rewards, normalise)`,
+which takes a list of rewards for each group and returns advantages in the same shape.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from areal_bus import extensions, users_code
+from areal_bus.config.algorithm import Algorithm
+from areal_bus.errors import UserError
+from areal_bus.records import Answer, Group, all_equal
+
+EPSILON = 1e-6
+ByGroup = list[list[float]]
+
+
+class Sample(NamedTuple):
+    """An answer that counts in the loss."""
+
+    group: int
+    prompt_ids: NDArray[np.int32]
+    answer: Answer
+    advantage: float  # under GAE, still its reward
+
+
+def centred(rewards: Sequence[float], normalise: bool = True) -> list[float]:
+    if all_equal(rewards):
+        return [0.0] * len(rewards)
+    mean, scale = statistics.fmean(rewards), statistics.stdev(rewards) + EPSILON if normalise else 1
+    return [(reward - mean) / scale for reward in rewards]
+
+
+class Advantages:
+    def __init__(self, algorithm: Algorithm, longest_answer: int) -> None:
+        self._algorithm, self._longest = algorithm, longest_answer
+        self._users = None
+        if users_code.is_users(algorithm.advantage):
+            self._users = users_code.load_strictly(algorithm.advantage, "algorithm.advantage")
+
+    def __call__(self, batch: Sequence[Group]) -> list[Sample]:
+        """An answer whose grading failed leaves both the baseline and the loss."""
+        answers = [[answer for answer in group.answers if answer.trainable] for group in batch]
+        advantages = self._from_rewards([list(map(self._shaped_reward, group)) for group in answers])
+        return [
+            Sample(index, group.prompt_ids, answer, advantage)
+            for index, group in enumerate(batch)
+            for answer, advantage in zip(answers[index], advantages[index], strict=True)
+        ]
+
+    def _shaped_reward(self, answer: Answer) -> float:
+        assert answer.reward is not None
+        algorithm = self._algorithm
+        excess = 1 - (self._longest - answer.ids.size) / (algorithm.overlong_share * self._longest)
+        penalty = algorithm.overlong_penalty * min(max(excess, 0), 1)
+        return (answer.reward - penalty + algorithm.reward_bias) * algorithm.reward_scale
+
+    def _from_rewards(self, rewards: ByGroup) -> ByGroup:
+        if not self._users:
+            built_in = extensions.load("advantage", self._algorithm.advantage)
+            return list(built_in.advantages(rewards, self._algorithm.normalise))
+        sizes, returned = list(map(len, rewards)), self._users(rewards)
+        try:
+            advantages = [list(map(float, group)) for group in returned]
+        except (TypeError, ValueError):
+            advantages = []
+        if list(map(len, advantages)) != sizes or not all(map(math.isfinite, chain(*advantages))):
+            raise UserError(
+                f"algorithm.advantage returned {returned!r:.200}. It gets a list of rewards for each group, "
+                "and must return finite numbers in the same shape."
+            )
+        return advantages

@@ -1,0 +1,66 @@
+"""Which role holds a run back, and what to change."""
+
+from collections.abc import Mapping
+
+from areal_bus.config.schema import Config
+from areal_bus.events import Verdict
+from areal_bus.records import Activity, Bottleneck, Role
+
+Shares = Mapping[Activity, float]
+_FULL = 0.9
+_MOSTLY = 0.75
+
+
+def busy(shares: Shares) -> float:
+    return round(max(1 - shares.get("idle", 0) - shares.get("awaiting_rewards", 0), 0), 2)
+
+
+def verdict(activities: Mapping[Role, Shares], config: Config) -> Verdict | None:
+    """None until all three kinds of worker have been measured."""
+    if not activities.keys() >= {"generator", "reward", "trainer"}:
+        return None
+    shares = activities["generator"], activities["reward"], activities["trainer"]
+    bottleneck, advice = _judge(*shares, bound=_what_bounds_generating_ahead(config))
+    return Verdict(bottleneck=bottleneck, advice=advice)
+
+
+def _what_bounds_generating_ahead(config: Config) -> str:
+    lag = config.staleness.max
+    if lag is None or config.buffer_size < (admitted := (lag + 1) * config.train.batch_size):
+        return "buffer.size"
+    return "staleness.max and buffer.size" if config.buffer.size == admitted else "staleness.max"
+
+
+def _judge(generators: Shares, graders: Shares, trainer: Shares, bound: str) -> tuple[Bottleneck, str]:
+    trainer_waits = f"the trainer waits {1 - busy(trainer):.0%} of the time"
+    generators_wait = f"generators wait {1 - busy(generators):.0%} of the time"
+    if min(busy(trainer), busy(generators)) >= _FULL:
+        return "none", "generators and the trainer are both busy: only more of both would be faster"
+    if busy(trainer) < _FULL:
+        if busy(graders) >= max(busy(trainer), _MOSTLY, min(busy(generators), _FULL)):
+            cure = "raise reward.processes or reward.workers"
+            return "reward", f"{trainer_waits}, and reward workers are {busy(graders):.0%} busy: {cure}"
+        if generators.get("awaiting_rewards", 0) > 0.5:
+            cure = f"raise {bound} or generator.max_concurrent"
+            return "reward", f"{trainer_waits}, and slow rewards hold up generators: {cure}"
+        if busy(generators) >= max(busy(trainer), _MOSTLY):
+            bottleneck, cure = _cure_for_busy(generators, bound)
+            return bottleneck, trainer_waits + cure
+    if busy(trainer) < _MOSTLY:
+        return "staleness", f"{trainer_waits} and {generators_wait}, each for the other: raise {bound}"
+    if (saving := trainer.get("saving", 0)) > trainer.get("training", 0):
+        cure = "raise train.batch_size or train.checkpoint_every, or put output on a faster disk"
+        return "trainer", f"{generators_wait}, and the trainer saves for {saving:.0%}: {cure}"
+    return "trainer", f"{generators_wait} for the trainer: give it more cores or GPUs (train.ranks)"
+
+
+def _cure_for_busy(generators: Shares, bound: str) -> tuple[Bottleneck, str]:
+    generating, evaluating = generators.get("generating", 0), generators.get("evaluating", 0)
+    changing = generators.get("fetching", 0) + generators.get("swapping", 0)
+    if evaluating > max(generating, changing):
+        cure = "raise eval.every, or use a smaller set"
+        return "evaluation", f", and generators evaluate for {evaluating:.0%}: {cure}"
+    if changing > generating:
+        cure = "raise train.batch_size, or use a faster disk or network"
+        return "weights", f", and generators change weights for {changing:.0%}: {cure}"
+    return "generator", f": add generators or raise {bound}"

@@ -1,0 +1,61 @@
+"""Who pulls weights from whom. The trainer sends each version once, however many generators there are."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from areal_bus.events import FindWeights, PolicyVersion, WeightsAt
+from areal_bus.schedule.workers import Fleet, Worker
+
+UPLOADS_PER_PEER = 2
+
+
+class _Pull(NamedTuple):
+    source: str
+    version: int
+    host: str
+
+
+class Swarm:
+    def __init__(self, fleet: Fleet[Any]) -> None:
+        self._fleet = fleet
+        self._waiting: dict[str, FindWeights] = {}
+        self._pulls: dict[str, _Pull] = {}
+
+    def ask(self, name: str, request: FindWeights) -> None:
+        self._pulls.pop(name, None)
+        self._waiting[name] = request
+
+    def hear(self, worker: Worker[Any]) -> None:
+        if (pull := self._pulls.get(worker.name)) and (worker.holds or 0) >= pull.version:
+            del self._pulls[worker.name]
+
+    def leave(self, name: str) -> None:
+        self._waiting.pop(name, None)
+        self._pulls.pop(name, None)
+
+    def matches(self, policy: PolicyVersion) -> Iterator[tuple[str, WeightsAt]]:
+        if not self._waiting:
+            return
+        holders = [each for each in self._fleet.of("generator") if each.holds == policy.version]
+        uploads = Counter(pull.source for pull in self._pulls.values())
+        receiving = {pull.host for pull in self._pulls.values() if pull.version == policy.version}
+        for name, request in list(self._waiting.items()):
+            host = self._fleet.workers[name].host
+            peers = [each for each in holders if each.name not in request.avoid]
+            sources = [each for each in peers if each.host == host]
+            if not sources and host not in receiving:  # one copy for each machine will do
+                sources = [each for each in peers if uploads[each.name] < UPLOADS_PER_PEER]
+                if not peers and not receiving:
+                    sources = [each for each in self._fleet.of("trainer") if each.serves_at]
+            if sources:
+                source = min(sources, key=lambda each: (each.name in request.avoid, uploads[each.name]))
+                assert source.serves_at
+                del self._waiting[name]
+                self._pulls[name] = _Pull(source.name, policy.version, host)
+                uploads[source.name] += 1
+                receiving.add(host)
+                yield (
+                    name,
+                    WeightsAt(key=request.key, policy=policy, holder=source.name, address=source.serves_at),
+                )

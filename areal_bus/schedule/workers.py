@@ -1,0 +1,184 @@
+"""Who is in the run, and what work each one holds."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from areal_bus.events import Heartbeat, WorkerStatus
+from areal_bus.records import Role
+
+Work = TypeVar("Work")
+
+
+@dataclass
+class Lease(Generic[Work]):
+    work: Work
+    weight: int
+    renewed_at: float
+    restored: bool = False  # from the ledger, and not yet confirmed
+
+
+@dataclass
+class Worker(Generic[Work]):
+    name: str
+    role: Role
+    host: str = ""
+    pid: int = 0
+    device: str = "cpu"
+    oldest_weights: int = 0  # the oldest version that it may still read
+    ready: bool = False
+    version: int | None = None
+    capacity: int = 0
+    load: int = 0
+    leases: dict[str, Lease[Work]] = field(default_factory=dict)
+    delivered: set[str] = field(default_factory=set)  # ended leases that its heartbeats may still name
+    heard_at: float = 0.0
+    progress: int = 0
+    progressed_at: float = 0.0
+    serves_at: str | None = None
+    holds: int | None = None
+    leaving: bool = False
+    joined: bool = True  # False while we know it only from the ledger
+
+    @property
+    def label(self) -> str:
+        return f"{self.host}/{self.pid}" if self.joined else self.name
+
+
+class Fleet(Generic[Work]):
+    """A lease lives while its worker's heartbeats name it and show progress."""
+
+    def __init__(self, clock: Callable[[], float], lease_s: float, stall_s: float) -> None:
+        self.workers: dict[str, Worker[Work]] = {}
+        self._clock = clock
+        self._lease_s = lease_s
+        self._stall_s = stall_s
+        self._by_role: dict[Role, dict[str, Worker[Work]]] = {}
+        self._holders: dict[str, Worker[Work]] = {}
+
+    def join(self, worker: Worker[Work]) -> None:
+        """A worker that joins twice keeps its leases."""
+        if known := self.workers.get(worker.name):
+            known.host, known.pid, known.device, known.joined = worker.host, worker.pid, worker.device, True
+            worker = known
+        self.workers[worker.name] = self._by_role.setdefault(worker.role, {})[worker.name] = worker
+        worker.heard_at = worker.progressed_at = self._clock()
+
+    def expect(self, name: str, lease: str, work: Work, weight: int, within_s: float) -> None:
+        """Keep a lease from before a restart for the generator that held it, if that comes back soon."""
+        if name not in self.workers:
+            self.join(Worker(name, "generator", joined=False))
+        worker = self.workers[name]
+        self.grant(worker, lease, work, weight)
+        worker.leases[lease].restored = True
+        worker.heard_at = worker.leases[lease].renewed_at = self._clock() + within_s - self._lease_s
+
+    def excuse(self, seconds: float) -> None:
+        """We were not listening for this long, which is no worker's fault."""
+        now = self._clock()
+        for worker in self.workers.values():
+            worker.heard_at = min(worker.heard_at + seconds, now)
+            for lease in worker.leases.values():
+                lease.renewed_at = min(lease.renewed_at + seconds, now)
+
+    def heard_at(self, name: str) -> float:
+        return self.workers[name].heard_at
+
+    def silence(self, worker: Worker[Work]) -> float:
+        return self._clock() - worker.heard_at
+
+    def leave(self, name: str) -> list[Work]:
+        worker = self.workers.pop(name)
+        del self._by_role[worker.role][name]
+        return [self._end(worker, lease) for lease in list(worker.leases)]
+
+    def of(self, role: Role) -> Iterable[Worker[Work]]:
+        return self._by_role.get(role, {}).values()
+
+    @property
+    def has_every_role(self) -> bool:
+        return all(any(each.ready for each in self.of(role)) for role in ("generator", "reward", "trainer"))
+
+    def hear(self, name: str, beat: Heartbeat) -> list[str]:
+        """Renew the leases that the heartbeat names. Returns those that were taken from the worker."""
+        worker, now = self.workers[name], self._clock()
+        if beat.progress != worker.progress or not beat.leases:
+            worker.progressed_at = now
+        worker.heard_at, worker.progress = now, beat.progress
+        worker.ready, worker.version, worker.capacity = beat.ready, beat.version, beat.capacity
+        worker.serves_at, worker.holds = beat.serves_at, beat.holds if beat.serves_at else None
+        worker.leaving = beat.leaving
+        if beat.ready and beat.version is not None:
+            worker.oldest_weights = beat.version
+        if now - worker.progressed_at <= self._stall_s:
+            for lease in worker.leases.keys() & beat.leases:
+                worker.leases[lease].renewed_at = now
+        for name, held in worker.leases.items():
+            if held.restored and name not in beat.leases:  # the last controller died before it was sent
+                held.renewed_at = -math.inf
+            held.restored = False
+        # Revoking a delivered group would make the worker drop it before the ledger has it.
+        worker.delivered.intersection_update(beat.leases)
+        return [each for each in beat.leases if each not in worker.leases and each not in worker.delivered]
+
+    def least_loaded(
+        self, role: Role, weight: int, suits: Callable[[Worker[Work]], bool] = lambda _: True
+    ) -> Worker[Work] | None:
+        able = (
+            worker for worker in self.of(role) if worker.ready and worker.load + weight <= worker.capacity
+        )
+        return min(filter(suits, able), key=lambda worker: worker.load, default=None)
+
+    def grant(self, worker: Worker[Work], lease: str, work: Work, weight: int) -> None:
+        worker.leases[lease] = Lease(work, weight, self._clock())
+        worker.load += weight
+        self._holders[lease] = worker
+
+    def holder(self, lease: str) -> Worker[Work] | None:
+        return self._holders.get(lease)
+
+    def settle(self, name: str, lease: str, kind: type | tuple[type, ...] = object) -> Work | None:
+        """End a lease and return its work; None if that worker holds no such lease on that kind of work."""
+        worker = self._holders.get(lease)
+        if worker and worker.name == name and isinstance(worker.leases[lease].work, kind):
+            return self._end(worker, lease)
+        return None
+
+    def silent(self) -> list[str]:
+        deadline = self._clock() - self._lease_s
+        return [name for name, worker in self.workers.items() if worker.heard_at < deadline]
+
+    def expire(self) -> list[Work]:
+        """What living workers no longer confirm. A silent one keeps its work, to be blamed for its death."""
+        return [
+            self._end(worker, lease)
+            for lease, worker in list(self._holders.items())
+            if worker.leases[lease].renewed_at < worker.heard_at - self._lease_s
+        ]
+
+    def statuses(self, busy: Mapping[str, float]) -> list[WorkerStatus]:
+        now = self._clock()
+        return [
+            WorkerStatus(
+                name=worker.name,
+                role=worker.role,
+                host=worker.host,
+                pid=worker.pid,
+                device=worker.device,
+                version=worker.version,
+                ready=worker.ready,
+                load=worker.load,
+                capacity=worker.capacity,
+                busy=busy.get(worker.name),
+                silent_s=round(now - worker.heard_at, 1),
+            )
+            for worker in self.workers.values()
+            if worker.joined
+        ]
+
+    def _end(self, worker: Worker[Work], lease: str) -> Work:
+        ended = worker.leases.pop(lease)
+        worker.load -= ended.weight
+        del self._holders[lease]
+        return ended.work

@@ -1,0 +1,1 @@
+"""This machine: its processes, signals, devices, network addresses and threads."""

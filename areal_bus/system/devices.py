@@ -1,0 +1,85 @@
+"""This machine's cores, GPUs and memory."""
+
+import ctypes
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from areal_bus.errors import UserError
+from areal_bus.records import Role
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# Every torch reads the first, which would override a user's setting of the others.
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+THREADS_ALONE = "AREAL_BUS_THREADS_ALONE"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def given_threads() -> int | None:
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return int(given) if given.isdigit() else None
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and then faults the next one in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+        # oneDNN and torch's wrapper would keep a kernel for each micro-batch's shape, which seldom recurs.
+        # Those small blocks, strewn through the freed memory, make the heap grow with every step.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+
+
+def use_expandable_segments() -> None:
+    """Micro-batches differ in size, which fragments CUDA's fixed segments. Call it before importing torch."""
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
+
+
+def ask_torch(expression: str) -> str:
+    """Asked of a child, so that this process need not import torch, and can still choose its devices."""
+    probe = [sys.executable, "-P", "-c", f"import torch; print({expression})"]
+    return subprocess.run(probe, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+
+
+def visible_gpus() -> list[str]:
+    granted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if granted == "" or not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
+        return []
+    count = int(ask_torch("torch.cuda.device_count()"))
+    return granted.split(",")[:count] if granted else [str(index) for index in range(count)]
+
+
+def select_gpus(wanted: str, visible: Sequence[str]) -> list[str]:
+    """`wanted` counts within the visible GPUs, so it never reaches past what a scheduler granted."""
+    if wanted == "none":
+        return []
+    spans = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part.strip()) for part in wanted.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+    indices = [index for each in ranges for index in each]
+    if not all(ranges) or len(set(indices)) < len(indices):
+        raise UserError(f"--gpus {wanted}: name each GPU once, as in 0-3 or 0,2, or say none.")
+    if not visible:
+        raise UserError(
+            f"--gpus {wanted}: no GPU is visible to torch here. Leave the flag out to use the CPU."
+        )
+    if max(indices) >= len(visible):
+        raise UserError(f"--gpus {wanted}: only {len(visible)} GPUs are visible here, counted from 0.")
+    return [visible[index] for index in indices]
+
+
+def set_aside_cpus(role: Role, count: int) -> None:
+    """Keep the last few of this machine's CPUs for reward workers, but at most half."""
+    if hasattr(os, "sched_setaffinity"):
+        allowed = sorted(os.sched_getaffinity(0))
+        if count := min(count, len(allowed) // 2):
+            os.sched_setaffinity(0, allowed[-count:] if role == "reward" else allowed[:-count])

@@ -1,1 +1,0 @@
-"""Data sets, prompts and workflows."""

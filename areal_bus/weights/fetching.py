@@ -1,0 +1,65 @@
+"""Where a generator gets each version: the run folder, or the network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn, Protocol
+
+from areal_bus.bus.link import Link
+from areal_bus.errors import UserError
+from areal_bus.store.folder import RunFolder
+from areal_bus.system.threads import for_ever, in_thread
+from areal_bus.weights.download import Weights
+from areal_bus.weights.manifest import BadWeights, verify
+from areal_bus.weights.mirror import Mirror, mirror_home
+
+
+class Supply(Protocol):
+    @property
+    def pulled_bytes(self) -> int:
+        """What the last fetch took from the network."""
+
+    @property
+    def serves_at(self) -> str | None: ...
+
+    @property
+    def holds(self) -> int | None: ...
+
+    async def run(self) -> NoReturn: ...
+
+    async def fetch(self) -> Weights:
+        """The announced version, verified."""
+
+
+class SharedDisk:
+    pulled_bytes = 0
+    serves_at = holds = None
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def run(self) -> NoReturn:
+        await for_ever()
+
+    async def fetch(self) -> Weights:
+        link = self._link
+        policy = await link.policy()
+        folder = RunFolder(link.config.output).weights(policy.version)
+        try:
+            await in_thread(verify, folder, policy.checksum)
+        except BadWeights:
+            if await link.policy() == policy:
+                raise
+            return await self.fetch()  # it was pruned while the controller took us for dead
+        return Weights(policy, folder)
+
+
+@contextmanager
+def weight_supply(link: Link) -> Iterator[Supply]:
+    settings = link.config.weights
+    if settings.transport != "network" and link.sees_the_run_folder:
+        yield SharedDisk(link)
+    elif settings.transport == "disk":
+        raise UserError(f"weights.transport is disk, but {link.config.output} is not visible here. Use auto.")
+    else:
+        with mirror_home(settings.cache, link.run) as home:
+            yield Mirror(link, home)
