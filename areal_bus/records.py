@@ -53,7 +53,7 @@ BYTES_PER_TOKEN = 12
 INT32 = np.dtype("<i4")
 FLOAT32 = np.dtype("<f4")
 Precision = Literal["auto", "float32", "bfloat16"]
-Row = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 class Record(BaseModel):

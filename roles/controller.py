@@ -34,7 +34,7 @@ from areal_bus.observe.tracking import Tracking
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.space import DiskFull, naming_a_full_disk
-from areal_bus.system.threads import Lane, race
+from areal_bus.system.threads import SerialThread, race
 
 log = structlog.get_logger()
 # The end of the run is repeated until every worker has said goodbye.
@@ -69,22 +69,22 @@ class Controller:
         if self.coordinator.error:
             raise Fatal(f"the run failed: {self.coordinator.error}")
 
-    def answer(self, sender: str, question: events.Event) -> events.Event:
-        match question:
+    def answer(self, sender: str, query: events.Event) -> events.Event:
+        match query:
             case events.Join():
-                return self.welcome(sender, question)
+                return self.welcome(sender, query)
             case events.Stop():
-                self.coordinator.stop(question.error)
+                self.coordinator.stop(query.error)
                 self.save_status()  # so that a supervisor does not restart us into running
                 return self.status()
             case events.Died():
-                self.coordinator.bury(question)
+                self.coordinator.remove_dead_worker(query)
                 return self.status()
             case events.AskConfig():
                 return events.Settings(config_json=self.config.model_dump_json())
             case events.AskStatus():
                 return self.status()
-        raise BadEvent(f"{type(question).__name__} is not a question")
+        raise BadEvent(f"{type(query).__name__} is not a query")
 
     def welcome(self, name: str, join: events.Join) -> events.Event:
         if refusal := self.coordinator.join(name, join):
@@ -131,7 +131,7 @@ class Controller:
         for _ in range(FAREWELLS):
             self.hub.broadcast(events.RunEnded(state=coordinator.state, error=coordinator.error))
             await asyncio.sleep(FAREWELL_INTERVAL_S)
-            if not coordinator.fleet.workers:
+            if not coordinator.workers.by_name:
                 return
 
     def save_status(self) -> None:
@@ -142,7 +142,7 @@ class Controller:
 
 
 async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> None:
-    config, folder, disk = inputs.config, RunFolder(inputs.config.output), Lane("ledger")
+    config, folder, disk = inputs.config, RunFolder(inputs.config.output), SerialThread("ledger")
     with naming_a_full_disk(folder.path), folder.locked(), Sockets(ensure_key()) as sockets:
         info = open_run(inputs)
         hub = Hub(sockets, info.id, bind, info.ports)
@@ -159,7 +159,7 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
                 history,
                 ledger=ledger,
                 journal=Journal(ledger, disk),
-                post=hub,
+                bus=hub,
                 clock=time.monotonic,
             )
             info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports

@@ -14,27 +14,27 @@ from areal_bus.events import Generate, Heartbeat, Revoke, VersionLoaded
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.rollout.chat import Chat
-from areal_bus.rollout.episode import Stage
+from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
 from areal_bus.rollout.workflows import open_workflow
 from areal_bus.system.threads import in_thread
-from areal_bus.weights.fetching import Supply, weight_supply
+from areal_bus.weights.fetching import WeightFetcher, open_fetcher
 
 log = structlog.get_logger()
 
 
 class Generator:
     engine: Engine
-    stage: Stage
+    services: RolloutServices
 
-    def __init__(self, link: Link, supply: Supply) -> None:
+    def __init__(self, link: Link, fetcher: WeightFetcher) -> None:
         self.link = link
-        self.supply = supply
+        self.fetcher = fetcher
         self.ready = self.draining = False
         self.idle_beats = 0
         self.groups: dict[str, asyncio.Task[None]] = {}
 
-    def pulse(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         if not self.ready:
             return Heartbeat()
         self.idle_beats += not self.engine.busy  # waiting for a grader or the controller is no stall of ours
@@ -44,8 +44,8 @@ class Generator:
             capacity=0 if self.draining else self.link.config.generator.max_concurrent,
             leases=list(self.groups),
             progress=self.engine.sampled_tokens + self.idle_beats,
-            serves_at=self.supply.serves_at,
-            holds=self.supply.holds,
+            serves_at=self.fetcher.serves_at,
+            holds=self.fetcher.holds,
         )
 
     async def run(self) -> None:
@@ -53,7 +53,7 @@ class Generator:
             with self.link.meter.doing("loading"):
                 await self.load(clean_up)
             tasks.create_task(self.engine.run())
-            tasks.create_task(self.supply.run())
+            tasks.create_task(self.fetcher.run())
             tasks.create_task(self.follow_policy())
             tasks.create_task(self.take_work())
 
@@ -68,7 +68,9 @@ class Generator:
         context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
-        self.stage = Stage(config, self.engine, chat, workflow, context, self.link.request, self.link.meter)
+        self.services = RolloutServices(
+            config, self.engine, chat, workflow, context, self.link.request, self.link.meter
+        )
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
 
     async def follow_policy(self) -> None:
@@ -78,7 +80,7 @@ class Generator:
             if announced.version > self.engine.version:
                 await self.adopt_the_latest()
             self.ready = True  # not before, or a resumed run would get answers from the initial weights
-            self.link.beat()
+            self.link.send_heartbeat()
             announced = await self.link.policy(newer_than=self.engine.version)
 
     async def adopt_the_latest(self) -> None:
@@ -86,7 +88,7 @@ class Generator:
             await self.drain()
         started = time.monotonic()
         with self.link.meter.doing("fetching"):
-            policy, folder = await self.supply.fetch()
+            policy, folder = await self.fetcher.fetch()
         fetched = time.monotonic()
         with self.link.meter.doing("swapping"):
             await self.engine.swap(folder, policy.version)
@@ -94,7 +96,7 @@ class Generator:
             version=policy.version,
             fetch_s=round(fetched - started, 3),
             swap_s=round(time.monotonic() - fetched, 3),
-            pulled_bytes=self.supply.pulled_bytes,
+            pulled_bytes=self.fetcher.pulled_bytes,
         )
         self.draining = False
         self.link.send(loaded)
@@ -103,7 +105,7 @@ class Generator:
     async def drain(self) -> None:
         """Waits for: every running group, while the controller sends no more."""
         self.draining = True
-        self.link.beat()
+        self.link.send_heartbeat()
         while self.groups:
             await asyncio.wait(list(self.groups.values()))
 
@@ -119,12 +121,12 @@ class Generator:
 
     async def deliver(self, work: Generate) -> None:
         """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
-        stage = replace(self.stage, activity="evaluating") if work.evaluation else self.stage
-        await self.link.request(await roll_out(stage, work))
+        services = replace(self.services, activity="evaluating") if work.evaluation else self.services
+        await self.link.request(await roll_out(services, work))
         del self.groups[work.lease]
 
 
 async def main(link: Link) -> None:
-    with weight_supply(link) as supply:
-        generator = Generator(link, supply)
-        await link.serve(generator.run(), generator.pulse)
+    with open_fetcher(link) as fetcher:
+        generator = Generator(link, fetcher)
+        await link.serve(generator.run(), generator.heartbeat)

@@ -19,7 +19,7 @@ class RewardWorker:
         self.leases: set[str] = set()
         self.graded = 0
 
-    def pulse(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         return Heartbeat(
             ready=self.pool.ready.is_set(),
             capacity=QUEUED_PER_GRADER * self.pool.size,
@@ -34,8 +34,8 @@ class RewardWorker:
             tasks.create_task(self.pool.run())
             with self.link.meter.doing("loading"):
                 await self.pool.ready.wait()
-            self.link.meter.hands = self.pool.size
-            self.link.beat()
+            self.link.meter.concurrency = self.pool.size
+            self.link.send_heartbeat()
             async for request in self.link.work():
                 if isinstance(request, Grade) and request.key not in self.leases:
                     self.leases.add(request.key)
@@ -54,4 +54,4 @@ class RewardWorker:
 
 async def main(link: Link) -> None:
     worker = RewardWorker(link)
-    await link.serve(worker.run(), worker.pulse)
+    await link.serve(worker.run(), worker.heartbeat)

@@ -30,7 +30,7 @@ from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_batch
 from areal_bus.store.space import DiskFull, naming_a_full_disk
 from areal_bus.system.network import address_towards
-from areal_bus.system.threads import Lane, race
+from areal_bus.system.threads import SerialThread, race
 from areal_bus.weights.server import WeightServer
 
 if TYPE_CHECKING:
@@ -50,14 +50,14 @@ class Trainer:
         self.link = link
         self.folder = RunFolder(link.config.output)
         self.server = WeightServer(link, self.folder.weights)
-        self.lane, self.writing_lane = Lane("trainer"), Lane("writer")
+        self.thread, self.writing_thread = SerialThread("trainer"), SerialThread("writer")
         self.writing: asyncio.Task[None] | None = None
         self.activity = ExitStack()  # of the step, which is "training" only while it does not wait
         self.write_wait_s = 0.0
         self.version = self.checkpointed = 0
         self.ready = False
 
-    def pulse(self) -> events.Heartbeat:
+    def heartbeat(self) -> events.Heartbeat:
         return events.Heartbeat(
             ready=self.ready,
             version=self.version if self.ready else None,
@@ -98,7 +98,7 @@ class Trainer:
         """Waits for: all of train.ranks to join."""
         link = self.link
         link.require_the_controllers_code()
-        model = await self.lane(matching_model, link.config.model, link.welcome.model_fingerprint)
+        model = await self.thread(matching_model, link.config.model, link.welcome.model_fingerprint)
         with socket.create_server((address_towards(link.address.host), 0)) as listener:
             host, port = listener.getsockname()
             place = await link.request(events.Muster(key="muster", host=host, port=port))
@@ -113,7 +113,7 @@ class Trainer:
             self.pause_for_writes(), loop
         ).result()
         self.ready = True
-        link.beat()
+        link.send_heartbeat()
 
     def load(self, model: Path, listener: socket.socket) -> None:
         # Imported here because it takes seconds, during which heartbeats must go on.
@@ -195,7 +195,7 @@ class Trainer:
         """Waits for: the ledger to have the version. A run resumed from its checkpoint would not make it."""
         with self.link.meter.doing("saving"):
             started = time.monotonic()
-            if version and (checksum := await self.writing_lane(_together, version)):
+            if version and (checksum := await self.writing_thread(_together, version)):
                 metrics["publish_s"] = round(time.monotonic() - started, 3)
                 done = events.StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
                 await self.report(done)
@@ -204,7 +204,7 @@ class Trainer:
                 await self.write_checkpoint(step, checkpoint)
 
     async def write_checkpoint(self, step: int, checkpoint: "Write") -> None:
-        await self.writing_lane(_together, checkpoint)
+        await self.writing_thread(_together, checkpoint)
         await self.report(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
         self.checkpointed = step
 
@@ -224,7 +224,7 @@ class Trainer:
         return self.folder.staged(self.place.incarnation, target)
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await self.lane(_together, function, *arguments)
+        return await self.thread(_together, function, *arguments)
 
 
 def _together(function: Callable[..., T], *arguments: Any) -> T:
@@ -236,4 +236,4 @@ def _together(function: Callable[..., T], *arguments: Any) -> T:
 
 async def main(link: Link) -> None:
     trainer = Trainer(link)
-    await link.serve(trainer.run(), trainer.pulse)
+    await link.serve(trainer.run(), trainer.heartbeat)

@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from areal_bus.engines import decoders, fused_llama, kv_cache
 from areal_bus.engines.protocol import Sampling
-from areal_bus.engines.sampling import Draft, sample
+from areal_bus.engines.sampling import Generation, sample
 from areal_bus.learning import gradients, lean
 from areal_bus.learning.learner import Learner
 from areal_bus.models import onednn, precision
@@ -56,19 +56,21 @@ def decoder_for(folder, dtype="float32"):
 def worst_gap_across_a_swap(model, decoder, folders):
     """Answers join late and leave early, so that rows move and have unequal lengths."""
     prompts = [tuple(range(3, 20))] * 2 + [(7,), tuple(range(10, 45))]
-    drafts = [Draft(prompt, Sampling(14 + 5 * seed, seed=seed)) for seed, prompt in enumerate(prompts)]
+    generations = [
+        Generation(prompt, Sampling(14 + 5 * seed, seed=seed)) for seed, prompt in enumerate(prompts)
+    ]
     for step in range(40):
-        if step < len(drafts):
-            decoder.add(drafts[step])
+        if step < len(generations):
+            decoder.add(generations[step])
         if step == 9:
             load_into(model.pretrained, folders[1])
             decoder.forget()
-        if decoder.drafts:
+        if decoder.generations:
             with torch.inference_mode():
-                sample(decoder.next_logits(), decoder.drafts, int(step >= 9))
-                for draft in [draft for draft in decoder.drafts if draft.finished]:
-                    decoder.remove(draft)
-    found = [(draft.prompt, draft.completion) for draft in drafts]
+                sample(decoder.next_logits(), decoder.generations, int(step >= 9))
+                for generation in [generation for generation in decoder.generations if generation.finished]:
+                    decoder.remove(generation)
+    found = [(generation.prompt, generation.completion) for generation in generations]
     assert all(set(completion.versions) == {0, 1} for _, completion in found)
     return max(worst_logprob_gap(folders, prompt, c.ids, c.logprobs, c.versions) for prompt, c in found)
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from areal_bus import UserError, load_config
-from areal_bus.launch.cluster import lay_out
+from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.shell import Shell
 from tests.support.daemons import Slurm, Ssh
 from tests.support.processes import until
@@ -28,7 +28,7 @@ if "run" in sys.argv or "run" in sys.orig_argv:
     role.visible_gpus = lambda: os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     real = role.role_main
     async def idle(link):
-        await link.serve(asyncio.Event().wait(), link._pulse)
+        await link.serve(asyncio.Event().wait(), link._heartbeat)
     role.role_main = lambda name: real(name) if name == "controller" else idle
 """
 
@@ -71,7 +71,7 @@ def logs(run):
 
 
 def placed(*overrides, recipe="quickstart"):
-    layout = lay_out(load_config(recipe, overrides))
+    layout = plan_cluster(load_config(recipe, overrides))
     return layout.config.train.ranks, [(s.role, s.node, s.processes, list(s.gpus)) for s in layout.shares]
 
 
@@ -252,5 +252,5 @@ def test_tmux_reaches_its_hosts_by_ssh(run, tmux, network):
 def test_a_temperature_that_vllm_refuses_is_refused_before_any_node_is_taken():
     hot = ["output=unused", "rollout.temperature=3"]
     with pytest.raises(UserError, match=r"rollout\.temperature is 3\.0"):
-        lay_out(load_config("math-7b", [*hot, "generator.engine=vllm"]))
-    assert lay_out(load_config("math-7b", [*hot, "generator.engine=torch"])).shares
+        plan_cluster(load_config("math-7b", [*hot, "generator.engine=vllm"]))
+    assert plan_cluster(load_config("math-7b", [*hot, "generator.engine=torch"])).shares

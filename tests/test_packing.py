@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from areal_bus.learning.advantages import Sample
+from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.packing import attention_break_even, share_out, unit_tokens
 
 BUDGET = 32768
@@ -16,7 +16,9 @@ def long_tailed_samples(seed, prompt=150, median=7000, groups=128):
     chance = np.random.default_rng(seed)
     logs = chance.normal(0, 0.57, (groups, 1)) + chance.normal(0, 0.57, (groups, 16))
     return [
-        Sample(group, SimpleNamespace(size=prompt), SimpleNamespace(ids=SimpleNamespace(size=int(size))), 1.0)
+        TrainingAnswer(
+            group, SimpleNamespace(size=prompt), SimpleNamespace(ids=SimpleNamespace(size=int(size))), 1.0
+        )
         for group, sizes in enumerate(np.clip(median * np.exp(logs), 2, 27648))
         for size in sizes
     ]

@@ -225,7 +225,7 @@ def test_each_straggler_policy_deals_with_a_slow_group(run, tmp_path, stragglers
         ("controller", "areal_bus.controller.coordinator:Coordinator", "tick"),
         ("controller", "areal_bus.controller.ledger:Ledger", "release"),
         ("reward", "areal_bus.bus.link:Link", "_listen"),
-        ("reward", "areal_bus.bus.link:Link", "_keep_beating"),
+        ("reward", "areal_bus.bus.link:Link", "_send_heartbeats"),
         ("reward", "areal_bus.rewards.pool:GraderPool", "_work_until_broken"),
         ("reward", "areal_bus.rewards.pool:GraderPool", "grade"),
         ("generator", "areal_bus.engines.torch_engine:TorchEngine", "_step"),

@@ -9,8 +9,8 @@ from areal_bus.events import Heartbeat
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.data_order import DataOrder
 from areal_bus.schedule.dispatch import Dispatcher
-from areal_bus.schedule.evaluation import Evaluations, Question, score
-from areal_bus.schedule.workers import Fleet, Worker
+from areal_bus.schedule.evaluation import EvalTask, Evaluations, score
+from areal_bus.schedule.workers import Worker, Workers
 
 LEASE_S = 6
 
@@ -33,11 +33,11 @@ class World:
         self.rules = Rules(chance.randint(1, 12), batch_size, max_lag, stragglers, size)
         self.now = self.version = 0
         self.buffer = Buffer(self.rules)
-        self.fleet = Fleet(lambda: self.now, LEASE_S, stall_s=1e9)
+        self.workers = Workers(lambda: self.now, LEASE_S, stall_s=1e9)
         self.evaluations = Evaluations({"held": 3}, samples=1)
         self.eval_every, self.evaluated = chance.choice([2, 5, 99]), []
         self.evaluations.open([(0, "held")])
-        self.dispatcher = Dispatcher(self.buffer, self.fleet, self.evaluations, group_size=1)
+        self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size=1)
         self.drop_rate = chance.choice([0, 0.1, 0.5])
         self.generators = []
         self.oldest = {}
@@ -67,7 +67,7 @@ class World:
 
     def work(self, generator):
         chance = self.chance
-        self.fleet.join(Worker(generator.name, "generator"))
+        self.workers.join(Worker(generator.name, "generator"))
         if chance.random() < 0.3:
             announced = self.version if self.evaluations.version is None else self.evaluations.version
             generator.version = chance.randint(generator.version or 0, announced)
@@ -84,13 +84,13 @@ class World:
             leases=list(generator.groups),
         )
         if chance.random() < 0.9:
-            self.fleet.hear(generator.name, beat)
+            self.workers.hear(generator.name, beat)
 
     def deliver(self, generator, lease, oldest):
-        slot = self.fleet.settle(generator.name, lease)
+        slot = self.workers.settle(generator.name, lease)
         if slot is None:
             self.seen["late result"] += 1
-        elif isinstance(slot, Question):
+        elif isinstance(slot, EvalTask):
             assert oldest == generator.version == slot.version
             if self.evaluations.record(slot, [1.0]):
                 self.evaluated.append(slot.version)
@@ -100,7 +100,7 @@ class World:
         else:
             self.oldest[lease] = oldest
             self.buffer.finish(slot, oldest)
-        assert self.fleet.settle(generator.name, lease) is None
+        assert self.workers.settle(generator.name, lease) is None
 
     def dispatch(self):
         rules, buffer = self.rules, self.buffer
@@ -115,11 +115,13 @@ class World:
                 self.admitted.add(slot.position)
             for generator in self.generators:
                 if generator.name == name and self.chance.random() < 0.95:
-                    assert self.fleet.workers[name].load <= generator.capacity
+                    assert self.workers.by_name[name].load <= generator.capacity
                     generator.groups[slot.lease] = [min(self.chance.paretovariate(0.9), 60), None]
 
     def expire(self):
-        lost = [work for name in self.fleet.silent() for work in self.fleet.leave(name)] + self.fleet.expire()
+        lost = [
+            work for name in self.workers.silent() for work in self.workers.leave(name)
+        ] + self.workers.expire()
         self.seen["expired"] += len(self.dispatcher.take_back(lost))
 
     def train(self):
@@ -202,52 +204,52 @@ def test_a_resume_with_a_tighter_bound_requeues_the_groups_that_no_longer_fit():
 
 def test_progress_renews_a_lease_and_heartbeats_alone_do_not():
     now = 0
-    fleet = Fleet(lambda: now, lease_s=3, stall_s=10)
-    fleet.join(Worker("slow", "generator"))
-    fleet.grant(fleet.workers["slow"], "g0.0", "a long answer", 1)
+    workers = Workers(lambda: now, lease_s=3, stall_s=10)
+    workers.join(Worker("slow", "generator"))
+    workers.grant(workers.by_name["slow"], "g0.0", "a long answer", 1)
     expired = {}
     for now in range(200):
-        fleet.hear("slow", Heartbeat(leases=["g0.0"], progress=min(now, 100)))
-        expired |= dict.fromkeys(fleet.expire(), now)
+        workers.hear("slow", Heartbeat(leases=["g0.0"], progress=min(now, 100)))
+        expired |= dict.fromkeys(workers.expire(), now)
     assert expired == {"a long answer": 114}
 
 
 def test_a_restored_lease_lasts_only_if_its_generator_comes_back_with_it():
     now = 0
-    fleet = Fleet(lambda: now, lease_s=30, stall_s=99)
+    workers = Workers(lambda: now, lease_s=30, stall_s=99)
     for name, lease in (("back", "held"), ("back", "never sent"), ("gone", "orphan")):
-        fleet.expect(name, lease, lease, 1, within_s=10)
-    fleet.join(Worker("back", "generator"))
-    fleet.hear("back", Heartbeat(leases=["held"]))
-    assert fleet.expire() == ["never sent"]
+        workers.expect(name, lease, lease, 1, within_s=10)
+    workers.join(Worker("back", "generator"))
+    workers.hear("back", Heartbeat(leases=["held"]))
+    assert workers.expire() == ["never sent"]
     now = 11
-    assert (fleet.silent(), fleet.leave("gone")) == (["gone"], ["orphan"])
+    assert (workers.silent(), workers.leave("gone")) == (["gone"], ["orphan"])
 
 
 def test_a_worker_that_dies_before_it_confirms_a_lease_is_still_found_holding_it():
     now = 0
-    fleet = Fleet(lambda: now, lease_s=10, stall_s=99)
-    fleet.join(Worker("doomed", "generator"))
-    fleet.grant(fleet.workers["doomed"], "g0.0", "poison", 1)
+    workers = Workers(lambda: now, lease_s=10, stall_s=99)
+    workers.join(Worker("doomed", "generator"))
+    workers.grant(workers.by_name["doomed"], "g0.0", "poison", 1)
     now = 2
-    fleet.hear("doomed", Heartbeat())  # it crossed the lease on the way
+    workers.hear("doomed", Heartbeat())  # it crossed the lease on the way
     now = 11
-    assert (fleet.silent(), fleet.expire()) == ([], [])
+    assert (workers.silent(), workers.expire()) == ([], [])
     now = 13
-    assert (fleet.silent(), fleet.leave("doomed")) == (["doomed"], ["poison"])
+    assert (workers.silent(), workers.leave("doomed")) == (["doomed"], ["poison"])
 
 
 def test_a_heartbeat_that_crosses_a_result_revokes_only_what_was_taken_away():
-    fleet = Fleet(lambda: 0, lease_s=10, stall_s=99)
-    dispatcher = Dispatcher(Buffer(Rules(9, 2, 0, "wait", 99)), fleet, Evaluations({}, 1), group_size=1)
-    fleet.join(Worker("one", "generator"))
-    fleet.hear("one", Heartbeat(ready=True, version=0, capacity=2))
+    workers = Workers(lambda: 0, lease_s=10, stall_s=99)
+    dispatcher = Dispatcher(Buffer(Rules(9, 2, 0, "wait", 99)), workers, Evaluations({}, 1), group_size=1)
+    workers.join(Worker("one", "generator"))
+    workers.hear("one", Heartbeat(ready=True, version=0, capacity=2))
     delivered, taken = (slot.lease for _, slot in dispatcher.assignments())
-    assert dispatcher.settle("one", delivered, Slot) and fleet.settle("one", taken)
+    assert dispatcher.settle("one", delivered, Slot) and workers.settle("one", taken)
     for _ in range(2):
-        assert fleet.hear("one", Heartbeat(leases=[delivered, taken])) == [taken]
-    fleet.hear("one", Heartbeat())
-    assert not fleet.workers["one"].delivered
+        assert workers.hear("one", Heartbeat(leases=[delivered, taken])) == [taken]
+    workers.hear("one", Heartbeat())
+    assert not workers.by_name["one"].delivered
 
 
 def test_each_epoch_takes_every_row_once_in_its_own_seeded_order():

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from areal_bus.learning.advantages import Sample
+from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.packing import share_out, unit_tokens
 from areal_bus.learning.ranks import ALONE
@@ -174,7 +174,7 @@ def test_ranks_get_balanced_tokens_and_equally_many_micro_batches(seed):
     chance = random.Random(seed)
     lengths = [min(int(40 * chance.paretovariate(1.2)), 900) for _ in range(256)]
     samples = [
-        Sample(
+        TrainingAnswer(
             index // 16,
             Answer.of([1] * 30, [0] * 30, [0] * 30, 0).ids,
             Answer.of([1] * n, [0] * n, [0] * n, 0),

@@ -13,7 +13,7 @@ import torch
 from areal_bus import UserError, load_config
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import ModelInput, Sampling
-from areal_bus.engines.sampling import Draft, _draw, sample
+from areal_bus.engines.sampling import Generation, _draw, sample
 from areal_bus.launch.placement import place_roles
 from areal_bus.learning.learner import Learner
 from areal_bus.models import onednn
@@ -52,10 +52,10 @@ def test_drawing_by_blocks_picks_the_token_that_one_running_sum_would(vocabulary
     assert _draw(probabilities, draws)[0].equal(torch.searchsorted(sums, draws * sums[:, -1:], right=True))
     for edge in (0.0, 1 - 1e-16):
         assert probabilities.gather(1, _draw(probabilities, torch.full_like(draws, edge))[0]).min() > 0
-    drafts = [Draft((1,), Sampling(1, seed=seed)) for seed in range(2000)]
-    sample(logits, drafts, 0)
+    generations = [Generation((1,), Sampling(1, seed=seed)) for seed in range(2000)]
+    sample(logits, generations, 0)
     ids, logprobs = (
-        torch.tensor([getattr(each.completion, name) for each in drafts]) for name in ("ids", "logprobs")
+        torch.tensor([getattr(each.completion, name) for each in generations]) for name in ("ids", "logprobs")
     )
     torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, ids), atol=1e-5, rtol=0)
 

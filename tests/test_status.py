@@ -78,7 +78,7 @@ def test_a_meter_counts_each_second_once():
         now = 1
         with meter.doing("generating"), meter.doing("generating"):
             now = 3
-    meter.hands = 4
+    meter.concurrency = 4
     with meter.doing("grading"):
         now = 11
     assert meter.read() == {"awaiting_rewards": 1, "generating": 2, "grading": 2, "idle": 6}

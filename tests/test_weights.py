@@ -14,8 +14,8 @@ import pytest
 import xxhash
 
 from areal_bus.events import FindWeights, PolicyVersion
-from areal_bus.schedule.weight_routing import UPLOADS_PER_PEER, Swarm
-from areal_bus.schedule.workers import Fleet, Worker
+from areal_bus.schedule.weight_routing import UPLOADS_PER_PEER, WeightRouter
+from areal_bus.schedule.workers import Worker, Workers
 from areal_bus.weights.deltas import apply_difference, difference
 from tests.support.models import make_model, plain_model
 from tests.support.processes import until
@@ -106,21 +106,25 @@ def test_a_delta_is_lossless_for_any_bytes(seed):
 
 @pytest.mark.parametrize("generators", [1, 8, 64])
 def test_the_trainer_uploads_once_and_each_machine_downloads_once(generators):
-    fleet, chance = Fleet(lambda: 0, 1, 1), random.Random(0)
-    swarm, policy = Swarm(fleet), PolicyVersion(version=1, checksum="")
-    fleet.join(Worker("trainer", "trainer", host="trainer", serves_at="there"))
+    workers, chance = Workers(lambda: 0, 1, 1), random.Random(0)
+    router, policy = WeightRouter(workers), PolicyVersion(version=1, checksum="")
+    workers.join(Worker("trainer", "trainer", host="trainer", serves_at="there"))
     for index in range(generators):
-        fleet.join(Worker(f"g{index}", "generator", host=f"n{index // 4}", serves_at="there"))
-        swarm.ask(f"g{index}", FindWeights(key="", avoid=[]))
+        workers.join(Worker(f"g{index}", "generator", host=f"n{index // 4}", serves_at="there"))
+        router.ask(f"g{index}", FindWeights(key="", avoid=[]))
     pulling, sources, downloads = {}, Counter(), Counter()
-    while pulling := pulling | {name: fleet.workers[found.holder] for name, found in swarm.matches(policy)}:
-        remote = [source.name for name, source in pulling.items() if source.host != fleet.workers[name].host]
+    while pulling := pulling | {
+        name: workers.by_name[found.holder] for name, found in router.matches(policy)
+    }:
+        remote = [
+            source.name for name, source in pulling.items() if source.host != workers.by_name[name].host
+        ]
         assert max(Counter(remote).values(), default=0) <= UPLOADS_PER_PEER
-        done = fleet.workers[chance.choice(list(pulling))]
+        done = workers.by_name[chance.choice(list(pulling))]
         source, done.holds = pulling.pop(done.name), 1
         sources[source.name] += 1
         downloads[done.host] += source.host != done.host
-        swarm.hear(done)
+        router.hear(done)
     assert sources.total() == generators and sources["trainer"] == 1 and set(downloads.values()) == {1}
 
 

@@ -18,6 +18,7 @@ from areal_bus.system.threads import for_ever
 
 log = structlog.get_logger()
 NAME = "controller"
+QUERY_PORT = "door"  # the key that run folders store it under
 _EVERYWHERE = ("*", "0.0.0.0")
 
 
@@ -39,7 +40,7 @@ class Hub:
         try:
             # ZeroMQ binds to numbers and interfaces, not to host names.
             self._bind = bind if bind.host in _EVERYWHERE else Address(socket.gethostbyname(bind.host), 0)
-            self._door = self._listen("door", zmq.ROUTER, bind.port)
+            self._queries = self._listen(QUERY_PORT, zmq.ROUTER, bind.port)
         except (zmq.ZMQError, OSError) as error:
             raise UserError(f"cannot listen on {bind}: {error.strerror}. Choose another --bind.") from None
         self._broadcasts = self._listen("broadcasts", zmq.XPUB)
@@ -47,7 +48,7 @@ class Hub:
         self._results = self._listen("results", zmq.PULL, queue=BULK_QUEUE)
         self.bind_host = self._bind.host
         host = socket.gethostname() if bind.host in _EVERYWHERE else bind.host
-        self.address = Address(host, self.ports["door"])
+        self.address = Address(host, self.ports[QUERY_PORT])
 
     async def serve(
         self, answer: Callable[[str, Event], Event], handle: Callable[[str, Event], None]
@@ -55,7 +56,7 @@ class Hub:
         """Both callbacks take the sender and the event, and raise BadEvent for one that is out of place."""
         await for_ever(
             self._sockets.authenticate(),
-            self._answer_the_door(answer),
+            self._answer_queries(answer),
             self._notice_taps(),
             self._receive(self._signals, handle),
             self._receive(self._results, handle),
@@ -90,19 +91,19 @@ class Hub:
             listener, self.ports[name] = self._sockets.bind(kind, self._bind.at(0), queue)
         return listener
 
-    async def _answer_the_door(self, answer: Callable[[str, Event], Event]) -> None:
-        async for client, *frames in messages(self._door):
+    async def _answer_queries(self, answer: Callable[[str, Event], Event]) -> None:
+        async for client, *frames in messages(self._queries):
             try:
-                run, sender, question = decode(frames[-1])
+                run, sender, query = decode(frames[-1])
                 if run not in (ANY_RUN, self._run):
                     raise BadEvent("it belongs to another run")
-                reply = answer(sender, question)
-                if not isinstance(question, AskStatus):
-                    self._tell_the_tap(question, sender, NAME)
+                reply = answer(sender, query)
+                if not isinstance(query, AskStatus):
+                    self._tell_the_tap(query, sender, NAME)
             except BadEvent as error:
                 self._reject(error)
                 reply = Refused(reason=f"the message was rejected, because {error}")
-            await self._door.send_multipart([client, encode(self._run, NAME, reply)])
+            await self._queries.send_multipart([client, encode(self._run, NAME, reply)])
 
     async def _receive(self, inlet: Socket, handle: Callable[[str, Event], None]) -> None:
         async for frames in messages(inlet):

@@ -51,12 +51,12 @@ def ensure_key() -> Key:
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
-                draft.write(zmq.curve_keypair()[1] + b"\n")
-                draft.flush()
+            with tempfile.NamedTemporaryFile(dir=path.parent) as partial:
+                partial.write(zmq.curve_keypair()[1] + b"\n")
+                partial.flush()
                 # Linking fails if another controller was first, so both end up with one key.
                 with suppress(FileExistsError):
-                    os.link(draft.name, path)
+                    os.link(partial.name, path)
         except OSError as error:
             raise UserError(
                 f"{path}: cannot write the bus key: {error.strerror}. Set AREAL_BUS_KEY_FILE."

@@ -47,7 +47,7 @@ class Link:
         self.meter = Meter()
         self._role = role
         self.device = device
-        self._pulse: Callable[[], Heartbeat] = Heartbeat
+        self._heartbeat: Callable[[], Heartbeat] = Heartbeat
         self._outlets: dict[str, Outlet] = {}
         self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold
         self._unanswered: dict[str, tuple[Request, asyncio.Future[Reply]]] = {}
@@ -58,7 +58,7 @@ class Link:
     @classmethod
     async def join(cls, sockets: Sockets, address: Address, role: Role, device: str = "cpu") -> Self:
         link = cls(sockets, address, role, device)
-        await link._knock(BusConfig().controller_timeout_s)
+        await link._join(BusConfig().controller_timeout_s)
         log.info("joined", name=link.name, controller=str(address), output=link.config.output)
         return link
 
@@ -77,9 +77,9 @@ class Link:
                 f"your own code for this {self._role} differs from the controller's. Copy that file here."
             )
 
-    async def serve(self, work: Coroutine[Any, Any, None], pulse: Callable[[], Heartbeat]) -> None:
+    async def serve(self, work: Coroutine[Any, Any, None], heartbeat: Callable[[], Heartbeat]) -> None:
         """Do `work` until the run ends. Raises if either fails."""
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         goodbye = events.Goodbye(error=None)
         try:
             ending = await race(self._stay_connected(), for_ever(work), self._watch_progress())
@@ -95,7 +95,7 @@ class Link:
 
     @property
     def is_ready(self) -> bool:
-        return self._pulse().ready
+        return self._heartbeat().ready
 
     def send(self, event: Event) -> None:
         """Send once, with no promise that it arrives."""
@@ -103,8 +103,8 @@ class Link:
         if outlet := self._outlets.get("results" if bulky else "signals"):
             outlet.post(encode(self.run, self.name, event))
 
-    def beat(self) -> None:
-        self.send(self._pulse().model_copy(update={"seconds": self.meter.read()}))
+    def send_heartbeat(self) -> None:
+        self.send(self._heartbeat().model_copy(update={"seconds": self.meter.read()}))
 
     async def request(self, request: Request) -> Reply:
         """Send, ever more rarely, until the reply comes."""
@@ -131,7 +131,7 @@ class Link:
             await self._policy_heard.wait()
         return self._policy
 
-    async def _knock(self, timeout_s: float) -> None:
+    async def _join(self, timeout_s: float) -> None:
         join = events.Join(
             role=self._role,
             host=socket.gethostname(),
@@ -151,11 +151,11 @@ class Link:
     async def _stay_connected(self) -> RunEnded:
         while True:
             with self._connected() as (broadcasts, work):
-                ending = await race(self._listen(broadcasts), self._listen(work), self._keep_beating())
+                ending = await race(self._listen(broadcasts), self._listen(work), self._send_heartbeats())
             if ending:
                 return ending
             log.warning("lost touch with the controller; joining again")
-            await self._knock(self.config.bus.controller_timeout_s)
+            await self._join(self.config.bus.controller_timeout_s)
 
     @contextmanager
     def _connected(self) -> Iterator[tuple[Socket, Socket]]:
@@ -174,13 +174,13 @@ class Link:
         ):
             yield broadcasts, work
 
-    async def _keep_beating(self) -> None:
+    async def _send_heartbeats(self) -> None:
         """Returns when the controller has gone quiet."""
         interval_s = self.config.bus.heartbeat_s
         missed = 0  # counted in beats, not seconds, so that our own pause is not blamed on the controller
         while missed < _MISSED_HEARTBEATS:
             heard_at = self._heard_at
-            self.beat()
+            self.send_heartbeat()
             await asyncio.sleep(interval_s)
             missed = missed + 1 if heard_at == self._heard_at else 0
 
@@ -189,9 +189,11 @@ class Link:
         bus, progress, stalled_s = self.config.bus, 0, 0.0
         while stalled_s <= bus.stall_s:
             await asyncio.sleep(bus.heartbeat_s)
-            pulse = self._pulse()
-            stalled_s = stalled_s + bus.heartbeat_s if pulse.leases and pulse.progress == progress else 0.0
-            progress = pulse.progress
+            heartbeat = self._heartbeat()
+            stalled_s = (
+                stalled_s + bus.heartbeat_s if heartbeat.leases and heartbeat.progress == progress else 0.0
+            )
+            progress = heartbeat.progress
         raise RunFailed(f"this worker's work has not advanced for bus.stall_s = {bus.stall_s:g} s.")
 
     async def _listen(self, inlet: Socket) -> RunEnded | None:

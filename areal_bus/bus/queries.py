@@ -1,4 +1,4 @@
-"""Asking a controller one question at its address."""
+"""Asking a controller one query at its address."""
 
 import asyncio
 import math
@@ -27,7 +27,7 @@ _REJECTIONS = (
 async def ask(
     sockets: Sockets,
     address: Address,
-    question: Event,
+    query: Event,
     *,
     run: str = ANY_RUN,
     sender: str = "client",
@@ -38,7 +38,7 @@ async def ask(
         try:
             socket.connect(str(address))
             async with asyncio.timeout(timeout_s):
-                await socket.send(encode(run, sender, question))
+                await socket.send(encode(run, sender, query))
                 frame = await race(_receive(socket), _watch_for_a_wrong_key(monitor, address))
         except* UserError as refusal:
             raise refusal.exceptions[0] from None
@@ -55,9 +55,9 @@ async def ask(
 
 
 async def ask_status(
-    sockets: Sockets, address: Address, question: Event | None = None, *, run: str = ANY_RUN
+    sockets: Sockets, address: Address, query: Event | None = None, *, run: str = ANY_RUN
 ) -> Status:
-    answer = (await ask(sockets, address, question or AskStatus(), run=run)).event
+    answer = (await ask(sockets, address, query or AskStatus(), run=run)).event
     assert isinstance(answer, Status)
     return answer
 
@@ -65,7 +65,7 @@ async def ask_status(
 async def ask_until_answered(
     sockets: Sockets,
     address: Address,
-    question: Event,
+    query: Event,
     patience_s: float,
     *,
     run: str = ANY_RUN,
@@ -74,7 +74,7 @@ async def ask_until_answered(
     timeout_s = min(5, patience_s)
     for _ in range(math.ceil(patience_s / timeout_s)):
         with suppress(TimeoutError):
-            return await ask(sockets, address, question, run=run, sender=sender, timeout_s=timeout_s)
+            return await ask(sockets, address, query, run=run, sender=sender, timeout_s=timeout_s)
         log.info("waiting for the controller", address=str(address))
     raise Fatal(f"no controller has answered at {address} for {patience_s:g} s.")
 

@@ -21,10 +21,10 @@ def _folder() -> Path:
 def registered(address: Address, output: str) -> Iterator[None]:
     """An entry counts while it is locked, so a killed controller's does not."""
     path = _folder() / f"{os.getpid()}-{address.port}.json"
-    draft = path.with_suffix(".draft")
+    partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = draft.open("w")
+        file = partial.open("w")
     except OSError:  # with a read-only home, workers need --controller
         yield
         return
@@ -32,7 +32,7 @@ def registered(address: Address, output: str) -> Iterator[None]:
         fcntl.flock(file, fcntl.LOCK_EX)
         json.dump({"address": str(address), "output": output}, file)
         file.flush()
-        draft.rename(path)
+        partial.rename(path)
         try:
             yield
         finally:

@@ -102,8 +102,8 @@ class Sockets:
             request = await self._requests_to_enter.recv_multipart()
             version, sequence, _, _, _, mechanism, *credentials = request
             allowed = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], known)
-            verdict = b"200" if allowed else b"400"
-            await self._requests_to_enter.send_multipart([version, sequence, verdict, b"", b"", b""])
+            status_code = b"200" if allowed else b"400"
+            await self._requests_to_enter.send_multipart([version, sequence, status_code, b"", b"", b""])
 
     def _socket(self, kind: int, queue: int) -> Socket:
         socket = self._context.socket(kind)

@@ -22,7 +22,7 @@ from areal_bus.data.references import BadRow, references
 from areal_bus.errors import UserError
 from areal_bus.events import Grade
 from areal_bus.inputs import Inputs
-from areal_bus.launch.cluster import lay_out
+from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.placement import local_plan
 from areal_bus.observe.tracking import missing_trackers
 from areal_bus.rewards.pool import GraderPool
@@ -90,8 +90,8 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     """Validate the config, data, model and reward, and estimate memory and disk, without training."""
     config = load_config(source, overrides or [])
     if config.cluster.node_count > 1 or config.cluster.gpus_per_node:
-        layout = lay_out(config)
-        config, choices, on_gpu = layout.config, layout.describe(), config.cluster.gpus_per_node > 0
+        plan = plan_cluster(config)
+        config, choices, on_gpu = plan.config, plan.describe(), config.cluster.gpus_per_node > 0
     else:
         gpus = visible_gpus()
         choices, on_gpu = local_plan(config, gpus)[1], bool(gpus)

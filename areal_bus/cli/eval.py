@@ -17,7 +17,7 @@ from areal_bus.launch.placement import gpus_per_process
 from areal_bus.models.source import context_tokens
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import Chat
-from areal_bus.rollout.episode import Stage
+from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
 from areal_bus.rollout.workflows import open_workflow
 from areal_bus.schedule.evaluation import Evaluations
@@ -39,27 +39,29 @@ async def evaluate(inputs: Inputs) -> None:
     )
     evaluations.open((0, name) for name in inputs.eval_sets)
 
-    async def answer_questions(stage: Stage) -> None:
-        while questions := evaluations.unassigned():
-            question = questions.popleft()
-            task = inputs.eval_sets[question.set][question.row]
-            work = Generate(lease=question.lease, task=task, answers=config.eval.samples, evaluation=True)
-            answers = (await roll_out(stage, work)).group.answers
+    async def answer_tasks(services: RolloutServices) -> None:
+        while eval_tasks := evaluations.unassigned():
+            eval_task = eval_tasks.popleft()
+            task = inputs.eval_sets[eval_task.set][eval_task.row]
+            work = Generate(lease=eval_task.lease, task=task, answers=config.eval.samples, evaluation=True)
+            answers = (await roll_out(services, work)).group.answers
             if error := next((each.error for each in answers if each.error), None):
-                log.warning("grading failed", row=question.row, error=error.strip().splitlines()[-1])
-            if result := evaluations.record(question, [answer.score for answer in answers]):
+                log.warning("grading failed", row=eval_task.row, error=error.strip().splitlines()[-1])
+            if result := evaluations.record(eval_task, [answer.score for answer in answers]):
                 del result["step"]
-                print_json(result | {"setup": inputs.eval_setup(question.set)})
+                print_json(result | {"setup": inputs.eval_setup(eval_task.set)})
 
     async def answer_all() -> None:
         await pool.ready.wait()
         chat = await in_thread(Chat, inputs.model, config.data)
         async with open_workflow(config.rollout.workflow) as workflow, asyncio.TaskGroup() as tasks:
             engine = await load_engine(config, inputs.model, bool(gpus))
-            stage = Stage(config, engine, chat, workflow, context_tokens(config, inputs.model), pool.grade)
+            services = RolloutServices(
+                config, engine, chat, workflow, context_tokens(config, inputs.model), pool.grade
+            )
             decoding = tasks.create_task(engine.run())
             at_once = config.generator.max_concurrent // config.eval.samples
-            await asyncio.wait([tasks.create_task(answer_questions(stage)) for _ in range(at_once)])
+            await asyncio.wait([tasks.create_task(answer_tasks(services)) for _ in range(at_once)])
             decoding.cancel()
 
     await race(pool.run(), answer_all())

@@ -128,7 +128,7 @@ async def _work(role: Role, gpus: Sequence[str], address: Address, signals: Stop
         if role == "trainer" and link and link.is_ready:
             log.info("leaving after this step, with a checkpoint")
             link.leaving = True
-            link.beat()
+            link.send_heartbeat()
             await signals.until_insisted()
         return signals.exit_status
 

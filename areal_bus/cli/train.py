@@ -11,7 +11,7 @@ from areal_bus.cli.arguments import ConfigArgument, Overrides, already_finished,
 from areal_bus.cli.check import config_warnings
 from areal_bus.config.load import load_config
 from areal_bus.controller.resuming import gather_inputs
-from areal_bus.launch.cluster import lay_out
+from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.local import LocalRun
 from areal_bus.launch.placement import local_plan
 from areal_bus.launch.slurm import SlurmJob
@@ -56,17 +56,17 @@ def launch(
     wait: Annotated[bool, typer.Option("--wait", help="Return when the run ends, with its status.")] = False,
 ) -> None:
     """Start every role over the machines in the config's cluster section. The same command resumes."""
-    layout = lay_out(load_config(source, overrides or []))
-    job = SlurmJob(layout) if launcher == "slurm" else TmuxSession(layout)
-    print(*layout.describe(), *config_warnings(layout.config), sep="\n", file=sys.stderr)
+    plan = plan_cluster(load_config(source, overrides or []))
+    job = SlurmJob(plan) if launcher == "slurm" else TmuxSession(plan)
+    print(*plan.describe(), *config_warnings(plan.config), sep="\n", file=sys.stderr)
     if dry_run:
         print(job.preview())
         return
     job.require_tools()
-    RunFolder(layout.config.output).require_no_controller()
-    gather_inputs(layout.config)
-    if not already_finished(layout.config):
-        for line in resume_lines(layout.config):
+    RunFolder(plan.config.output).require_no_controller()
+    gather_inputs(plan.config)
+    if not already_finished(plan.config):
+        for line in resume_lines(plan.config):
             print(line, file=sys.stderr)
         ensure_key()
         raise typer.Exit(job.start(wait))

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from areal_bus import extensions
-from areal_bus.config.base import USERS_FILE, Section, Share, one_of
+from areal_bus.config.base import USERS_FILE, Proportion, Section, one_of
 
 Ratio = Literal["token", "answer", "answer_mean"]
 Average = Literal["token", "answer", "constant"]
-Unit = Annotated[float, Field(ge=0, le=1)]
+ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 
 
 class Algorithm(NamedTuple):
@@ -75,7 +75,7 @@ class AlgorithmConfig(Section):
     """Multiplies each reward."""
     overlong_penalty: NonNegativeFloat | None = None
     """Taken from the reward of an answer that reaches rollout.max_new_tokens."""
-    overlong_share: Share | None = None
+    overlong_share: Proportion | None = None
     """The last share of that length, over which the penalty rises from 0."""
     refill: bool | None = None
     """Whether a group whose rewards are all equal is dropped, and another task takes its place."""
@@ -103,17 +103,17 @@ class AlgorithmConfig(Section):
     """A larger behaviour weight is lowered to this. No preset has one."""
     weight_mask: Annotated[float, Field(gt=1)] | None = None
     """A behaviour weight above this, or below its inverse, becomes 0. No preset has one."""
-    clip_decay: Share | None = None
+    clip_decay: Proportion | None = None
     """The clip range is multiplied by max(clip_floor, clip_decay ^ lag). 1 keeps it fixed."""
-    clip_floor: Share | None = None
+    clip_floor: Proportion | None = None
     """The least share of the clip range that lag leaves."""
     entropy_bonus: NonNegativeFloat | None = None
     """The weight of each token's entropy in the objective."""
     kl_penalty: NonNegativeFloat | None = None
     """The weight of the divergence from the initial model, which the trainer then holds too."""
-    gamma: Unit | None = None
+    gamma: ZeroToOne | None = None
     """GAE's discount per token."""
-    gae_lambda: Unit | None = None
+    gae_lambda: ZeroToOne | None = None
     """GAE's lambda."""
     value_weight: PositiveFloat | None = None
     """The weight of the value loss."""

@@ -14,7 +14,7 @@ def _not_a_truth_value(value: object) -> object:
 USERS_FILE = "FILE.py:NAME"
 Count = Annotated[int, BeforeValidator(_not_a_truth_value), Field(gt=0, lt=1 << 31)]
 Whole = Annotated[NonNegativeInt, BeforeValidator(_not_a_truth_value), Field(lt=1 << 63)]
-Share = Annotated[float, Field(gt=0, le=1)]
+Proportion = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Sources = Text | Annotated[list[Text], Field(min_length=1)]

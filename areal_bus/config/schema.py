@@ -12,7 +12,7 @@ from pydantic import (
 
 from areal_bus import extensions
 from areal_bus.config.algorithm import AlgorithmConfig
-from areal_bus.config.base import Beta, Count, Section, Share, Sources, Text, Whole, one_of
+from areal_bus.config.base import Beta, Count, Proportion, Section, Sources, Text, Whole, one_of
 from areal_bus.records import BYTES_PER_TOKEN, Precision
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
@@ -60,7 +60,7 @@ class EvalConfig(Section):
     """Answers per task: the k of avg@k and pass@k."""
     temperature: NonNegativeFloat | None = None
     """0 is greedy. null takes rollout.temperature."""
-    top_p: Share = 1.0
+    top_p: Proportion = 1.0
     """Sample only from the likeliest tokens that together have this probability."""
     max_new_tokens: Count | None = None
     """The longest answer. null takes rollout.max_new_tokens."""
@@ -150,7 +150,7 @@ class GeneratorConfig(Section):
     """At a new version, running answers get new caches, keep their old ones, or finish first."""
     int8: bool = False
     """Whether the torch engine multiplies in 8 bits, on a CPU. A behaviour weight corrects the mismatch."""
-    gpu_memory: Share = 0.9
+    gpu_memory: Proportion = 0.9
     """The share of a GPU's free memory that the engine takes, after a trainer on it has taken its own."""
     vllm: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM, such as {enforce_eager: true}. Those that training needs are refused."""

@@ -16,13 +16,13 @@ from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.data_order import DataOrder
 from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
 from areal_bus.schedule.drops import DropStreak
-from areal_bus.schedule.evaluation import Evaluations, Question
+from areal_bus.schedule.evaluation import EvalTask, Evaluations
 from areal_bus.schedule.history import History
 from areal_bus.schedule.training import Training
 from areal_bus.schedule.usage import Usage
 from areal_bus.schedule.versions import Versions
-from areal_bus.schedule.weight_routing import Swarm
-from areal_bus.schedule.workers import Fleet, Worker
+from areal_bus.schedule.weight_routing import WeightRouter
+from areal_bus.schedule.workers import Worker, Workers
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import append_rows
 
@@ -30,7 +30,7 @@ log = structlog.get_logger()
 _HEARTBEATS_TO_RETURN = 10  # for a generator to claim its leases from a controller that has restarted
 
 
-class Post(Protocol):
+class Sender(Protocol):
     def send(self, worker: str, event: Event) -> None: ...
     def broadcast(self, event: Event) -> None: ...
     def close_outlet(self, worker: str) -> None: ...
@@ -46,30 +46,34 @@ class Coordinator:
         *,
         ledger: Ledger,
         journal: Journal,
-        post: Post,
+        bus: Sender,
         clock: Callable[[], float],
     ) -> None:
         self.inputs = inputs
         self.config = config = inputs.config
-        self.ledger, self.journal, self.post, self.clock = ledger, journal, post, clock
+        self.ledger, self.journal, self.bus, self.clock = ledger, journal, bus, clock
         self.folder = RunFolder(config.output)
         self.state: State = "running"
         self.error: str | None = None
         self.order = DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
-        self.fleet: Fleet[Work] = Fleet(clock, config.bus.lease_s, config.bus.stall_s)
+        self.workers: Workers[Work] = Workers(clock, config.bus.lease_s, config.bus.stall_s)
         self.evaluations = Evaluations(
             {name: len(each) for name, each in inputs.eval_sets.items()}, config.eval.samples
         )
         self.dispatcher = Dispatcher(
-            self.buffer, self.fleet, self.evaluations, config.rollout.group_size, config.recovery.max_attempts
+            self.buffer,
+            self.workers,
+            self.evaluations,
+            config.rollout.group_size,
+            config.recovery.max_attempts,
         )
         self.versions = Versions(config, self.evaluations, history)
         self._drops = DropStreak(config.buffer.max_consecutive_drops)
         self._started_at = clock() - history.elapsed_s
         self.training = Training(config, history.incarnation, self.dispatcher, self.versions, clock)
         self.team = self.training.team
-        self._swarm = Swarm(self.fleet)
+        self._weight_router = WeightRouter(self.workers)
         self.usage = Usage()
         self._first_version = self.versions.committed
         self.last_losses: dict[Role, str] = {}
@@ -79,7 +83,7 @@ class Coordinator:
         misfits = self.buffer.restore(history.ready, history.lost, history.running)
         return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
         for slot in history.running.keys() - misfits:
-            self.fleet.expect(history.running[slot], slot.lease, slot, config.rollout.group_size, return_s)
+            self.workers.expect(history.running[slot], slot.lease, slot, config.rollout.group_size, return_s)
         journal.write(
             partial(ledger.expire, misfits),
             ledger.forget_open_evaluations,
@@ -99,24 +103,24 @@ class Coordinator:
         """Near the end generators run out of work. That counts only with a backlog beyond one burst."""
         if self.state != "running" or self.versions.committed == self._first_version:
             return False
-        return self.fleet.has_every_role and (self.buffer.needs_more or self._has_a_backlog)
+        return self.workers.has_every_role and (self.buffer.needs_more or self._has_a_backlog)
 
     @property
     def _has_a_backlog(self) -> bool:
-        burst = sum(worker.capacity for worker in self.fleet.of("generator"))
+        burst = sum(worker.capacity for worker in self.workers.of("generator"))
         return len(self.buffer.ready) * self.config.rollout.group_size > burst
 
     def join(self, name: str, join: events.Join) -> events.Refused | None:
         if join.incarnation and (refusal := self.team.readmit(name, join.incarnation)):
             return refusal
         announced = self.versions.announcement().version
-        self.fleet.join(Worker(name, join.role, join.host, join.pid, join.device, announced))
+        self.workers.join(Worker(name, join.role, join.host, join.pid, join.device, announced))
         log.info("worker joined", worker=name, device=join.device)
         return None
 
-    def bury(self, died: events.Died) -> None:
-        for worker in list(self.fleet.workers.values()):
-            if (worker.host, worker.pid) == (died.host, died.pid) and worker.name in self.fleet.workers:
+    def remove_dead_worker(self, died: events.Died) -> None:
+        for worker in list(self.workers.by_name.values()):
+            if (worker.host, worker.pid) == (died.host, died.pid) and worker.name in self.workers.by_name:
                 self.remove(worker.name, died.how, crashed=True)
         self._advance()
 
@@ -129,34 +133,34 @@ class Coordinator:
         """Called once a heartbeat."""
         bus, now = self.config.bus, self.clock()
         if (late_s := now - self._ticked_at - bus.heartbeat_s) > bus.heartbeat_s:
-            self.fleet.excuse(late_s)
+            self.workers.extend_deadlines(late_s)
         self._ticked_at = now
-        for worker in [self.fleet.workers[name] for name in self.fleet.silent()]:
+        for worker in [self.workers.by_name[name] for name in self.workers.silent()]:
             if not worker.joined:
                 self.remove(worker.name, "did not come back after the controller's restart")
             elif worker.name not in self.team.members:  # a rank stays until another wants its place
                 self.remove(worker.name, f"was silent for {bus.lease_s:g} s", crashed=True)
-        self._take_back(self.fleet.expire())
+        self._take_back(self.workers.expire())
         self._save_activity()
         self._trainer_waits = None
         self._announce()
         self._advance()
 
     def handle(self, sender: str, event: Event) -> None:
-        worker = self.fleet.workers.get(sender)
+        worker = self.workers.by_name.get(sender)
         worker = worker if worker and worker.joined else None
         match event:
             case events.Heartbeat() if not worker:
-                self.post.broadcast(events.Rejoin(worker=sender))
+                self.bus.broadcast(events.Rejoin(worker=sender))
             case _ if not worker:
                 return
             case events.Heartbeat():
-                if unwanted := self.fleet.hear(sender, event):
-                    self.post.send(sender, events.Revoke(leases=unwanted))
-                self._swarm.hear(worker)
+                if unwanted := self.workers.hear(sender, event):
+                    self.bus.send(sender, events.Revoke(leases=unwanted))
+                self._weight_router.hear(worker)
                 self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_in_full_swing)
             case events.FindWeights() if worker.role == "generator":
-                self._swarm.ask(sender, event)
+                self._weight_router.ask(sender, event)
             case events.VersionLoaded():
                 return  # for the tap
             case events.Goodbye():
@@ -170,7 +174,7 @@ class Coordinator:
                 self.dispatcher.queue_grading(Grading(sender, event))
             case events.Score():
                 if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
-                    self.post.send(grading.generator, event)
+                    self.bus.send(grading.generator, event)
             case events.GroupDone():
                 self._on_group(sender, event)
             case events.Request() if worker.role == "trainer":
@@ -183,7 +187,7 @@ class Coordinator:
         group = done.group
         if not done.discarded and not any(answer.trainable for answer in group.answers):
             raise BadEvent("its group has nothing to train on, and no reason")
-        if work := self.dispatcher.settle(sender, done.key, (Slot, Question)):
+        if work := self.dispatcher.settle(sender, done.key, (Slot, EvalTask)):
             self._record(work, group, done.discarded)
         self.reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
 
@@ -197,7 +201,7 @@ class Coordinator:
                 self.journal.write(partial(self.ledger.deliver, work, group, discarded))
                 if reason := self._drops.note(group, discarded):
                     self.stop(reason)
-            case Question():
+            case EvalTask():
                 if result := self.evaluations.record(work, [answer.score for answer in group.answers]):
                     result["setup"] = self.inputs.eval_setup(work.set)
                     log.info("evaluated", **result)
@@ -205,7 +209,7 @@ class Coordinator:
                     self._announce()
             case Grading():
                 error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
-                self.post.send(work.generator, events.Score(key=work.request.key, error=error))
+                self.bus.send(work.generator, events.Score(key=work.request.key, error=error))
 
     def _on_trainer(self, sender: str, request: events.Request) -> None:
         ledger, folder = self.ledger, self.folder
@@ -261,9 +265,9 @@ class Coordinator:
         self._advance_training()
         if self._trainer_waits != self.training.is_idle:
             self._trainer_waits = self.training.is_idle
-            self.post.broadcast(events.TrainerWaits(waits=self._trainer_waits))
-        for name, match in self._swarm.matches(self.versions.announcement()):
-            self.post.send(name, match)
+            self.bus.broadcast(events.TrainerWaits(waits=self._trainer_waits))
+        for name, match in self._weight_router.matches(self.versions.announcement()):
+            self.bus.send(name, match)
         if self.state == "running":
             for worker, work in self.dispatcher.assignments():
                 self._assign(worker, work)
@@ -283,7 +287,7 @@ class Coordinator:
                 partial(self.ledger.record_incarnation, team.incarnation, team.ranks, checkpoint),
                 partial(self.folder.prune, "staging", team.incarnation),
             )
-        for name, reply in (*places.items(), *team.turn_away(self.fleet.heard_at)):
+        for name, reply in (*places.items(), *team.turn_away(self.workers.heard_at)):
             self.reply(name, reply)
         if order := self.training.next_order(self.state == "stopping"):
             if order.release:
@@ -293,10 +297,10 @@ class Coordinator:
     def _assign(self, worker: str, work: Work) -> None:
         match work:
             case Grading():
-                self.post.send(worker, work.request)
-            case Question():
+                self.bus.send(worker, work.request)
+            case EvalTask():
                 task, answers = self.inputs.eval_sets[work.set][work.row], self.config.eval.samples
-                self.post.send(
+                self.bus.send(
                     worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=True)
                 )
             case Slot():
@@ -309,18 +313,18 @@ class Coordinator:
 
     def reply(self, worker: str, event: Event) -> None:
         """Send once the ledger has all that came before."""
-        self.journal.write(then=partial(self.post.send, worker, event))
+        self.journal.write(then=partial(self.bus.send, worker, event))
 
     def _announce(self) -> None:
-        self.journal.write(then=partial(self.post.broadcast, self.versions.announcement()))
+        self.journal.write(then=partial(self.bus.broadcast, self.versions.announcement()))
 
     def remove(self, name: str, how: str, crashed: bool = False) -> None:
-        worker = self.fleet.workers[name]
+        worker = self.workers.by_name[name]
         log.info("worker gone", worker=name, how=how)
         self.last_losses[worker.role] = f"{worker.label} {how.splitlines()[0].rstrip('.')}"
-        self.post.close_outlet(name)
-        lost = self.fleet.leave(name)
-        self._swarm.leave(name)
+        self.bus.close_outlet(name)
+        lost = self.workers.leave(name)
+        self._weight_router.leave(name)
         self.usage.leave(name)
         for work in self.dispatcher.blame(lost) if crashed else ():
             log.warning("giving up on work that keeps killing workers", worker=name)
@@ -348,7 +352,7 @@ class Coordinator:
         self.journal.write(
             partial(self.ledger.expire, running), partial(self.ledger.show_discards, self.buffer.released + 1)
         )
-        for name in self.fleet.workers:
+        for name in self.workers.by_name:
             self.usage.leave(name)
         self._save_activity()
 
@@ -362,7 +366,7 @@ class Coordinator:
             self.journal.write(partial(self.ledger.expire, slots))
 
     def prune(self) -> None:
-        in_use = [worker.oldest_weights for worker in self.fleet.of("generator")]
+        in_use = [worker.oldest_weights for worker in self.workers.of("generator")]
         needed = self.versions.oldest_to_keep(in_use)
         needed["staging"] = self.team.incarnation
         for kind, oldest in needed.items():

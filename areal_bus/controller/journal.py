@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from areal_bus.controller.ledger import Ledger
-from areal_bus.system.threads import Lane
+from areal_bus.system.threads import SerialThread
 
 Action = Callable[[], object]
 
@@ -13,9 +13,9 @@ Action = Callable[[], object]
 class Journal:
     """Changes commit in order, many to a transaction, and each one's `then` runs once it is on disk."""
 
-    def __init__(self, ledger: Ledger, lane: Lane) -> None:
+    def __init__(self, ledger: Ledger, thread: SerialThread) -> None:
         self._ledger = ledger
-        self._lane = lane
+        self._thread = thread
         self._queued: list[tuple[tuple[Action, ...], Action | None]] = []
         self._has_work = asyncio.Event()
 
@@ -33,7 +33,9 @@ class Journal:
             await self._has_work.wait()
             self._has_work.clear()
             entries, self._queued = self._queued, []
-            await self._lane(self._ledger.transact, [change for changes, _ in entries for change in changes])
+            await self._thread(
+                self._ledger.transact, [change for changes, _ in entries for change in changes]
+            )
             for _, then in entries:
                 if then:
                     then()

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgpack
 
-from areal_bus.records import Fate, Group, Rollout, Row
+from areal_bus.records import Fate, Group, JsonObject, Rollout
 from areal_bus.schedule.buffer import Release, Slot
 from areal_bus.schedule.history import History
 from areal_bus.schedule.metrics import batch_metrics
@@ -63,7 +63,9 @@ class Ledger:
             self._db.executescript(_SCHEMA)
         latest = f"SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step DESC LIMIT {_RECENT_STEPS}"
         # Replaced and never changed, so that any thread may read it.
-        self.recent_metrics: list[Row] = [json.loads(line) for (line,) in self._db.execute(latest)][::-1]
+        self.recent_metrics: list[JsonObject] = [json.loads(line) for (line,) in self._db.execute(latest)][
+            ::-1
+        ]
 
     def close(self) -> None:
         self._db.close()

@@ -15,8 +15,8 @@ def overview(run: Coordinator, ports: dict[str, int], rejected_events: int, warn
     myself = WorkerStatus(
         name="controller", role="controller", host=socket.gethostname(), pid=os.getpid(), version=version
     )
-    workers = run.fleet.statuses({name: busy(shares) for name, shares in by_worker.items()})
-    can_judge = run.usage.has_a_whole_step and (run.state != "running" or run.fleet.has_every_role)
+    workers = run.workers.statuses({name: busy(shares) for name, shares in by_worker.items()})
+    can_judge = run.usage.has_a_whole_step and (run.state != "running" or run.workers.has_every_role)
     return Status(
         output=config.output,
         state=run.state,

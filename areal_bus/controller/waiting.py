@@ -34,13 +34,13 @@ def waiting_for(run: Coordinator) -> str | None:
 
 
 def _for_a_role(run: Coordinator) -> str | None:
-    fleet, team = run.fleet, run.team
-    if absent := [role for role in _NAMES if not fleet.of(role)]:
+    workers, team = run.workers, run.team
+    if absent := [role for role in _NAMES if not workers.of(role)]:
         losses = "".join(f"; {role} {run.last_losses[role]}" for role in absent if role in run.last_losses)
         return f"{' and '.join(_NAMES[role] for role in absent)} to join{losses}"
     if team.joined < team.ranks:
         return f"trainer ranks: {team.joined} of {team.ranks} have joined"
-    if loading := [role for role in _NAMES if not any(each.ready for each in fleet.of(role))]:
+    if loading := [role for role in _NAMES if not any(each.ready for each in workers.of(role))]:
         return f"{' and '.join(_NAMES[role] for role in loading)} to load{_silent_ranks(run)}"
     return None
 
@@ -60,13 +60,13 @@ def _for_work(run: Coordinator) -> str:
     if missing <= 0:
         return f"a slow group that step {version + 1} may not leave behind{_holders(run)}"
     if not buffer.running:
-        return f"a generator to load version {version}: {_named(run, list(run.fleet.of('generator')))}"
+        return f"a generator to load version {version}: {_named(run, list(run.workers.of('generator')))}"
     return f"{missing} more group{'s' if missing > 1 else ''} for step {version + 1}{_holders(run)}"
 
 
 def _holders(run: Coordinator) -> str:
     generators, graders = (
-        [each for each in run.fleet.of(role) if each.leases] for role in ("generator", "reward")
+        [each for each in run.workers.of(role) if each.leases] for role in ("generator", "reward")
     )
     words = ""
     if generators:
@@ -80,7 +80,7 @@ def _holders(run: Coordinator) -> str:
 
 
 def _silent_ranks(run: Coordinator) -> str:
-    silent = [each for each in run.fleet.of("trainer") if _silence(run, each)]
+    silent = [each for each in run.workers.of("trainer") if _silence(run, each)]
     return f"; trainer {_named(run, silent)}" if silent else ""
 
 
@@ -92,7 +92,7 @@ def _named(run: Coordinator, workers: Sequence[Worker[Work]]) -> str:
 
 
 def _silence(run: Coordinator, worker: Worker[Work]) -> str:
-    seconds = run.fleet.silence(worker)
+    seconds = run.workers.silence(worker)
     if not worker.joined:
         return ", yet to join again"
     return f", silent for {seconds:.0f} s" if seconds > run.config.bus.silent_after_s else ""

@@ -11,76 +11,78 @@ from torch import Tensor
 from areal_bus.engines.fused_llama import FusedLlama
 from areal_bus.engines.kv_cache import Decode, KvCache, Prefill
 from areal_bus.engines.protocol import Sampling
-from areal_bus.engines.sampling import Draft
+from areal_bus.engines.sampling import Generation
 from areal_bus.models import self_check
-from areal_bus.models.attention import Layout
+from areal_bus.models.attention import AttentionLayout
 from areal_bus.models.causal import CausalModel
 from areal_bus.models.llama_layout import has_llama_layout
 from areal_bus.models.pack import Pack, Tree
 
 PREFILL_TOKENS = 8192
 CPU_PREFILL_TOKENS = 512  # whose activations stay in the processor's cache
-Hidden = Callable[[Tensor, Tensor, Layout], Tensor]
+Hidden = Callable[[Tensor, Tensor, AttentionLayout], Tensor]
 
 
 class Decoder(Protocol):
-    drafts: list[Draft]
+    generations: list[Generation]
 
-    def has_room(self, draft: Draft) -> bool: ...
-    def add(self, draft: Draft) -> None: ...
-    def remove(self, draft: Draft) -> None: ...
+    def has_room(self, generation: Generation) -> bool: ...
+    def add(self, generation: Generation) -> None: ...
+    def remove(self, generation: Generation) -> None: ...
     def forget(self) -> None:
         """Drop all that the weights computed. The next call of `next_logits` computes it again."""
 
     def next_logits(self) -> Tensor:
-        """One row for each of `drafts`, in order."""
+        """One row for each of `generations`, in order."""
 
 
 class BatchDecoder:
     """One forward pass for all answers. The cache holds each one's tokens but the last."""
 
     def __init__(self, model: CausalModel, max_concurrent: int, hidden: Hidden | None = None) -> None:
-        self.drafts: list[Draft] = []
+        self.generations: list[Generation] = []
         self.cache = KvCache(max_concurrent)
         self._model, self._hidden = model, hidden or model.hidden
-        self._uncached: set[Draft] = set()
+        self._uncached: set[Generation] = set()
 
-    def has_room(self, draft: Draft) -> bool:
-        drafts = [*self.drafts, draft]
-        return len(drafts) * max(each.longest for each in drafts) <= self.cache.max_tokens
+    def has_room(self, generation: Generation) -> bool:
+        generations = [*self.generations, generation]
+        return len(generations) * max(each.longest for each in generations) <= self.cache.max_tokens
 
-    def add(self, draft: Draft) -> None:
-        self.drafts.append(draft)
-        self._uncached.add(draft)
+    def add(self, generation: Generation) -> None:
+        self.generations.append(generation)
+        self._uncached.add(generation)
 
-    def remove(self, draft: Draft) -> None:
-        row, last = self.drafts.index(draft), self.drafts.pop()
-        self._uncached.discard(draft)
-        if last is not draft:
-            self.drafts[row] = last
+    def remove(self, generation: Generation) -> None:
+        row, last = self.generations.index(generation), self.generations.pop()
+        self._uncached.discard(generation)
+        if last is not generation:
+            self.generations[row] = last
             if last not in self._uncached:
-                self.cache.move(len(self.drafts), row, last.length)
+                self.cache.move(len(self.generations), row, last.length)
 
     def forget(self) -> None:
-        self._uncached = set(self.drafts)
+        self._uncached = set(self.generations)
 
     def next_logits(self) -> Tensor:
-        model, length = self._model, max(draft.length for draft in self.drafts)
-        self.cache.reserve(len(self.drafts), length, max(draft.longest for draft in self.drafts))
+        model, length = self._model, max(generation.length for generation in self.generations)
+        self.cache.reserve(
+            len(self.generations), length, max(generation.longest for generation in self.generations)
+        )
         for trees, rows in self._prefills():
             pack = Pack(trees, model.device)
             self._hidden(pack.ids_T, pack.positions_T, Prefill(self.cache, pack, model.layout(pack), rows))
         self._uncached.clear()
-        last_tokens = [(draft.last_id, draft.length - 1) for draft in self.drafts]
+        last_tokens = [(generation.last_id, generation.length - 1) for generation in self.generations]
         ids_B, positions_B = torch.tensor(last_tokens, device=model.device).unbind(1)
         return model.logits(self._hidden(ids_B, positions_B, Decode(self.cache, positions_B, length)))
 
     def _prefills(self) -> Iterator[tuple[list[Tree], list[int]]]:
         """Packs of bounded size, in which answers to one prompt share it."""
         by_prompt: dict[tuple[int, ...], list[int]] = {}
-        for row, draft in enumerate(self.drafts):
-            if draft in self._uncached and draft.length > 1:
-                by_prompt.setdefault(draft.prompt, []).append(row)
+        for row, generation in enumerate(self.generations):
+            if generation in self._uncached and generation.length > 1:
+                by_prompt.setdefault(generation.prompt, []).append(row)
         limit = (
             min(PREFILL_TOKENS, CPU_PREFILL_TOKENS) if self._model.device.type == "cpu" else PREFILL_TOKENS
         )
@@ -93,7 +95,7 @@ class BatchDecoder:
                 if not branches:
                     trees.append(Tree(prompt[:-1], branches))
                     tokens += len(prompt) - 1
-                branches.append([prompt[-1], *self.drafts[row].completion.ids][:-1])
+                branches.append([prompt[-1], *self.generations[row].completion.ids][:-1])
                 rows.append(row)
                 tokens += len(branches[-1])
                 if tokens >= limit and (branches[-1] or row == its_rows[-1]):
@@ -104,36 +106,36 @@ class BatchDecoder:
 
 
 class SoloDecoder:
-    """One forward pass per answer, with the model's own cache. For architectures that take no `Layout`."""
+    """One forward pass per answer, with the model's own cache. For models that cannot be packed."""
 
     def __init__(self, model: CausalModel) -> None:
-        self.drafts: list[Draft] = []
+        self.generations: list[Generation] = []
         self._model = model
-        self._caches: dict[Draft, dict[str, Any]] = {}
+        self._caches: dict[Generation, dict[str, Any]] = {}
 
-    def has_room(self, draft: Draft) -> bool:
+    def has_room(self, generation: Generation) -> bool:
         return True
 
-    def add(self, draft: Draft) -> None:
-        self.drafts.append(draft)
+    def add(self, generation: Generation) -> None:
+        self.generations.append(generation)
 
-    def remove(self, draft: Draft) -> None:
-        self.drafts.remove(draft)
-        self._caches.pop(draft, None)
+    def remove(self, generation: Generation) -> None:
+        self.generations.remove(generation)
+        self._caches.pop(generation, None)
 
     def forget(self) -> None:
         self._caches.clear()
 
     def next_logits(self) -> Tensor:
-        return torch.stack([self._advance(draft) for draft in self.drafts])
+        return torch.stack([self._advance(generation) for generation in self.generations])
 
-    def _advance(self, draft: Draft) -> Tensor:
-        cache = self._caches.get(draft, {})
-        ids = [draft.last_id] if cache else [*draft.prompt, *draft.completion.ids]
+    def _advance(self, generation: Generation) -> Tensor:
+        cache = self._caches.get(generation, {})
+        ids = [generation.last_id] if cache else [*generation.prompt, *generation.completion.ids]
         output = self._model.pretrained(
             torch.tensor([ids], device=self._model.device), use_cache=True, **cache
         )
-        self._caches[draft] = {
+        self._caches[generation] = {
             name: output[name] for name in ("past_key_values", "cache_params") if name in output
         }
         logits_V: Tensor = output.logits[0, -1].float()
@@ -153,7 +155,7 @@ def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = Tru
     def decode(hidden: Hidden) -> self_check.Results:
         decoder = BatchDecoder(model, max_concurrent, hidden)
         for prompt in prompts:
-            decoder.add(Draft(prompt, Sampling(max_new_tokens=1)))
+            decoder.add(Generation(prompt, Sampling(max_new_tokens=1)))
         return [_centred(decoder.next_logits())]
 
     with torch.inference_mode():

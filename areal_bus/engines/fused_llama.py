@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from areal_bus.models import onednn
-from areal_bus.models.attention import Layout
+from areal_bus.models.attention import AttentionLayout
 from areal_bus.models.causal import CausalModel
 
 
@@ -28,7 +28,7 @@ class FusedLlama:
             model.hidden(torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.long), options)
         self._layers = [_Layer(*pair) for pair in zip(self._body.layers, options.by_layer, strict=True)]
 
-    def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: Layout) -> Tensor:
+    def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: AttentionLayout) -> Tensor:
         """As `CausalModel.hidden`."""
         tokens, embedded_TE = len(ids_T), self._body.embed_tokens(ids_T)
         padding = -tokens % onednn.VECTOR
@@ -54,7 +54,7 @@ class _Layer:
         self._output, self._down = _Joined([attention.o_proj]), _Joined([mlp.down_proj])
 
     def add_attention(
-        self, stream_ET: Tensor, cos_2DT: Tensor, sin_2DT: Tensor, layout: Layout, tokens: int
+        self, stream_ET: Tensor, cos_2DT: Tensor, sin_2DT: Tensor, layout: AttentionLayout, tokens: int
     ) -> None:
         """Columns past `tokens` are padding. H counts the heads of queries, keys and values together."""
         heads_HDT = self._qkv(_normalised(stream_ET, self._norms[0])).unflatten(0, (-1, self._head_size))
@@ -87,7 +87,7 @@ class _Joined:
 
 
 class _AttentionOptions:
-    """A `Layout` that notes each layer's scale and window, as the model's own code passes them."""
+    """A `AttentionLayout` that notes each layer's scale and window, as the model's own code passes them."""
 
     def __init__(self) -> None:
         self.by_layer: list[tuple[float | None, int | None]] = []

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from areal_bus.models.attention import Layout
+from areal_bus.models.attention import AttentionLayout
 from areal_bus.models.pack import Pack
 
 
@@ -55,9 +55,9 @@ class KvCache:
 
 
 class Prefill:
-    """A `Layout` that runs a pack and leaves each branch's keys and values in its row."""
+    """A `AttentionLayout` that runs a pack and leaves each branch's keys and values in its row."""
 
-    def __init__(self, cache: KvCache, pack: Pack, layout: Layout, rows: Sequence[int]) -> None:
+    def __init__(self, cache: KvCache, pack: Pack, layout: AttentionLayout, rows: Sequence[int]) -> None:
         self._cache, self._layout, self._layer = cache, layout, 0
         lengths = [len(path) for path in pack.paths]
         self._sources_N, self._rows_N, self._positions_N = (
@@ -79,7 +79,7 @@ class Prefill:
 
 
 class Decode:
-    """A `Layout` in which token i is the next one of row i."""
+    """A `AttentionLayout` in which token i is the next one of row i."""
 
     def __init__(self, cache: KvCache, positions_B: Tensor, length: int) -> None:
         self._cache, self._positions_B, self._length, self._layer = cache, positions_B, length, 0

@@ -10,18 +10,18 @@ from areal_bus.engines.protocol import Engine
 from areal_bus.engines.vllm_options import check_temperature
 from areal_bus.errors import UserError
 from areal_bus.models.source import context_tokens
-from areal_bus.system.threads import Lane
+from areal_bus.system.threads import SerialThread
 
 
 async def load_engine(
     config: Config, model: Path, on_gpu: bool, is_alone: Callable[[], bool] = bool
 ) -> Engine:
     """An engine that holds version 0. `is_alone` says when the trainer's cores are free."""
-    lane = Lane("engine")
+    thread = SerialThread("engine")
     # Imported on the thread, because it takes seconds and heartbeats must go on.
-    module = await lane(extensions.load, "engine", choose_engine(config.generator, on_gpu))
+    module = await thread(extensions.load, "engine", choose_engine(config.generator, on_gpu))
     context = context_tokens(config, model)
-    engine: Engine = await lane(module.create, config, model, on_gpu, context, lane, is_alone)
+    engine: Engine = await thread(module.create, config, model, on_gpu, context, thread, is_alone)
     return engine
 
 

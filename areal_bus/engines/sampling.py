@@ -14,7 +14,7 @@ _BLOCK = 128
 
 
 @dataclass(eq=False)
-class Draft:
+class Generation:
     """An answer in progress."""
 
     prompt: tuple[int, ...]
@@ -43,9 +43,11 @@ class Draft:
         return bool(ids) and (ids[-1] in self.sampling.stop_ids or self.length >= self.longest)
 
 
-def sample(logits_BV: Tensor, drafts: list[Draft], version: int) -> None:
-    """Add one token to each draft."""
-    settings = [(each.sampling.temperature, each.sampling.top_p, each.chance.random()) for each in drafts]
+def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> None:
+    """Add one token to each generation."""
+    settings = [
+        (each.sampling.temperature, each.sampling.top_p, each.chance.random()) for each in generations
+    ]
     temperature_B1, top_p_B1, draw_B1 = (
         torch.tensor(settings, dtype=torch.float64).to(logits_BV.device).split(1, 1)
     )
@@ -61,10 +63,10 @@ def sample(logits_BV: Tensor, drafts: list[Draft], version: int) -> None:
     if not total_B1.isfinite().all():
         raise RunFailed(f"version {version} of the model gives logits that are not finite.")
     logprobs = (probabilities_BV.gather(-1, ids_B1) / total_B1).log().flatten().tolist()
-    for draft, token, logprob in zip(drafts, ids_B1.flatten().tolist(), logprobs, strict=True):
-        draft.completion.ids.append(token)
-        draft.completion.logprobs.append(logprob)
-        draft.completion.versions.append(version)
+    for generation, token, logprob in zip(generations, ids_B1.flatten().tolist(), logprobs, strict=True):
+        generation.completion.ids.append(token)
+        generation.completion.logprobs.append(logprob)
+        generation.completion.versions.append(version)
 
 
 def _draw(probabilities_BV: Tensor, draw_B1: Tensor) -> tuple[Tensor, Tensor]:

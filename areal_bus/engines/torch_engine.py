@@ -15,12 +15,12 @@ from areal_bus.config.schema import Config
 from areal_bus.engines.decoders import BatchDecoder, choose_decoder
 from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, ModelInput, Sampling
-from areal_bus.engines.sampling import Draft, sample
+from areal_bus.engines.sampling import Generation, sample
 from areal_bus.errors import UserError
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.system.devices import THREADS_ALONE
-from areal_bus.system.threads import Lane
+from areal_bus.system.threads import SerialThread
 from areal_bus.weights.tensors import load_into
 
 # More at once would be hardly faster, delay the oldest answers, and add caches for a swap to recompute.
@@ -28,7 +28,7 @@ CPU_ANSWERS_PER_THREAD = 64
 
 
 class TorchEngine:
-    """Answers join and leave between tokens. All tensor work happens on `lane`, one call at a time."""
+    """Answers join and leave between tokens. All tensor work happens on `thread`, one call at a time."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class TorchEngine:
         model: Path,
         on_gpu: bool,
         context: int,
-        lane: Lane,
+        thread: SerialThread,
         is_alone: Callable[[], bool] = bool,
     ) -> None:
         self.version = 0
@@ -52,11 +52,11 @@ class TorchEngine:
         self._decoder = choose_decoder(self._model, self._at_once, not config.generator.int8)
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
-        self._lane, self._is_alone = lane, is_alone
+        self._thread, self._is_alone = thread, is_alone
         self._threads_alone = int(os.environ.get(THREADS_ALONE, self._threads))
-        self._arrived: list[Draft] = []  # handed over between tokens, so that a group joins together
-        self._waiting: deque[Draft] = deque()
-        self._finished: dict[Draft, asyncio.Event] = {}
+        self._arrived: list[Generation] = []  # handed over between tokens, so that a group joins together
+        self._waiting: deque[Generation] = deque()
+        self._finished: dict[Generation, asyncio.Event] = {}
         self._has_work = asyncio.Event()
         if on_gpu and isinstance(self._decoder, BatchDecoder):
             free_bytes, _ = torch.cuda.mem_get_info()
@@ -65,7 +65,7 @@ class TorchEngine:
     def limit_cache(self, budget_bytes: int, context: int) -> None:
         assert isinstance(self._decoder, BatchDecoder)
         # The cache learns its shapes from the first token.
-        self._step([Draft((0, 0), Sampling(max_new_tokens=1))])
+        self._step([Generation((0, 0), Sampling(max_new_tokens=1))])
         cache = self._decoder.cache
         cache.max_tokens = budget_bytes // cache.bytes_per_token
         if cache.max_tokens < context:
@@ -83,29 +83,29 @@ class TorchEngine:
             await self._has_work.wait()
             self._has_work.clear()
             arrived, self._arrived = self._arrived, []
-            for draft in await self._lane(self._step, arrived):
-                if finished := self._finished.get(draft):
+            for generation in await self._thread(self._step, arrived):
+                if finished := self._finished.get(generation):
                     finished.set()
-            if self._waiting or self._decoder.drafts:
+            if self._waiting or self._decoder.generations:
                 self._has_work.set()
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
-        draft = Draft(tuple(prompt.text_ids()), sampling)
-        finished = self._finished[draft] = asyncio.Event()
-        self._arrived.append(draft)
+        generation = Generation(tuple(prompt.text_ids()), sampling)
+        finished = self._finished[generation] = asyncio.Event()
+        self._arrived.append(generation)
         self._has_work.set()
         try:
             await finished.wait()
-            return draft.completion
+            return generation.completion
         finally:
-            draft.abandoned = True
-            del self._finished[draft]
+            generation.abandoned = True
+            del self._finished[generation]
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
-        return await self._lane(self._score, prompt.text_ids(), ids)
+        return await self._thread(self._score, prompt.text_ids(), ids)
 
     async def swap(self, weights: Path, version: int) -> None:
-        await self._lane(self._load, weights, version)
+        await self._thread(self._load, weights, version)
 
     @torch.inference_mode()
     def _score(self, prompt_ids: list[int], ids: list[int]) -> list[float]:
@@ -129,31 +129,33 @@ class TorchEngine:
         """Answers to one prompt wait until they fit together, so that it is prefilled once for them."""
         while self._waiting:
             oldest = islice(self._waiting, max(1, self._at_once // 2))  # a larger group joins in parts
-            group = list(next(groupby(oldest, key=lambda draft: draft.prompt))[1])
-            if len(self._decoder.drafts) + len(group) > self._at_once:
+            group = list(next(groupby(oldest, key=lambda generation: generation.prompt))[1])
+            if len(self._decoder.generations) + len(group) > self._at_once:
                 return
-            for draft in group:
-                if not self._decoder.has_room(draft):
+            for generation in group:
+                if not self._decoder.has_room(generation):
                     return
                 self._decoder.add(self._waiting.popleft())
 
     @torch.inference_mode()
-    def _step(self, arrived: list[Draft]) -> list[Draft]:
+    def _step(self, arrived: list[Generation]) -> list[Generation]:
         """Sample one token for every running answer. Returns those that it finished."""
         decoder, threads = self._decoder, self._threads_alone if self._is_alone() else self._threads
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        for draft in [draft for draft in decoder.drafts if draft.abandoned]:
-            decoder.remove(draft)
-        self._waiting = deque(draft for draft in (*self._waiting, *arrived) if not draft.abandoned)
+        for generation in [generation for generation in decoder.generations if generation.abandoned]:
+            decoder.remove(generation)
+        self._waiting = deque(
+            generation for generation in (*self._waiting, *arrived) if not generation.abandoned
+        )
         self._admit()
-        if not decoder.drafts:
+        if not decoder.generations:
             return []
-        sample(decoder.next_logits(), decoder.drafts, self.version)
-        self.sampled_tokens += len(decoder.drafts)
-        finished = [draft for draft in decoder.drafts if draft.finished]
-        for draft in reversed(finished):
-            decoder.remove(draft)
+        sample(decoder.next_logits(), decoder.generations, self.version)
+        self.sampled_tokens += len(decoder.generations)
+        finished = [generation for generation in decoder.generations if generation.finished]
+        for generation in reversed(finished):
+            decoder.remove(generation)
         return finished
 
 

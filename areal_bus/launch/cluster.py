@@ -11,7 +11,7 @@ from areal_bus.errors import UserError
 from areal_bus.records import Role
 
 
-class Share(NamedTuple):
+class NodeRole(NamedTuple):
     """One role's processes on one node."""
 
     role: Role
@@ -20,13 +20,13 @@ class Share(NamedTuple):
     gpus: range = range(0)  # counted within the node
 
 
-class Layout(NamedTuple):
+class ClusterPlan(NamedTuple):
     """The controller runs on node 0, and the trainer on the first nodes."""
 
     config: Config  # with the counts that were worked out
-    shares: list[Share]
+    shares: list[NodeRole]
 
-    def alike(self) -> Iterator[list[Share]]:
+    def alike(self) -> Iterator[list[NodeRole]]:
         """Runs of neighbouring nodes that do the same."""
         for _, run in groupby(
             enumerate(self.shares),
@@ -52,7 +52,7 @@ def span(numbers: range) -> str:
     return f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else str(numbers[0])
 
 
-def lay_out(config: Config) -> Layout:
+def plan_cluster(config: Config) -> ClusterPlan:
     check_temperatures(config, config.cluster.gpus_per_node > 0)
     shares = list(_on_gpus(config) if config.cluster.gpus_per_node else _on_cpus(config))
     generating = [share.node for share in shares if share.role == "generator"]
@@ -61,21 +61,21 @@ def lay_out(config: Config) -> Layout:
     settings = config.model_dump()
     settings["train"]["ranks"] = sum(share.processes for share in shares if share.role == "trainer")
     settings["reward"]["processes"] = config.reward.processes or config.cluster.reward_cpus
-    return Layout(Config.model_validate(settings), shares)
+    return ClusterPlan(Config.model_validate(settings), shares)
 
 
-def _on_cpus(config: Config) -> Iterator[Share]:
+def _on_cpus(config: Config) -> Iterator[NodeRole]:
     nodes, ranks = config.cluster.node_count, config.train.ranks
     generators = config.generator.workers or max(nodes - ranks, 1)
     yield from _dealt("trainer", [index % nodes for index in range(ranks)])
     yield from _dealt("generator", [(ranks + index) % nodes for index in range(generators)])
 
 
-def _on_gpus(config: Config) -> Iterator[Share]:
+def _on_gpus(config: Config) -> Iterator[NodeRole]:
     cluster, size = config.cluster, config.generator.tensor_parallel
     per_node, total = cluster.gpus_per_node, cluster.node_count * cluster.gpus_per_node
     if total == size == config.train.ranks == 1:
-        yield from (Share("trainer", 0, 1, range(1)), Share("generator", 0, 1, range(1)))
+        yield from (NodeRole("trainer", 0, 1, range(1)), NodeRole("generator", 0, 1, range(1)))
         return
     ranks = config.train.ranks
     if ranks == 1:
@@ -87,7 +87,7 @@ def _on_gpus(config: Config) -> Iterator[Share]:
             f"{ranks} trainer ranks on {cluster.node_count} nodes of {per_node} GPUs leave no node with "
             f"{size} for a generator. Add GPUs, or lower train.ranks or generator.tensor_parallel."
         )
-    yield from (Share("trainer", node, len(gpus), gpus) for node, gpus in enumerate(training) if gpus)
+    yield from (NodeRole("trainer", node, len(gpus), gpus) for node, gpus in enumerate(training) if gpus)
     wanted = config.generator.workers or sum(engines)
     if wanted > sum(engines):
         raise UserError(
@@ -95,8 +95,8 @@ def _on_gpus(config: Config) -> Iterator[Share]:
         )
     for node, room in enumerate(engines):
         if count := max(min(room, wanted - sum(engines[:node])), 0):
-            yield Share("generator", node, count, range(per_node - count * size, per_node))
+            yield NodeRole("generator", node, count, range(per_node - count * size, per_node))
 
 
-def _dealt(role: Role, nodes: list[int]) -> Iterator[Share]:
-    return (Share(role, node, count) for node, count in sorted(Counter(nodes).items()))
+def _dealt(role: Role, nodes: list[int]) -> Iterator[NodeRole]:
+    return (NodeRole(role, node, count) for node, count in sorted(Counter(nodes).items()))

@@ -10,7 +10,7 @@ from areal_bus.bus.keys import key_file
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.launch.cluster import Share, span
+from areal_bus.launch.cluster import NodeRole, span
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 
@@ -54,7 +54,7 @@ class Shell:
             "run", "--role", "controller", "--config", config, "--bind", bind, "--restart", *options
         )
 
-    def worker(self, share: Share, *options: str) -> str:
+    def worker(self, share: NodeRole, *options: str) -> str:
         """Finds its controller in `$address`."""
         devices = ["--gpus", span(share.gpus) if share.gpus else "none"] if share.role != "reward" else []
         count = ["--workers", str(share.processes)] if share.processes > 1 and not share.gpus else []

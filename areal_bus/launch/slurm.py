@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from shlex import quote
 
 from areal_bus.errors import UserError
-from areal_bus.launch.cluster import Layout, Share
+from areal_bus.launch.cluster import ClusterPlan, NodeRole
 from areal_bus.launch.shell import Shell, require_program
 
 _SCRIPT = "job.sbatch"
@@ -18,10 +18,10 @@ _RIVALS = {"exclusive": ("cpus-per", "oversubscribe"), "mem": ("mem-per",), "gre
 
 
 class SlurmJob:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._cluster = layout.config.cluster
-        self._shell = Shell(layout.config)
+    def __init__(self, plan: ClusterPlan) -> None:
+        self._plan = plan
+        self._cluster = plan.config.cluster
+        self._shell = Shell(plan.config)
 
     def require_tools(self) -> None:
         require_program("sbatch", "Launch from a login node, or add --dry-run to see the script.")
@@ -116,7 +116,7 @@ class SlurmJob:
         yield "unset SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK"
         yield from self._require_cpus()
         shares_one_gpu = self._cluster.node_count * self._cluster.gpus_per_node == 1
-        for alike in self._layout.alike():
+        for alike in self._plan.alike():
             share, count = alike[0], len(alike)
             options = [
                 f"--job-name={share.role} --nodes={count} --ntasks={count}",
@@ -138,7 +138,7 @@ class SlurmJob:
         for grading, computing in sorted({self._load(node) for node in range(self._cluster.node_count)}):
             yield f'((cores >= {_in_cores(grading)} + {computing})) || {{ stop --error "{reason}"; exit 2; }}'
 
-    def _cpus(self, alike: list[Share]) -> str:
+    def _cpus(self, alike: list[NodeRole]) -> str:
         """Reward workers get a fixed number, and the other processes share the rest evenly."""
         if alike[0].role == "reward":
             return f"$(({_in_cores(alike[0].processes * self._cluster.reward_cpus)} * threads))"
@@ -147,7 +147,7 @@ class SlurmJob:
 
     def _load(self, node: int) -> tuple[int, int]:
         """The node's CPUs for grading, and its other processes."""
-        counts = Counter({each.role: each.processes for each in self._layout.shares if each.node == node})
+        counts = Counter({each.role: each.processes for each in self._plan.shares if each.node == node})
         return counts["reward"] * self._cluster.reward_cpus, counts["generator"] + counts["trainer"]
 
 

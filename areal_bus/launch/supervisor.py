@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from areal_bus.bus.hub import QUERY_PORT
 from areal_bus.bus.queries import ask_status
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import Config
@@ -43,7 +44,7 @@ class Supervisor:
             if not folder.holds_a_run() or (info := folder.info()).pid != child.process.pid:
                 return None
             # The same port, for workers to find, and the same settings, even if the user's file changed.
-            arguments[3:] = [str(bind.at(info.ports["door"])), "--config", str(folder.config)]
+            arguments[3:] = [str(bind.at(info.ports[QUERY_PORT])), "--config", str(folder.config)]
             with suppress(FileNotFoundError):
                 return Status.model_validate_json(folder.status.read_text())
             return None

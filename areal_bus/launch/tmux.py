@@ -10,17 +10,17 @@ import time
 from shlex import quote
 
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.launch.cluster import Layout
+from areal_bus.launch.cluster import ClusterPlan
 from areal_bus.launch.shell import Shell, require_program
 
 _FAREWELL_S = 3  # for workers to exit by themselves before their windows close
 
 
 class TmuxSession:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._cluster = cluster = layout.config.cluster
-        self._shell = Shell(layout.config)
+    def __init__(self, plan: ClusterPlan) -> None:
+        self._plan = plan
+        self._cluster = cluster = plan.config.cluster
+        self._shell = Shell(plan.config)
         self._exit_file = self._shell.files / "exit-status"
         if cluster.node_count > max(len(cluster.hosts), 1):
             raise UserError(f"cluster.nodes is {cluster.node_count}, so list as many in cluster.hosts.")
@@ -77,7 +77,7 @@ class TmuxSession:
                 "exit $status",
             ]
         }
-        for share in self._layout.shares:
+        for share in self._plan.shares:
             name = f"{share.role}-{share.node}" if self._cluster.node_count > 1 else share.role
             worker = shell.worker(share, *self._cpu_options(share.node))
             if not share.gpus and share.role != "reward":
@@ -136,13 +136,13 @@ class TmuxSession:
 
     def _reward_cpus(self, node: int) -> int:
         workers = sum(
-            each.processes for each in self._layout.shares if (each.node, each.role) == (node, "reward")
+            each.processes for each in self._plan.shares if (each.node, each.role) == (node, "reward")
         )
         return workers * self._cluster.reward_cpus
 
     def _thread_limit(self, node: int) -> str:
         sharing = sum(
-            each.processes for each in self._layout.shares if each.node == node and each.role != "reward"
+            each.processes for each in self._plan.shares if each.node == node and each.role != "reward"
         )
         each = f"($(getconf _NPROCESSORS_ONLN) - {self._reward_cpus(node)}) / {sharing}"
         return f"n=$(({each})); export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-$((n > 0 ? n : 1))}}"

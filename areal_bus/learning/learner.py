@@ -12,7 +12,7 @@ import torch
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.learning import checkpoints, kernels
-from areal_bus.learning.advantages import Advantages, Sample
+from areal_bus.learning.advantages import Advantages, TrainingAnswer
 from areal_bus.learning.dither import dither
 from areal_bus.learning.health import Health
 from areal_bus.learning.loss import Loss
@@ -144,7 +144,7 @@ class Learner:
         }
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
-    def plan(self, samples: Sequence[Sample], step: int = 1) -> Plan:
+    def plan(self, samples: Sequence[TrainingAnswer], step: int = 1) -> Plan:
         """Answers with no gradient count in the denominator alone."""
         budget = self._config.train.micro_batch_tokens if self.policy.model.packs else 0
         wanted = [sample for sample in samples if sample.advantage or not self._loss.needs_an_advantage]

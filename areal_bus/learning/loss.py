@@ -9,7 +9,7 @@ from torch import Tensor
 from areal_bus import users_code
 from areal_bus.config.algorithm import Algorithm, Ratio
 from areal_bus.errors import UserError
-from areal_bus.learning.advantages import Sample
+from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.policy import Outputs
 from areal_bus.learning.tokens import Tokens
 from areal_bus.learning.values import value_loss
@@ -60,7 +60,7 @@ class Loss:
         other_terms = algorithm.entropy_bonus or algorithm.kl_penalty or algorithm.has_values
         return algorithm.loss in _BUILT_IN and not other_terms
 
-    def denominator(self, minibatch: Sequence[Sample]) -> int:
+    def denominator(self, minibatch: Sequence[TrainingAnswer]) -> int:
         """Over all ranks and micro-batches, so that the gradient depends on neither."""
         if self._algorithm.average == "token":
             return sum(sample.answer.sampled_versions.size for sample in minibatch)

@@ -6,14 +6,14 @@ from itertools import groupby
 
 import numpy as np
 
-from areal_bus.learning.advantages import Sample
+from areal_bus.learning.advantages import TrainingAnswer
 
-Unit = list[Sample]  # answers to one prompt, which is computed once for all of them
-MicroBatch = list[Unit]
+PromptAnswers = list[TrainingAnswer]  # answers to one prompt, which is computed once for all of them
+MicroBatch = list[PromptAnswers]
 USUAL_BREAK_EVEN = 32768  # see attention_break_even: Qwen2.5 has 23,000 at 1.5B and 49,000 at 7B
 
 
-def minibatches(samples: Sequence[Sample], count: int) -> list[Sequence[Sample]]:
+def minibatches(samples: Sequence[TrainingAnswer], count: int) -> list[Sequence[TrainingAnswer]]:
     """Consecutive and even in size, so that groups stay together."""
     parts = (
         samples[len(samples) * index // count : len(samples) * (index + 1) // count] for index in range(count)
@@ -21,12 +21,12 @@ def minibatches(samples: Sequence[Sample], count: int) -> list[Sequence[Sample]]
     return [part for part in parts if part]
 
 
-def unit_tokens(unit: Unit) -> int:
+def unit_tokens(unit: PromptAnswers) -> int:
     # An answer's last token predicts nothing, so it is not fed in.
     return unit[0].prompt_ids.size + sum(sample.answer.ids.size - 1 for sample in unit)
 
 
-def unit_cost(unit: Unit, break_even: float) -> float:
+def unit_cost(unit: PromptAnswers, break_even: float) -> float:
     """Its time, counted in tokens. Attention doubles the cost of a sequence of `break_even` tokens."""
     prompt = unit[0].prompt_ids.size
     squares = prompt**2 + sum((prompt + sample.answer.ids.size - 1) ** 2 - prompt**2 for sample in unit)
@@ -43,7 +43,7 @@ def attention_break_even(parameters: int, layers: int, width: int) -> float:
 
 
 def share_out(
-    samples: Sequence[Sample], budget: int, ranks: int, break_even: float = USUAL_BREAK_EVEN
+    samples: Sequence[TrainingAnswer], budget: int, ranks: int, break_even: float = USUAL_BREAK_EVEN
 ) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. Some are empty, so that all ranks have as many.
 
@@ -60,7 +60,7 @@ def share_out(
     return shares
 
 
-def _micro_batches(longest_first: Sequence[Unit], budget: int) -> list[MicroBatch]:
+def _micro_batches(longest_first: Sequence[PromptAnswers], budget: int) -> list[MicroBatch]:
     """The paper's algorithm 1: longest first, into the one with room that holds the fewest sequences.
 
     A single answer that exceeds the budget gets a micro-batch to itself.
@@ -83,7 +83,9 @@ def _micro_batches(longest_first: Sequence[Unit], budget: int) -> list[MicroBatc
     return packed
 
 
-def _even_micro_batches(units: list[Unit], budget: int, ranks: int, break_even: float) -> list[MicroBatch]:
+def _even_micro_batches(
+    units: list[PromptAnswers], budget: int, ranks: int, break_even: float
+) -> list[MicroBatch]:
     """Whole rounds of them, dearest first. Each unit, dearest first, goes into the cheapest with room."""
     units = sorted(units, key=lambda unit: unit_cost(unit, break_even), reverse=True)
     filled = sum(min(unit_tokens(unit) / max(budget, 1), 1) for unit in units)
@@ -103,10 +105,10 @@ def _even_micro_batches(units: list[Unit], budget: int, ranks: int, break_even: 
     return [packed[index] for index in np.argsort(-costs, kind="stable")]
 
 
-def _small_units(samples: Sequence[Sample], budget: int, ranks: int) -> list[Unit]:
+def _small_units(samples: Sequence[TrainingAnswer], budget: int, ranks: int) -> list[PromptAnswers]:
     """Small units pack more evenly, but each computes its prompt again, so a long prompt's stay large."""
     fair_share = sum(map(unit_tokens, _units(samples, budget))) // ranks
-    units: list[Unit] = []
+    units: list[PromptAnswers] = []
     for _, members in groupby(samples, key=lambda sample: sample.group):
         group = list(members)
         worth_splitting = max(budget // 4, 32 * group[0].prompt_ids.size)
@@ -114,9 +116,9 @@ def _small_units(samples: Sequence[Sample], budget: int, ranks: int) -> list[Uni
     return units
 
 
-def _units(samples: Sequence[Sample], budget: int) -> Iterator[Unit]:
+def _units(samples: Sequence[TrainingAnswer], budget: int) -> Iterator[PromptAnswers]:
     for _, group in groupby(samples, key=lambda sample: sample.group):
-        unit: Unit = []
+        unit: PromptAnswers = []
         for sample in group:
             if unit and unit_tokens([*unit, sample]) > budget:
                 yield unit

@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from areal_bus.learning.advantages import Sample
+from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.packing import MicroBatch
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.records import NOT_SAMPLED, Answer
 
 # A rank with nothing to do must still take part in each pass. A size of 1 would need compiling again.
-_FILLER = [[Sample(0, np.zeros(2, np.int32), Answer.of([0] * 4, [0.0] * 4, [0] * 4, 0.0), 0.0)]]
+_FILLER = [[TrainingAnswer(0, np.zeros(2, np.int32), Answer.of([0] * 4, [0.0] * 4, [0] * 4, 0.0), 0.0)]]
 
 
 class Tokens:
@@ -67,4 +67,4 @@ def made_up(size: int, longest: list[int], device: torch.device) -> Tokens:
     lengths = [min(len(longest), size - start) for start in range(0, size, len(longest))]
     prompt = np.array(longest[-1:], np.int32)
     answers = (Answer.of(longest[:length], [0.0] * length, [0] * length, 1.0) for length in lengths)
-    return Tokens([[Sample(0, prompt, answer, 1.0)] for answer in answers], device)
+    return Tokens([[TrainingAnswer(0, prompt, answer, 1.0)] for answer in answers], device)

@@ -1,6 +1,6 @@
 """Attention that the caller lays out, for any model that uses transformers' attention interface.
 
-The model sees one row of tokens, with no mask and no cache. A `Layout`, passed as a keyword, decides
+The model sees one row of tokens, with no mask and no cache. A `AttentionLayout`, passed as a keyword, decides
 which tokens attend to which. So no mask can be misread, and none is quadratic in the row's length.
 """
 
@@ -24,7 +24,7 @@ class AttentionShape(NamedTuple):
     window: int | None
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     def attend(
         self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
@@ -66,7 +66,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
         raise NotImplementedError("this model's attention has its own mask, a soft cap or sinks")
-    layout: Layout = options["areal_layout"]
+    layout: AttentionLayout = options["areal_layout"]
     if not hasattr(module, "areal_window"):  # kept, or each layer's index would need compiled code of its own
         module.areal_window = None if "sliding_window" in options else _configured_window(module)
     window = options.get("sliding_window", module.areal_window)

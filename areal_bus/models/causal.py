@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from areal_bus.errors import UserError
 from areal_bus.models import flash, onednn
-from areal_bus.models.attention import IMPLEMENTATION, AttentionShape, Layout
+from areal_bus.models.attention import IMPLEMENTATION, AttentionLayout, AttentionShape
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.models.precision import cpu_precision
 from areal_bus.records import Precision
@@ -43,7 +43,7 @@ def load_pretrained(folder: Path, dtype: torch.dtype | Literal["auto"]) -> Any:
 
 
 class CausalModel(nn.Module):
-    """`packs` says whether the model takes a `Layout`. If not, it runs one sequence at a time."""
+    """`packs` says whether the model takes a `AttentionLayout`. If not, it runs one sequence at a time."""
 
     def __init__(self, pretrained: Any) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class CausalModel(nn.Module):
         size = len(self.pretrained.get_input_embeddings().weight)
         return [size // 8 + index * 7919 % max(size // 2, 1) for index in range(count)]
 
-    def layout(self, pack: Pack) -> Layout:
+    def layout(self, pack: Pack) -> AttentionLayout:
         return flash.FlashLayout(pack) if self.flash_kernel else pack
 
     def stop_packing(self) -> None:
@@ -91,7 +91,7 @@ class CausalModel(nn.Module):
         model_type = self.pretrained.config.get_text_config().model_type
         log.warning("this architecture runs one sequence at a time", model_type=model_type)
 
-    def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: Layout) -> Tensor:
+    def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: AttentionLayout) -> Tensor:
         """What the output head would be given, for each token."""
         options = {"position_ids": positions_T[None], "areal_layout": layout} if self.packs else {}
         captured = []

@@ -12,7 +12,7 @@ from torch.nn import attention as torch_attention
 from torch.nn.attention.varlen import varlen_attn
 
 from areal_bus.models import self_check
-from areal_bus.models.attention import AttentionShape, Layout
+from areal_bus.models.attention import AttentionLayout, AttentionShape
 from areal_bus.models.pack import Pack, Tree
 
 OPERATOR = torch.ops.torch_attn._varlen_attn.default
@@ -103,7 +103,11 @@ def choose_flash_kernel(
 
 @torch.enable_grad()
 def _trial(
-    layout: Layout, tokens: int, shapes: Collection[AttentionShape], device: torch.device, dtype: torch.dtype
+    layout: AttentionLayout,
+    tokens: int,
+    shapes: Collection[AttentionShape],
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> self_check.Results:
     results: list[Tensor] = []
     for heads, key_heads, size, _, scale, window in shapes:

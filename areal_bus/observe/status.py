@@ -45,14 +45,14 @@ class Target(NamedTuple):
             raise RunFailed(f"{self.folder.path}: its controller is still starting. Try again.")
         return Address.parse(recorded)
 
-    async def ask(self, question: Event) -> Status:
+    async def ask(self, query: Event) -> Status:
         """From the controller if it lives, and otherwise as the run left it."""
         folder = self.folder
         if not folder or folder.has_controller():
             try:
                 with Sockets(read_key()) as sockets:
                     run = folder.info().id if folder else ANY_RUN
-                    return await ask_status(sockets, self.address, question, run=run)
+                    return await ask_status(sockets, self.address, query, run=run)
             except TimeoutError:
                 if not folder or folder.has_controller():
                     raise RunFailed(f"no controller answers at {self.address}.") from None

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from areal_bus.config.load import read_config
 from areal_bus.config.render import shareable
-from areal_bus.records import Row
+from areal_bus.records import JsonObject
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import Follower
@@ -66,7 +66,7 @@ class WeightsAndBiases:
 TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
-def figures(row: Row, prefix: str) -> Iterator[tuple[str, float]]:
+def figures(row: JsonObject, prefix: str) -> Iterator[tuple[str, float]]:
     for name, value in row.items():
         if isinstance(value, dict):
             yield from figures(value, f"{name}/")

@@ -16,7 +16,7 @@ from areal_bus.system.devices import cores
 from areal_bus.system.processes import python_module, signal_group, spawn
 from areal_bus.system.threads import for_ever
 
-Verdict = dict[str, Any]  # the fields of a `Score`
+ScoreFields = dict[str, Any]  # the fields of a `Score`
 
 
 class GraderPool:
@@ -25,7 +25,7 @@ class GraderPool:
         self.ready = asyncio.Event()
         self._config = config.reward
         self._greeting = _line([config.model_dump_json(), needs_sandbox])
-        self._jobs: asyncio.Queue[tuple[bytes, asyncio.Future[Verdict]]] = asyncio.Queue()
+        self._jobs: asyncio.Queue[tuple[bytes, asyncio.Future[ScoreFields]]] = asyncio.Queue()
 
     async def run(self) -> NoReturn:
         """Nothing is graded unless this runs. Cancelling it kills the graders."""
@@ -37,9 +37,9 @@ class GraderPool:
             job = request.model_dump(include={"response", "columns_json", "prompt", "reasoning_opened"})
             job["prompt_ids"] = np.frombuffer(request.raw_prompt_ids, INT32).tolist()
             job["response_ids"] = np.frombuffer(request.raw_response_ids, INT32).tolist()
-        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-        self._jobs.put_nowait((_line(job), verdict))
-        return Score(key=request.key, **await verdict)
+        result: asyncio.Future[ScoreFields] = asyncio.get_running_loop().create_future()
+        self._jobs.put_nowait((_line(job), result))
+        return Score(key=request.key, **await result)
 
     async def _keep_a_grader(self) -> None:
         command = python_module("areal_bus.rewards.grader")
@@ -64,11 +64,11 @@ class GraderPool:
         assert grader.stdin
         healthy = True
         while healthy:
-            line, verdict = await self._jobs.get()
-            if verdict.cancelled():
+            line, result = await self._jobs.get()
+            if result.cancelled():
                 continue
             if grader.returncode is not None:  # it died while idle, which is no fault of this answer
-                self._jobs.put_nowait((line, verdict))
+                self._jobs.put_nowait((line, result))
                 return
             try:
                 # The clock starts here, so time in the queue never counts against an answer.
@@ -82,8 +82,8 @@ class GraderPool:
             except TimeoutError:
                 reply, problem = None, f"grading took over reward.timeout_s = {self._config.timeout_s:g} s"
             healthy = reply is not None
-            if not verdict.cancelled():
-                verdict.set_result({"error": problem} if reply is None else reply)
+            if not result.cancelled():
+                result.set_result({"error": problem} if reply is None else reply)
 
 
 async def _read(grader: Process) -> dict[str, Any] | None:

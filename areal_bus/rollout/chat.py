@@ -11,7 +11,7 @@ from areal_bus.config.schema import DataConfig
 from areal_bus.errors import UserError
 from areal_bus.models.source import text_config
 from areal_bus.records import Task
-from areal_bus.system.threads import Lane
+from areal_bus.system.threads import SerialThread
 
 log = structlog.get_logger()
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for text, to find what a template puts around it
@@ -33,7 +33,7 @@ def load_tokenizer(model: Path) -> Any:
 
 class Chat:
     def __init__(self, model: Path, config: DataConfig) -> None:
-        self._lane = Lane("tokenizer")
+        self._thread = SerialThread("tokenizer")
         self._tokenizer = load_tokenizer(model)
         self.stop_ids = self._stop_ids(model)
         self._arguments = config.chat_template_args
@@ -49,21 +49,21 @@ class Chat:
     async def prompt(self, task: Task) -> Passage | None:
         """None if the chat template refuses the task."""
         try:
-            return await self._lane(self._encode, json.loads(task.prompt_json))
+            return await self._thread(self._encode, json.loads(task.prompt_json))
         except TemplateError as error:
             log.warning("the chat template refuses a task", row=task.row, error=str(error))
             return None
 
     async def next_turn(self, text: str, role: str, after_a_stop: bool) -> Passage:
         """All that stands between the model's last token and its next, when `role` says `text`."""
-        return await self._lane(self._next_turn, text, role, after_a_stop)
+        return await self._thread(self._next_turn, text, role, after_a_stop)
 
     async def passage(self, text: str) -> Passage:
-        return Passage(text, await self._lane(self._ids, text))
+        return Passage(text, await self._thread(self._ids, text))
 
     async def text(self, ids: list[int]) -> str:
         """For graders and people only: encoding it again would not give the same ids."""
-        text: str = await self._lane(
+        text: str = await self._thread(
             self._tokenizer.decode, [each for each in ids if each not in self._unspoken]
         )
         return text

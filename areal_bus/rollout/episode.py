@@ -28,7 +28,7 @@ class _EngineFailed(BaseException):
 
 
 @dataclass(frozen=True)
-class Stage:
+class RolloutServices:
     """What all of a generator's episodes share."""
 
     config: Config
@@ -44,8 +44,10 @@ class Stage:
 class Episode:
     """What a workflow acts on. It keeps the ids as they were sampled, with their logprobs and versions."""
 
-    def __init__(self, stage: Stage, name: str, task: Task, prompt: Passage, sampling: Sampling) -> None:
-        self._stage, self._name, self._task = stage, name, task
+    def __init__(
+        self, services: RolloutServices, name: str, task: Task, prompt: Passage, sampling: Sampling
+    ) -> None:
+        self._services, self._name, self._task = services, name, task
         self._prompt, self._sampling = prompt, sampling
         self._ids: list[int] = []
         self._logprobs: list[float] = []
@@ -62,7 +64,7 @@ class Episode:
 
     @property
     def max_turns(self) -> int:
-        return self._stage.config.rollout.max_turns
+        return self._services.config.rollout.max_turns
 
     @property
     def room(self) -> int:
@@ -71,15 +73,15 @@ class Episode:
 
     async def generate(self, max_new_tokens: int | None = None) -> str:
         """The model's next turn. Empty if there is no room for one."""
-        limits = self.room, self._stage.config.rollout.max_turn_tokens, max_new_tokens
+        limits = self.room, self._services.config.rollout.max_turn_tokens, max_new_tokens
         if (longest := min(each for each in limits if each is not None)) <= 0:
             self._truncated = True
             return ""
         seed = turn_seed(self._sampling.seed, self._name, len(self._ids))
         sampling = replace(self._sampling, max_new_tokens=longest, seed=seed)
         try:
-            with self._stage.meter.doing(self._stage.activity):
-                completion = await self._stage.engine.generate(
+            with self._services.meter.doing(self._services.activity):
+                completion = await self._services.engine.generate(
                     ModelInput(self._prompt.ids + self._ids), sampling
                 )
         except Exception as error:
@@ -88,19 +90,19 @@ class Episode:
         self._logprobs += completion.logprobs
         self._versions += completion.versions
         self._truncated = completion.ids[-1] not in sampling.stop_ids
-        return await self._stage.chat.text(completion.ids if self._truncated else completion.ids[:-1])
+        return await self._services.chat.text(completion.ids if self._truncated else completion.ids[:-1])
 
     async def tell(self, text: str, role: str = "user") -> bool:
         """End the model's turn, and add a message. False if that would leave it no room to reply."""
         stopped = bool(self._ids) and self._ids[-1] in self._sampling.stop_ids
-        return self._add(await self._stage.chat.next_turn(text, role, stopped))
+        return self._add(await self._services.chat.next_turn(text, role, stopped))
 
     async def append(self, text: str) -> bool:
         """Add text within the model's turn, with no template around it. False if there is no room."""
-        return self._add(await self._stage.chat.passage(text))
+        return self._add(await self._services.chat.passage(text))
 
     async def grade(self, response: str) -> float:
-        reward = self._stage.config.reward
+        reward = self._services.config.reward
         if self._truncated and reward.truncated != "grade":
             self._parts = {}
             return 0.0
@@ -131,8 +133,8 @@ class Episode:
         # An evaluation's leases recur after a controller's restart, so the name alone might get an old score.
         key = f"{self._name}/{self._requests}/{xxhash.xxh32_hexdigest(text.encode(errors='replace'))}"
         self._requests += 1
-        with self._stage.meter.doing("awaiting_rewards"):
-            score = await self._stage.request(Grade(key=key, response=text, **fields))
+        with self._services.meter.doing("awaiting_rewards"):
+            score = await self._services.request(Grade(key=key, response=text, **fields))
         assert isinstance(score, Score)
         if score.error:
             raise GradingFailed(score.error)
@@ -150,7 +152,7 @@ async def play(episode: Episode, mask_if_truncated: bool) -> Answer:
     """A failure in grading, or in a user's workflow, costs this answer and no more."""
     reward, error = None, None
     try:
-        result: Any = await episode._stage.workflow(episode)
+        result: Any = await episode._services.workflow(episode)
         if not hasattr(result, "__float__") or not math.isfinite(result):
             raise TypeError(f"the workflow returned {result!r:.200}, not a finite reward")
         if not any(version != NOT_SAMPLED for version in episode._versions):
@@ -161,7 +163,7 @@ async def play(episode: Episode, mask_if_truncated: bool) -> Answer:
     except GradingFailed as failure:
         error = str(failure)
     except Exception:
-        if not is_users(episode._stage.config.rollout.workflow):
+        if not is_users(episode._services.config.rollout.workflow):
             raise
         error = traceback.format_exc()[-4000:]
     tokens = episode._ids, episode._logprobs, episode._versions

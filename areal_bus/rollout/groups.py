@@ -5,21 +5,21 @@ import asyncio
 from areal_bus.engines.protocol import Sampling
 from areal_bus.events import Generate, GroupDone
 from areal_bus.records import Fate, Group, all_equal, pack_ids
-from areal_bus.rollout.episode import Episode, Stage, play
+from areal_bus.rollout.episode import Episode, RolloutServices, play
 
 
-async def roll_out(stage: Stage, work: Generate) -> GroupDone:
-    config, context = stage.config, stage.context_tokens
-    prompt = await stage.chat.prompt(work.task)
+async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
+    config, context = services.config, services.context_tokens
+    prompt = await services.chat.prompt(work.task)
     if not prompt or not prompt.ids:
         return GroupDone(key=work.lease, group=Group(), discarded="prompt_refused")
     if len(prompt.ids) > min(config.rollout.max_prompt_tokens, context - 1):
         return GroupDone(key=work.lease, group=Group(), discarded="prompt_too_long")
-    sampling = _sampling(stage, work.evaluation, context - len(prompt.ids))
+    sampling = _sampling(services, work.evaluation, context - len(prompt.ids))
     masks = config.reward.truncated == "mask" and not work.evaluation  # there it would flatter the accuracy
     async with asyncio.TaskGroup() as tasks:
         episodes = (
-            Episode(stage, f"{work.lease}/{n}", work.task, prompt, sampling) for n in range(work.answers)
+            Episode(services, f"{work.lease}/{n}", work.task, prompt, sampling) for n in range(work.answers)
         )
         running = [tasks.create_task(play(episode, masks)) for episode in episodes]
     answers = [each.result() for each in running]
@@ -32,11 +32,11 @@ async def roll_out(stage: Stage, work: Generate) -> GroupDone:
     return GroupDone(key=work.lease, group=group, discarded=discarded)
 
 
-def _sampling(stage: Stage, evaluation: bool, room: int) -> Sampling:
+def _sampling(services: RolloutServices, evaluation: bool, room: int) -> Sampling:
     """`room` is what the prompt leaves of the model's context. Each episode derives its own seed."""
-    config = stage.config
+    config = services.config
     if evaluation:
         longest, temperature, top_p = config.eval_max_new_tokens, config.eval_temperature, config.eval.top_p
     else:
         longest, temperature, top_p = config.rollout.max_new_tokens, config.rollout.temperature, 1.0
-    return Sampling(min(longest, room), temperature, stage.chat.stop_ids, config.seed, top_p)
+    return Sampling(min(longest, room), temperature, services.chat.stop_ids, config.seed, top_p)

@@ -88,7 +88,7 @@ class Sandbox:
         with ExitStack() as ours:
             with ExitStack() as theirs:
                 (requests, asking), (replies, answering) = _pipe(theirs, theirs), _pipe(theirs, theirs)
-                verdict, reporting = _pipe(ours, theirs)
+                result, reporting = _pipe(ours, theirs)
                 quiet = [_nowhere(theirs)] * 3
                 program = self._fork(
                     *quiet, _holding(json.dumps({"sources": sources}), theirs), requests, answering
@@ -97,7 +97,7 @@ class Sandbox:
                 tests = self._fork(
                     *quiet, _holding(json.dumps({"checks": checks}), theirs), replies, asking, reporting
                 )
-            outcome = self._collect(tests, verdict)
+            outcome = self._collect(tests, result)
             return outcome.succeeded and outcome.output == PASSED.decode()
 
     def _prepare(self) -> None:

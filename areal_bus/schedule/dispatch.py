@@ -7,8 +7,8 @@ from typing import NamedTuple
 from areal_bus.events import Grade
 from areal_bus.records import Role
 from areal_bus.schedule.buffer import Buffer, Release, Slot
-from areal_bus.schedule.evaluation import Evaluations, Question
-from areal_bus.schedule.workers import Fleet, Worker
+from areal_bus.schedule.evaluation import EvalTask, Evaluations
+from areal_bus.schedule.workers import Worker, Workers
 
 
 class Grading(NamedTuple):
@@ -16,20 +16,20 @@ class Grading(NamedTuple):
     request: Grade
 
 
-Work = Slot | Question | Grading
+Work = Slot | EvalTask | Grading
 
 
 class Dispatcher:
     def __init__(
         self,
         buffer: Buffer,
-        fleet: Fleet[Work],
+        workers: Workers[Work],
         evaluations: Evaluations,
         group_size: int,
         max_attempts: int = 3,
     ) -> None:
         self.buffer = buffer
-        self.fleet = fleet
+        self.workers = workers
         self.evaluations = evaluations
         self.to_grade: OrderedDict[str, Grading] = OrderedDict()
         self._group_size = group_size
@@ -37,18 +37,18 @@ class Dispatcher:
         self._deaths: Counter[Hashable] = Counter()  # of workers, by what they were working on
 
     def queue_grading(self, grading: Grading) -> None:
-        if not self.fleet.holder(grading.request.key):
+        if not self.workers.holder(grading.request.key):
             self.to_grade[grading.request.key] = grading
 
     def assignments(self) -> Iterator[tuple[str, Work]]:
         """Lease out all the work that may start now."""
         yield from self._gradings()
-        yield from self._questions()
+        yield from self._eval_tasks()
         yield from self._groups()
 
     def settle(self, name: str, lease: str, kind: type | tuple[type, ...]) -> Work | None:
-        if work := self.fleet.settle(name, lease, kind):
-            self.fleet.workers[name].delivered.add(lease)
+        if work := self.workers.settle(name, lease, kind):
+            self.workers.by_name[name].delivered.add(lease)
             self._deaths.pop(_subject(work), None)
         return work
 
@@ -70,7 +70,7 @@ class Dispatcher:
                 case Slot():
                     self.buffer.retry(work)
                     slots.append(work)
-                case Question():
+                case EvalTask():
                     self.evaluations.retry(work)
                 case Grading():
                     self.queue_grading(work)
@@ -80,8 +80,8 @@ class Dispatcher:
     def release(self) -> Release | None:
         release = self.buffer.release()
         for slot in release.overdue if release else ():
-            if holder := self.fleet.holder(slot.lease):
-                self.fleet.settle(holder.name, slot.lease)
+            if holder := self.workers.holder(slot.lease):
+                self.workers.settle(holder.name, slot.lease)
         return release
 
     def _find_room(
@@ -92,7 +92,7 @@ class Dispatcher:
         suits: Callable[[Worker[Work]], bool] = lambda _: True,
     ) -> tuple[Worker[Work], int] | None:
         """A worker, and how much of it the work takes. A last try runs alone, to spare the innocent."""
-        if not (worker := self.fleet.least_loaded(role, weight, suits)):
+        if not (worker := self.workers.least_loaded(role, weight, suits)):
             return None
         if 0 < self._deaths[subject] == self._max_attempts - 1:
             return None if worker.load else (worker, worker.capacity)
@@ -102,18 +102,18 @@ class Dispatcher:
         while self.to_grade and (room := self._find_room("reward", next(iter(self.to_grade)), 1)):
             worker, weight = room
             lease, grading = self.to_grade.popitem(last=False)
-            self.fleet.grant(worker, lease, grading, weight)
+            self.workers.grant(worker, lease, grading, weight)
             yield worker.name, grading
 
-    def _questions(self) -> Iterator[tuple[str, Work]]:
+    def _eval_tasks(self) -> Iterator[tuple[str, Work]]:
         samples = self.evaluations.samples
-        while (questions := self.evaluations.unassigned()) and (
-            room := self._find_room("generator", _subject(questions[0]), samples, self._can_evaluate)
+        while (eval_tasks := self.evaluations.unassigned()) and (
+            room := self._find_room("generator", _subject(eval_tasks[0]), samples, self._can_evaluate)
         ):
             worker, weight = room
-            question = questions.popleft()
-            self.fleet.grant(worker, question.lease, question, weight)
-            yield worker.name, question
+            eval_task = eval_tasks.popleft()
+            self.workers.grant(worker, eval_task.lease, eval_task, weight)
+            yield worker.name, eval_task
 
     def _groups(self) -> Iterator[tuple[str, Work]]:
         evaluating = bool(self.evaluations.unassigned())
@@ -130,7 +130,7 @@ class Dispatcher:
             worker, weight = room
             assert worker.version is not None
             slot = self.buffer.admit(worker.version)
-            self.fleet.grant(worker, slot.lease, slot, weight)
+            self.workers.grant(worker, slot.lease, slot, weight)
             yield worker.name, slot
 
     def _can_evaluate(self, worker: Worker[Work]) -> bool:
@@ -142,7 +142,7 @@ def _subject(work: Work) -> Hashable:
     match work:
         case Slot():
             return work.position
-        case Question():
+        case EvalTask():
             return work._replace(attempt=0)
         case Grading():
             return work.request.key

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 FULL_MARKS = 1.0  # the reward at which an answer counts for pass@k
 
 
-class Question(NamedTuple):
+class EvalTask(NamedTuple):
     version: int
     set: str
     row: int
@@ -23,7 +23,7 @@ class Question(NamedTuple):
 
 @dataclass
 class _Sheet:
-    unassigned: deque[Question]
+    unassigned: deque[EvalTask]
     rewards: list[Sequence[float | None]] = field(default_factory=list)
 
 
@@ -41,27 +41,27 @@ class Evaluations:
 
     def open(self, sets: Iterable[tuple[int, str]]) -> None:
         for version, name in sets:
-            questions = deque(Question(version, name, row) for row in range(self._rows[name]))
-            self._open[version, name] = _Sheet(questions)
+            eval_tasks = deque(EvalTask(version, name, row) for row in range(self._rows[name]))
+            self._open[version, name] = _Sheet(eval_tasks)
 
-    def unassigned(self) -> deque[Question]:
-        """A queue to take questions from; empty when all of the current version's are handed out."""
+    def unassigned(self) -> deque[EvalTask]:
+        """A queue to take eval_tasks from; empty when all of the current version's are handed out."""
         current = self.version
         queues = (sheet.unassigned for (version, _), sheet in self._open.items() if version == current)
         return next(filter(None, queues), deque())
 
-    def retry(self, question: Question) -> None:
-        again = question._replace(attempt=question.attempt + 1)
-        self._open[question.version, question.set].unassigned.append(again)
+    def retry(self, eval_task: EvalTask) -> None:
+        again = eval_task._replace(attempt=eval_task.attempt + 1)
+        self._open[eval_task.version, eval_task.set].unassigned.append(again)
 
-    def record(self, question: Question, rewards: Sequence[float | None]) -> dict[str, Any] | None:
+    def record(self, eval_task: EvalTask, rewards: Sequence[float | None]) -> dict[str, Any] | None:
         """The set's line for eval.jsonl, if this was its last task."""
-        key = question.version, question.set
+        key = eval_task.version, eval_task.set
         self._open[key].rewards.append(rewards)
-        if len(self._open[key].rewards) < self._rows[question.set]:
+        if len(self._open[key].rewards) < self._rows[eval_task.set]:
             return None
         figures = score(self._open.pop(key).rewards)
-        return {"step": question.version, "set": question.set, **figures, "k": self.samples}
+        return {"step": eval_task.version, "set": eval_task.set, **figures, "k": self.samples}
 
     def tasks_left(self) -> int:
         current = self.version

@@ -34,14 +34,14 @@ class Training:
         self.done: events.TrainerDone | None = None
         self.request: tuple[str, events.NextBatch] | None = None  # not answered yet, with its sender
         self._config, self._dispatcher, self._versions = config, dispatcher, versions
-        self._fleet = dispatcher.fleet
+        self._workers = dispatcher.workers
         self._current_step: int | None = None  # what a crash would be blamed on
         self._crashes: Counter[int] = Counter()
 
     @property
     def can_checkpoint(self) -> bool:
-        ranks = [self._fleet.workers[name] for name in self.team.members]
-        are_alive = all(self._fleet.silence(rank) < self._config.bus.lease_s for rank in ranks)
+        ranks = [self._workers.by_name[name] for name in self.team.members]
+        are_alive = all(self._workers.silence(rank) < self._config.bus.lease_s for rank in ranks)
         return are_alive and any(rank.ready for rank in ranks)
 
     @property
@@ -56,12 +56,12 @@ class Training:
 
     @property
     def _a_rank_is_leaving(self) -> bool:
-        return any(self._fleet.workers[name].leaving for name in self.team.members)
+        return any(self._workers.by_name[name].leaving for name in self.team.members)
 
     def reason_to_dissolve(self) -> str | None:
         if self.done and self._a_rank_is_leaving:
             return "left"
-        return "was replaced by a new trainer" if self.team.must_make_way(self._fleet.heard_at) else None
+        return "was replaced by a new trainer" if self.team.must_make_way(self._workers.heard_at) else None
 
     def finish_step(self, step: int) -> None:
         if self._current_step == step:  # the next may have begun already

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from areal_bus.records import Activity, Role, Row
+from areal_bus.records import Activity, JsonObject, Role
 
 RECENT_STEPS = 10
 _ROWS_PER_AGE = 200  # a row covers this part of the run so far, so their number grows as its logarithm
@@ -23,7 +23,7 @@ class Usage:
     def __init__(self) -> None:
         self._accounts: dict[str, _Account] = {}
         self._steps: deque[dict[tuple[Role, str], Seconds]] = deque([{}], maxlen=RECENT_STEPS + 1)
-        self._rows: list[Row] = []
+        self._rows: list[JsonObject] = []
 
     def hear(self, name: str, role: Role, total: Seconds, elapsed_s: float, is_typical: bool) -> None:
         """A pipeline that is filling or draining is not typical, and says nothing about its bottleneck."""
@@ -49,7 +49,7 @@ class Usage:
         if self._steps[-1]:
             self._steps.append({})
 
-    def take_rows(self) -> list[Row]:
+    def take_rows(self) -> list[JsonObject]:
         """Those for activity.jsonl, since the last call."""
         rows, self._rows = self._rows, []
         return rows

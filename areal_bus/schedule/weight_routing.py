@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from areal_bus.events import FindWeights, PolicyVersion, WeightsAt
-from areal_bus.schedule.workers import Fleet, Worker
+from areal_bus.schedule.workers import Worker, Workers
 
 UPLOADS_PER_PEER = 2
 
@@ -16,9 +16,9 @@ class _Pull(NamedTuple):
     host: str
 
 
-class Swarm:
-    def __init__(self, fleet: Fleet[Any]) -> None:
-        self._fleet = fleet
+class WeightRouter:
+    def __init__(self, workers: Workers[Any]) -> None:
+        self._workers = workers
         self._waiting: dict[str, FindWeights] = {}
         self._pulls: dict[str, _Pull] = {}
 
@@ -37,17 +37,17 @@ class Swarm:
     def matches(self, policy: PolicyVersion) -> Iterator[tuple[str, WeightsAt]]:
         if not self._waiting:
             return
-        holders = [each for each in self._fleet.of("generator") if each.holds == policy.version]
+        holders = [each for each in self._workers.of("generator") if each.holds == policy.version]
         uploads = Counter(pull.source for pull in self._pulls.values())
         receiving = {pull.host for pull in self._pulls.values() if pull.version == policy.version}
         for name, request in list(self._waiting.items()):
-            host = self._fleet.workers[name].host
+            host = self._workers.by_name[name].host
             peers = [each for each in holders if each.name not in request.avoid]
             sources = [each for each in peers if each.host == host]
             if not sources and host not in receiving:  # one copy for each machine will do
                 sources = [each for each in peers if uploads[each.name] < UPLOADS_PER_PEER]
                 if not peers and not receiving:
-                    sources = [each for each in self._fleet.of("trainer") if each.serves_at]
+                    sources = [each for each in self._workers.of("trainer") if each.serves_at]
             if sources:
                 source = min(sources, key=lambda each: (each.name in request.avoid, uploads[each.name]))
                 assert source.serves_at

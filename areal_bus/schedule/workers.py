@@ -46,11 +46,11 @@ class Worker(Generic[Work]):
         return f"{self.host}/{self.pid}" if self.joined else self.name
 
 
-class Fleet(Generic[Work]):
+class Workers(Generic[Work]):
     """A lease lives while its worker's heartbeats name it and show progress."""
 
     def __init__(self, clock: Callable[[], float], lease_s: float, stall_s: float) -> None:
-        self.workers: dict[str, Worker[Work]] = {}
+        self.by_name: dict[str, Worker[Work]] = {}
         self._clock = clock
         self._lease_s = lease_s
         self._stall_s = stall_s
@@ -59,37 +59,37 @@ class Fleet(Generic[Work]):
 
     def join(self, worker: Worker[Work]) -> None:
         """A worker that joins twice keeps its leases."""
-        if known := self.workers.get(worker.name):
+        if known := self.by_name.get(worker.name):
             known.host, known.pid, known.device, known.joined = worker.host, worker.pid, worker.device, True
             worker = known
-        self.workers[worker.name] = self._by_role.setdefault(worker.role, {})[worker.name] = worker
+        self.by_name[worker.name] = self._by_role.setdefault(worker.role, {})[worker.name] = worker
         worker.heard_at = worker.progressed_at = self._clock()
 
     def expect(self, name: str, lease: str, work: Work, weight: int, within_s: float) -> None:
         """Keep a lease from before a restart for the generator that held it, if that comes back soon."""
-        if name not in self.workers:
+        if name not in self.by_name:
             self.join(Worker(name, "generator", joined=False))
-        worker = self.workers[name]
+        worker = self.by_name[name]
         self.grant(worker, lease, work, weight)
         worker.leases[lease].restored = True
         worker.heard_at = worker.leases[lease].renewed_at = self._clock() + within_s - self._lease_s
 
-    def excuse(self, seconds: float) -> None:
+    def extend_deadlines(self, seconds: float) -> None:
         """We were not listening for this long, which is no worker's fault."""
         now = self._clock()
-        for worker in self.workers.values():
+        for worker in self.by_name.values():
             worker.heard_at = min(worker.heard_at + seconds, now)
             for lease in worker.leases.values():
                 lease.renewed_at = min(lease.renewed_at + seconds, now)
 
     def heard_at(self, name: str) -> float:
-        return self.workers[name].heard_at
+        return self.by_name[name].heard_at
 
     def silence(self, worker: Worker[Work]) -> float:
         return self._clock() - worker.heard_at
 
     def leave(self, name: str) -> list[Work]:
-        worker = self.workers.pop(name)
+        worker = self.by_name.pop(name)
         del self._by_role[worker.role][name]
         return [self._end(worker, lease) for lease in list(worker.leases)]
 
@@ -102,7 +102,7 @@ class Fleet(Generic[Work]):
 
     def hear(self, name: str, beat: Heartbeat) -> list[str]:
         """Renew the leases that the heartbeat names. Returns those that were taken from the worker."""
-        worker, now = self.workers[name], self._clock()
+        worker, now = self.by_name[name], self._clock()
         if beat.progress != worker.progress or not beat.leases:
             worker.progressed_at = now
         worker.heard_at, worker.progress = now, beat.progress
@@ -147,7 +147,7 @@ class Fleet(Generic[Work]):
 
     def silent(self) -> list[str]:
         deadline = self._clock() - self._lease_s
-        return [name for name, worker in self.workers.items() if worker.heard_at < deadline]
+        return [name for name, worker in self.by_name.items() if worker.heard_at < deadline]
 
     def expire(self) -> list[Work]:
         """What living workers no longer confirm. A silent one keeps its work, to be blamed for its death."""
@@ -173,7 +173,7 @@ class Fleet(Generic[Work]):
                 busy=busy.get(worker.name),
                 silent_s=round(now - worker.heard_at, 1),
             )
-            for worker in self.workers.values()
+            for worker in self.by_name.values()
             if worker.joined
         ]
 

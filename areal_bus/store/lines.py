@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from areal_bus.records import Row
+from areal_bus.records import JsonObject
 
 
-def append_rows(path: Path, rows: Iterable[Row]) -> None:
+def append_rows(path: Path, rows: Iterable[JsonObject]) -> None:
     with path.open("a") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def stored_rows(path: Path) -> list[Row]:
+def stored_rows(path: Path) -> list[JsonObject]:
     return Follower(path).read()
 
 
@@ -23,7 +23,7 @@ class Follower:
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
 
-    def read(self) -> list[Row]:
+    def read(self) -> list[JsonObject]:
         if not self._path.exists():
             return []
         with self._path.open("rb") as file:

@@ -16,7 +16,7 @@ class Meter:
     """Its seconds add up to its age. With four `hands`, one piece of work takes a quarter of each second."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.hands = 1
+        self.concurrency = 1
         self._clock, self._settled_at = clock, clock()
         self._under_way: Counter[Activity] = Counter()
         self._seconds: defaultdict[Activity, float] = defaultdict(float)
@@ -36,10 +36,10 @@ class Meter:
         return dict(self._seconds)
 
     def _settle(self) -> None:
-        now, free = self._clock(), self.hands
+        now, free = self._clock(), self.concurrency
         for activity in _BY_PRECEDENCE:
             if taken := free if activity == "idle" else min(self._under_way[activity], free):
-                self._credit(activity, (now - self._settled_at) * taken / self.hands)
+                self._credit(activity, (now - self._settled_at) * taken / self.concurrency)
                 free -= taken
         self._settled_at = now
 

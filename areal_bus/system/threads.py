@@ -12,7 +12,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Lane:
+class SerialThread:
     """One thread that runs calls in order.
 
     torch keeps its thread pool and CUDA device per thread, and SQLite its connection. Unlike an
@@ -43,11 +43,11 @@ class Lane:
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    lane = Lane("background")
+    thread = SerialThread("background")
     try:
-        return await lane(function, *args, **kwargs)
+        return await thread(function, *args, **kwargs)
     finally:
-        lane.close()
+        thread.close()
 
 
 async def race(*loops: Coroutine[Any, Any, T]) -> T:

@@ -13,7 +13,7 @@ from areal_bus.bus.codec import decode, encode
 from areal_bus.bus.link import Link
 from areal_bus.bus.sockets import Address
 from areal_bus.events import BadEvent, Chunk, PolicyVersion, ReadChunk
-from areal_bus.system.threads import Lane
+from areal_bus.system.threads import SerialThread
 from areal_bus.weights.deltas import apply_difference
 from areal_bus.weights.manifest import MANIFEST, BadWeights, file_sizes, verify
 from areal_bus.weights.server import CHUNK_BYTES, WINDOW, read_chunk
@@ -25,21 +25,21 @@ class Weights(NamedTuple):
 
 
 class Download:
-    def __init__(self, link: Link, lane: Lane, target: Weights, base: Weights | None) -> None:
+    def __init__(self, link: Link, thread: SerialThread, target: Weights, base: Weights | None) -> None:
         self.received_bytes = 0
-        self._link, self._lane, self._target, self._base = link, lane, target, base
+        self._link, self._thread, self._target, self._base = link, thread, target, base
 
     async def run(self, source: Address) -> None:
         """Raises BadWeights if the copy is wrong, and TimeoutError if the source falls silent."""
         policy, folder = self._target
         with self._link.sockets.connect(zmq.DEALER, source, 2 * WINDOW) as socket:
             await self._pull(socket, [(MANIFEST, 0)])
-            sizes = await self._lane(file_sizes, folder, policy.checksum)
+            sizes = await self._thread(file_sizes, folder, policy.checksum)
             await self._pull(
                 socket,
                 ((name, offset) for name in sizes for offset in range(0, sizes[name] or 1, CHUNK_BYTES)),
             )
-        await self._lane(verify, folder, policy.checksum)
+        await self._thread(verify, folder, policy.checksum)
 
     async def _pull(self, socket: Socket, pieces: Iterable[tuple[str, int]]) -> None:
         link, base = self._link, self._base.policy if self._base else None
@@ -59,7 +59,7 @@ class Download:
         async with asyncio.timeout(self._link.config.bus.lease_s):
             frame = await socket.recv()
         self.received_bytes += len(frame)
-        await self._lane(self._store, request, frame)
+        await self._thread(self._store, request, frame)
 
     def _store(self, request: ReadChunk, frame: bytes) -> None:
         try:

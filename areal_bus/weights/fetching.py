@@ -13,7 +13,7 @@ from areal_bus.weights.manifest import BadWeights, verify
 from areal_bus.weights.mirror import Mirror, mirror_home
 
 
-class Supply(Protocol):
+class WeightFetcher(Protocol):
     @property
     def pulled_bytes(self) -> int:
         """What the last fetch took from the network."""
@@ -54,7 +54,7 @@ class SharedDisk:
 
 
 @contextmanager
-def weight_supply(link: Link) -> Iterator[Supply]:
+def open_fetcher(link: Link) -> Iterator[WeightFetcher]:
     settings = link.config.weights
     if settings.transport != "network" and link.sees_the_run_folder:
         yield SharedDisk(link)

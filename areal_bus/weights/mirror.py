@@ -19,7 +19,7 @@ from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import FindWeights, WeightsAt
 from areal_bus.store.files import remove
 from areal_bus.store.space import naming_a_full_disk
-from areal_bus.system.threads import Lane
+from areal_bus.system.threads import SerialThread
 from areal_bus.weights.download import Download, Weights
 from areal_bus.weights.manifest import BadWeights, verify
 from areal_bus.weights.server import WeightServer
@@ -38,7 +38,7 @@ class Mirror:
         self.serves_at = self.server.address
         self._link = link
         self._home = home
-        self._lane = Lane("downloads")
+        self._thread = SerialThread("downloads")
         self._held: list[Weights] = []
         self._requests = itertools.count()
 
@@ -70,7 +70,7 @@ class Mirror:
                 if bad_copies == _BAD_COPIES:
                     raise RunFailed(f"cannot get version {found.policy.version}: {reason}") from None
         self._held.append(weights)
-        self._link.beat()  # so that others may pull from us during our swap
+        self._link.send_heartbeat()  # so that others may pull from us during our swap
         await self._prune()
         return weights
 
@@ -78,33 +78,33 @@ class Mirror:
         version, source = found.policy.version, Address.parse(found.address)
         if source.is_loopback:
             source = self._link.address.at(source.port)
-        draft = Weights(found.policy, self._home / "draft")
-        if not await self._lane(self._link_to_a_neighbours_copy, draft):
+        partial = Weights(found.policy, self._home / "partial")
+        if not await self._thread(self._link_to_a_neighbours_copy, partial):
             try:
-                await self._download(draft, source, base)
+                await self._download(partial, source, base)
             except BadWeights as error:
                 if not base:
                     raise
                 log.warning("a delta did not match; pulling the full version", reason=str(error))
-                await self._download(draft, source, None)
-        return Weights(found.policy, draft.folder.rename(self._home / str(version)))
+                await self._download(partial, source, None)
+        return Weights(found.policy, partial.folder.rename(self._home / str(version)))
 
-    async def _download(self, draft: Weights, source: Address, base: Weights | None) -> None:
-        await self._lane(_make_empty, draft.folder)
-        download = Download(self._link, self._lane, draft, base)
+    async def _download(self, partial: Weights, source: Address, base: Weights | None) -> None:
+        await self._thread(_make_empty, partial.folder)
+        download = Download(self._link, self._thread, partial, base)
         try:
             await download.run(source)
         finally:
             self.pulled_bytes += download.received_bytes
 
-    def _link_to_a_neighbours_copy(self, draft: Weights) -> bool:
+    def _link_to_a_neighbours_copy(self, partial: Weights) -> bool:
         """Generators on one machine share their files."""
-        for copy in self._home.parent.glob(f"{_PREFIX}{self._link.run}-*/{draft.policy.version}"):
+        for copy in self._home.parent.glob(f"{_PREFIX}{self._link.run}-*/{partial.policy.version}"):
             with suppress(OSError, BadWeights):
-                _make_empty(draft.folder)
+                _make_empty(partial.folder)
                 for path in copy.iterdir():
-                    os.link(path, draft.folder / path.name)
-                verify(draft.folder, draft.policy.checksum)
+                    os.link(path, partial.folder / path.name)
+                verify(partial.folder, partial.policy.checksum)
                 return True
         return False
 
@@ -113,7 +113,7 @@ class Mirror:
         for old in self._held[:-2]:
             if self.server.read_at.get(old.policy.version, recent) <= recent:
                 self._held.remove(old)
-                await self._lane(remove, old.folder)
+                await self._thread(remove, old.folder)
 
 
 @contextmanager

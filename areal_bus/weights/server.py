@@ -14,7 +14,7 @@ from areal_bus.bus.sockets import Address, messages
 from areal_bus.events import BadEvent, Chunk, ReadChunk
 from areal_bus.store.files import digest
 from areal_bus.system.network import address_towards, is_loopback
-from areal_bus.system.threads import Lane, for_ever
+from areal_bus.system.threads import SerialThread, for_ever
 from areal_bus.weights.deltas import difference
 from areal_bus.weights.manifest import MANIFEST
 
@@ -43,7 +43,7 @@ class WeightServer:
         await for_ever(self._link.sockets.authenticate(), self._serve())
 
     async def _serve(self) -> None:
-        link, lane = self._link, Lane("uploads")
+        link, thread = self._link, SerialThread("uploads")
         async for client, *frames in messages(self._socket):
             with suppress(BadEvent):
                 if isinstance(request := decode(frames[-1], link.run).event, ReadChunk):
@@ -51,7 +51,7 @@ class WeightServer:
                     recent = now - link.config.bus.lease_s
                     self.read_at = {version: at for version, at in self.read_at.items() if at > recent}
                     self.read_at[request.version] = now
-                    chunk = await lane(self.chunk, request)
+                    chunk = await thread(self.chunk, request)
                     await self._socket.send_multipart([client, encode(link.run, link.name, chunk)])
 
     def chunk(self, request: ReadChunk) -> Chunk:

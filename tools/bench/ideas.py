@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from areal_bus.learning.advantages import Sample
+from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.learner import Learner, Plan
 from areal_bus.learning.tokens import Tokens
 from areal_bus.records import Answer, Group, pack_ids
@@ -67,7 +67,7 @@ def run_rate(run: Run, overrides: Sequence[str]) -> float:
 class FixedMicroBatches(Learner):
     """Unpadded too, with as many answers in each as the budget holds at the longest length."""
 
-    def plan(self, samples: Sequence[Sample], step: int = 1) -> Plan:
+    def plan(self, samples: Sequence[TrainingAnswer], step: int = 1) -> Plan:
         size = BUDGET // (PROMPT + long_tail.LONGEST)
         parts = [samples[start : start + size] for start in range(0, len(samples), size)]
         return [Tokens([[each] for each in part], self._device) for part in parts]

@@ -34,7 +34,7 @@ async def generator(link: Link) -> None:
         nonlocal version
         while True:
             version = (await link.policy(newer_than=version)).version
-            link.beat()
+            link.send_heartbeat()
 
     async def take_work() -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -44,13 +44,13 @@ async def generator(link: Link) -> None:
                     leases.add(work.lease)
                     tasks.create_task(deliver(work))
 
-    def pulse() -> events.Heartbeat:
+    def heartbeat() -> events.Heartbeat:
         capacity = config.generator.max_concurrent
         return events.Heartbeat(
             ready=True, version=version, capacity=capacity, leases=list(leases), progress=next(done)
         )
 
-    await link.serve(take_work(), pulse)
+    await link.serve(take_work(), heartbeat)
 
 
 async def reward(link: Link) -> None:

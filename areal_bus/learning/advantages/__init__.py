@@ -22,7 +22,7 @@ EPSILON = 1e-6
 ByGroup = list[list[float]]
 
 
-class Sample(NamedTuple):
+class TrainingAnswer(NamedTuple):
     """An answer that counts in the loss."""
 
     group: int
@@ -45,12 +45,12 @@ class Advantages:
         if users_code.is_users(algorithm.advantage):
             self._users = users_code.load_strictly(algorithm.advantage, "algorithm.advantage")
 
-    def __call__(self, batch: Sequence[Group]) -> list[Sample]:
+    def __call__(self, batch: Sequence[Group]) -> list[TrainingAnswer]:
         """An answer whose grading failed leaves both the baseline and the loss."""
         answers = [[answer for answer in group.answers if answer.trainable] for group in batch]
         advantages = self._from_rewards([list(map(self._shaped_reward, group)) for group in answers])
         return [
-            Sample(index, group.prompt_ids, answer, advantage)
+            TrainingAnswer(index, group.prompt_ids, answer, advantage)
             for index, group in enumerate(batch)
             for answer, advantage in zip(answers[index], advantages[index], strict=True)
         ]

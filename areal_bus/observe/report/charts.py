@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from areal_bus.observe.report.runs import Run
 from areal_bus.observe.text import one_line
-from areal_bus.records import Row
+from areal_bus.records import JsonObject
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a name is a $
@@ -73,7 +73,7 @@ def _label(*names: str) -> str:
 
 
 def _curve(
-    figure: Callable[[Row], float | None], axes: Axes, run: Run, index: int, timed: bool = False
+    figure: Callable[[JsonObject], float | None], axes: Axes, run: Run, index: int, timed: bool = False
 ) -> None:
     """A long run's steps are drawn faintly, under their running mean."""
     if not (rows := [row for row in run.metrics if figure(row) is not None]):

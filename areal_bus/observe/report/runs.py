@@ -10,7 +10,7 @@ from areal_bus.config.schema import Config
 from areal_bus.events import Status
 from areal_bus.observe.status import stored_status
 from areal_bus.observe.text import duration
-from areal_bus.records import Row
+from areal_bus.records import JsonObject
 from areal_bus.schedule.evaluation import first_comparable
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import stored_rows
@@ -22,8 +22,8 @@ class Run:
     folder: RunFolder
     config: Config
     status: Status
-    metrics: list[Row]
-    evaluations: dict[str, list[Row]]
+    metrics: list[JsonObject]
+    evaluations: dict[str, list[JsonObject]]
 
     def headline(self) -> dict[str, str]:
         figures = {"State": self.status.state, "Steps": f"{len(self.metrics)} of {self.status.steps}"}
@@ -60,7 +60,7 @@ def settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
 
 
 def _read(name: str, folder: RunFolder) -> Run:
-    evaluations: dict[str, list[Row]] = {}
+    evaluations: dict[str, list[JsonObject]] = {}
     for row in stored_rows(folder.evals):
         if row["accuracy"] is not None:
             evaluations.setdefault(row["set"], []).append(row)

@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
     text: str
 
 
-class Sample(NamedTuple):
+class ShownAnswer(NamedTuple):
     step: int
     row: int
     reward: float | None
@@ -42,7 +42,7 @@ class Sample(NamedTuple):
         return sorted({each.version for each in self.stretches})
 
 
-def samples(run: Run) -> Iterator[Sample]:
+def samples(run: Run) -> Iterator[ShownAnswer]:
     """From the first, middle and last steps that are kept: the best, the worst, and the most interrupted."""
     if not (steps := [step for step in run.folder.numbered("rollouts") if step <= len(run.metrics)]):
         return
@@ -52,7 +52,7 @@ def samples(run: Run) -> Iterator[Sample]:
             trained = (each for each in read_rollouts(run.folder.rollouts(step)) if each.fate == "trained")
             for rollout, answer in _chosen(list(islice(trained, _GROUPS_READ))):
                 prompt = decode(rollout.group.prompt_ids.tolist())
-                yield Sample(
+                yield ShownAnswer(
                     step, rollout.row, answer.reward, answer.truncated, prompt, stretches(answer, decode)
                 )
 

@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 from areal_bus.observe.report.charts import STYLE, as_image
 from areal_bus.observe.report.runs import Run
 from areal_bus.observe.text import one_line
-from areal_bus.records import Activity, Row
+from areal_bus.records import Activity, JsonObject
 from areal_bus.store.lines import stored_rows
 
 # From the bottom of a lane up.
@@ -29,7 +29,7 @@ COLOURS: dict[Activity, str] = {
 
 def timeline(run: Run) -> str | None:
     """A lane for each worker. At any time, its height is divided as that stretch of its time was."""
-    lanes: dict[str, list[Row]] = {}
+    lanes: dict[str, list[JsonObject]] = {}
     for row in sorted(stored_rows(run.folder.activity), key=lambda row: row["role"]):
         lanes.setdefault(row["worker"], []).append(row)
     if not lanes:
@@ -57,7 +57,7 @@ def timeline(run: Run) -> str | None:
         return as_image(figure, "png")  # a large fleet's shapes would make megabytes of SVG
 
 
-def _draw_lane(axes: Axes, rows: list[Row], floor: float) -> None:
+def _draw_lane(axes: Axes, rows: list[JsonObject], floor: float) -> None:
     totals = np.array([sum(row["seconds"].values()) for row in rows])
     ends = np.array([row["elapsed_s"] for row in rows])
     edges = np.column_stack([ends - totals, ends]).ravel() / 60

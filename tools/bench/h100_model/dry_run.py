@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from areal_bus.cli import estimates
 from areal_bus.config.schema import Config
-from areal_bus.learning.advantages import Sample
+from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.health import Health
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.ranks import Ranks
@@ -74,7 +74,9 @@ def model_trainer(config: Config, shape: dict[str, Any], workloads: Sequence[Wor
 def _model_workload(learner: Learner, config: Config, meter: Meter, workload: Workload) -> dict[str, Any]:
     prompt, length = np.ones(workload.prompt_tokens, np.int32), workload.answer_tokens
     answer = Answer.of([1] * length, [0.0] * length, [0] * length, 1.0)
-    groups = [[Sample(group, prompt, answer, 1.0)] * workload.answers for group in range(workload.groups)]
+    groups = [
+        [TrainingAnswer(group, prompt, answer, 1.0)] * workload.answers for group in range(workload.groups)
+    ]
     tokens, meter.attended_pairs = Tokens(groups, _CPU), workload.attended_pairs
     meter.restart()
     learner._accumulate([tokens], 1, Health(_CPU), first=True)

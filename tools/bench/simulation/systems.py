@@ -1,4 +1,4 @@
-"""Our system, whose every decision the real buffer, fleet and dispatcher make, and a synchronous one."""
+"""Our system, whose every decision the real buffer, workers and dispatcher make, and a synchronous one."""
 
 import heapq
 import itertools
@@ -12,7 +12,7 @@ from areal_bus.events import Heartbeat
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.dispatch import Dispatcher, Work
 from areal_bus.schedule.evaluation import Evaluations
-from areal_bus.schedule.workers import Fleet, Worker
+from areal_bus.schedule.workers import Worker, Workers
 from tools.bench.simulation.hardware import Engine, Job
 
 
@@ -28,8 +28,8 @@ class Asynchronous:
     def __init__(self, job: Job, generators: int, trainers: int, bound: int, stragglers: Stragglers) -> None:
         self._job, self._trainers, self._now, self._training = job, trainers, 0.0, False
         rules = Rules(1 << 30, job.batch_size, bound, stragglers, (bound + 1) * job.batch_size)
-        fleet: Fleet[Work] = Fleet(lambda: self._now, math.inf, math.inf)
-        self._schedule = Dispatcher(Buffer(rules), fleet, Evaluations({}, 1), job.group_size)
+        workers: Workers[Work] = Workers(lambda: self._now, math.inf, math.inf)
+        self._schedule = Dispatcher(Buffer(rules), workers, Evaluations({}, 1), job.group_size)
         self._engines = {str(number): Engine(job) for number in range(generators)}
         self._due: dict[str, float] = {}
         self._unfinished: dict[str, tuple[str, int]] = {}  # by lease: its generator, and its answers left
@@ -38,7 +38,7 @@ class Asynchronous:
         self._steps: list[tuple[float, int]] = []
         self._outcome = Outcome()
         for name in self._engines:
-            fleet.join(Worker(name, "generator"))
+            workers.join(Worker(name, "generator"))
             self._loaded(name, 0)
 
     def run(self, warm_up: int, steps: int) -> Outcome:
@@ -71,7 +71,7 @@ class Asynchronous:
             self._advance()
 
     def _loaded(self, name: str, version: int) -> None:
-        self._schedule.fleet.hear(
+        self._schedule.workers.hear(
             name, Heartbeat(ready=True, version=version, capacity=self._job.max_concurrent)
         )
         self._at(self._now, self._advance)  # after the others that load at this instant
