@@ -23,6 +23,15 @@ SHARED = Path(__file__).parents[2] / "shared"
 HAS_GPU = torch.cuda.is_available()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test-quick` leaves out whatever starts processes or needs more than Python."""
+    for item in items:
+        needs = {*item.fixturenames, *(marker.name for marker in item.iter_markers())}
+        if needs & {"command", "network", "tmux", "vllm", "gpu", "root", "programs"}:
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
