@@ -17,7 +17,7 @@ from tests.support.workflows import speak_from_a_script
 
 
 def workflow(name):
-    return f"rollout.workflow={Path(__file__).parent}/support/workflows.py:{name}"
+    return f"rollout.workflow={Path(__file__).parents[1]}/support/workflows.py:{name}"
 
 
 def turns(row):

@@ -16,7 +16,7 @@ from tests.support.daemons import Slurm, Ssh
 from tests.support.processes import until
 from tests.support.runs import Run
 
-LAUNCH = [sys.executable, Path(__file__).parents[1] / "tools" / "launch.py"]
+LAUNCH = [sys.executable, Path(__file__).parents[2] / "tools" / "launch.py"]
 AWKWARD = """it's "a" $HOME `b` 100%"""
 SLURM = pytest.mark.root("ip", "slurmctld", "munged")
 # Stands in for CUDA where SLURM hands out devices that do not exist. Roles join and then idle.

@@ -17,7 +17,7 @@ from areal_bus.launch import role as launching
 from tests.support.processes import alive, until
 from tests.support.runs import questions
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_train_says_what_it_chose_shows_progress_and_never_overwrites_its_result(run, command):
