@@ -208,16 +208,6 @@ def test_vllm_options_pass_through_and_it_takes_a_share_of_the_free_memory(tiny_
         arguments(logprobs_mode="raw_logprobs")
 
 
-@pytest.mark.gpu
-def test_a_trainer_that_reserved_its_memory_takes_no_more_in_a_step(tiny_model):
-    learner = Learner(config_for(tiny_model), tiny_model, on_gpu=True)
-    learner.reserve_memory(context=512)
-    reserved = torch.cuda.memory_reserved()
-    answers = [Answer.of([5] * 200, [-3.0] * 200, [0] * 200, float(reward)) for reward in range(8)]
-    learner.step([Group(raw_prompt_ids=pack_ids([4] * 100), answers=answers)] * 4)
-    assert torch.cuda.memory_reserved() <= 1.1 * reserved
-
-
 async def test_a_tiny_model_generates_swaps_in_and_trains_on_a_32k_token_answer(tmp_path):
     shape = {
         "num_hidden_layers": 1,

@@ -1,44 +1,24 @@
-"""Versions and checkpoints are written beside the next step, and still hold their own step's values."""
+"""The trainer writes versions and checkpoints beside its next step."""
 
 import itertools
 import os
 import shutil
 import threading
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch
-from safetensors.torch import save_file
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from areal_bus import load_config
 from areal_bus.learning.learner import Learner
-from areal_bus.learning.ranks import ALONE
-from areal_bus.learning.writes import Writes
 from areal_bus.store.rollouts import read_batch
-from areal_bus.weights import streaming
-from areal_bus.weights.manifest import MANIFEST
 from tests.support.audit import audit
-from tests.support.batches import learner_config, make_batch
 from tests.support.processes import sabotage, until
 from tests.support.runs import WORKERS, read_rows, succeed
 from tests.support.teams import on_ranks
+from tests.support.writes import assert_same_writes
 
 STEPS = 4
-
-
-def stored_state(checkpoint):
-    dcp_to_torch_save(checkpoint, whole := checkpoint.with_suffix(".pt"))
-    return torch.load(whole)
-
-
-def assert_same_writes(version, checkpoint, expected_version, expected_checkpoint):
-    assert (version / MANIFEST).read_text() == (expected_version / MANIFEST).read_text()
-    torch.testing.assert_close(stored_state(checkpoint), stored_state(expected_checkpoint), atol=0, rtol=0)
 
 
 def hold_writes_until_the_next_backward_pass_is_done(copies):
@@ -92,36 +72,6 @@ def test_a_step_runs_while_the_last_is_written_and_only_its_update_waits(run, tm
     assert "kernels=" in trainers[0].err
 
 
-def write_in_the_middle_of_a_pass(ranks, model, batch, lora, folder):
-    config = learner_config(model, lr=1e-2, lora=lora).model_copy(update={"dtype": "bfloat16"})
-    learner = Learner(config, model, False, ranks)
-    learner.step(batch)
-    learner.publish(folder / "version", 1)
-    learner.save(folder / "checkpoint", 1)
-    learner.write_final(folder / "final")
-    writes = [
-        learner.writes.defer(learner.publish, folder / "late version", 1),
-        learner.writes.defer(learner.save, folder / "late checkpoint", 1),
-    ]
-    assert not list(folder.glob("late*"))
-
-    def write_all(*_):
-        with ThreadPoolExecutor(1) as thread:
-            while writes:
-                thread.submit(writes.pop(0)).result()
-
-    learner.policy.layers()[0].mlp.register_forward_hook(write_all)
-    learner.step(batch)
-
-
-@pytest.mark.parametrize(("count", "lora"), [(1, {"rank": 2}), (2, {}), (3, {"rank": 2})], ids=str)
-def test_a_write_is_not_misled_by_the_weights_that_a_pass_has_gathered(tiny_model, tmp_path, count, lora):
-    batch = make_batch(tiny_model, [[0.0, 1.0, 0.5]] * 2)
-    on_ranks(count, tmp_path, write_in_the_middle_of_a_pass, tiny_model, batch, lora, tmp_path)
-    names = "late version", "late checkpoint", "version", "checkpoint"
-    assert_same_writes(*(tmp_path / name for name in names))
-
-
 def crash_in_step_2_once_version_1_is_committed(metrics):
     from areal_bus_roles import trainer
 
@@ -172,55 +122,3 @@ def test_generators_are_not_told_that_the_trainer_waits_while_it_writes_their_ve
         waits = event["waits"] if event["event"] == "TrainerWaits" else waits
         at_each_version += [waits] * (event["event"] == "StepDone")
     assert set(at_each_version) == {False}
-
-
-def test_on_a_gpu_a_write_has_its_own_stream_which_follows_the_update_and_ends_before_the_next():
-    cuda, writes = mock.Mock(), Writes(torch.device("cuda"))
-
-    @contextmanager
-    def on_stream(stream):
-        cuda.enter(stream)
-        yield
-
-    with mock.patch.multiple(torch.cuda, Stream=cuda.Stream, current_stream=cuda.current, stream=on_stream):
-        write = writes.defer(writes.run, cuda.write)
-        updated, side = cuda.current.return_value.record_event.return_value, cuda.Stream.return_value
-        cuda.reset_mock()
-        assert write() is cuda.write.return_value
-    call = mock.call
-    expected = [
-        call.Stream().wait_event(updated),
-        call.enter(side),
-        call.write(),
-        call.Stream().synchronize(),
-    ]
-    assert cuda.mock_calls == expected
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_a_deferred_write_holds_its_own_steps_values(tiny_model, tmp_path):
-    batch = make_batch(tiny_model, [[0.0, 1.0, 0.5]] * 2)
-    learner = Learner(learner_config(tiny_model, lr=1e-2), tiny_model, True, ALONE)
-    learner.step(batch)
-    methods = {"version": learner.publish, "checkpoint": learner.save}
-    writes = [learner.writes.defer(method, tmp_path / f"late {name}", 1) for name, method in methods.items()]
-    for name, method in methods.items():
-        method(tmp_path / name, 1)
-    with ThreadPoolExecutor(1) as thread:
-        pending = [thread.submit(write) for write in writes]
-        learner.writes.before_update = lambda: [write.result() for write in pending]
-        learner.step(batch)
-    assert_same_writes(*(tmp_path / name for name in ("late version", "late checkpoint", *methods)))
-
-
-def test_a_file_written_in_pieces_is_the_one_that_safetensors_writes(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "_PIECE", 4)
-    sources = {str(dtype): 9 * torch.rand(5, 3).T for dtype in streaming._TYPES}
-    stored = {str(dtype): sources[str(dtype)].to(dtype).contiguous() for dtype in streaming._TYPES}
-    for tensors in (sources, stored):
-        tensors |= {"scalar": torch.tensor(2.0), "empty": torch.zeros(0, 3)}
-    save_file(stored, tmp_path / "theirs", metadata={"format": "pt"})
-    streaming.stream_to_file(tmp_path / "ours", stored, reversed(sources.items()))
-    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
-    with pytest.raises(ValueError, match="lacks empty"):
-        streaming.stream_to_file(tmp_path / "ours", stored, list(sources.items())[:-1])

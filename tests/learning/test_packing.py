@@ -1,12 +1,20 @@
 """Sharded ranks move in step, so a round of micro-batches lasts as long as its dearest."""
 
+import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.packing import attention_break_even, share_out, unit_tokens
+from areal_bus.learning.tokens import Tokens
+from areal_bus.records import Answer
+from tests.support.batches import (
+    make_batch,
+    samples_of,
+)
 
 BUDGET = 32768
 
@@ -54,3 +62,37 @@ def test_a_model_that_cannot_pack_gets_one_answer_a_pass_and_like_lengths_a_roun
     rounds = list(zip(*share_out(samples, budget=0, ranks=5), strict=True))
     sizes = [[sample.answer.ids.size for unit in micro for sample in unit] for row in rounds for micro in row]
     assert sizes == [*sorted(([sample.answer.ids.size] for sample in samples), reverse=True), [], [], []]
+
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_micro_batches_hold_each_answer_once_within_the_budget(tiny_model, seed):
+    samples = samples_of(make_batch(tiny_model, [[0.0, 1.0] * 3] * 4, seed=seed))
+    (packed,) = share_out(samples, budget=64, ranks=1)
+    assert sorted(id(each) for micro in packed for unit in micro for each in unit) == sorted(map(id, samples))
+    for micro in packed:
+        assert len(Tokens(micro, CPU).pack.ids_T) == sum(map(unit_tokens, micro)) <= 64
+    assert len(share_out(samples, budget=10_000, ranks=1)[0]) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_get_balanced_tokens_and_equally_many_micro_batches(seed):
+    chance = random.Random(seed)
+    lengths = [min(int(40 * chance.paretovariate(1.2)), 900) for _ in range(256)]
+    samples = [
+        TrainingAnswer(
+            index // 16,
+            Answer.of([1] * 30, [0] * 30, [0] * 30, 0).ids,
+            Answer.of([1] * n, [0] * n, [0] * n, 0),
+            1.0,
+        )
+        for index, n in enumerate(lengths)
+    ]
+    shares = share_out(samples, budget=1000, ranks=8)
+    loads = [sum(unit_tokens(unit) for micro in share for unit in micro) for share in shares]
+    assert max(loads) < 1.1 * min(loads) and len(set(map(len, shares))) == 1
+    assert sorted(
+        id(each) for share in shares for micro in share for unit in micro for each in unit
+    ) == sorted(map(id, samples))

@@ -45,7 +45,7 @@ def hangs(job, report):
 
 def run_pieces(folder, limit_s, *names):
     command = [sys.executable, "-c", RUN, folder, str(limit_s), *names]
-    status = subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
+    status = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
     return status, json.loads((folder / "out.json").read_text())["pieces"]
 
 

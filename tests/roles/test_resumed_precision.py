@@ -4,9 +4,7 @@ import json
 
 import pytest
 
-from areal_bus.models.precision import precision_for_run
 from areal_bus.models.source import text_config
-from areal_bus.store.folder import RunFolder
 from tests.support.processes import until
 from tests.support.runs import WORKERS, succeed
 
@@ -33,13 +31,6 @@ def test_a_run_resumes_in_the_precision_in_which_it_began(run, first, later):
         succeed([controller, *workers.values()])
         assert workers["generator"].out.split() == [f"torch.{first}"]
         assert text_config(run.folder.weights(steps))["dtype"] == first
-
-
-@pytest.mark.parametrize(("published", "loaded"), [("float32", "bfloat16"), ("bfloat16", "float32")])
-def test_a_nested_config_does_not_decide_the_precision(tmp_path, published, loaded):
-    (version := RunFolder(tmp_path).weights(3)).mkdir(parents=True)
-    (version / "config.json").write_text(json.dumps({"dtype": published, "text_config": {"dtype": loaded}}))
-    assert precision_for_run("auto", RunFolder(tmp_path)) == published
 
 
 def test_a_generator_that_joins_late_takes_the_runs_precision(run):

@@ -1,4 +1,4 @@
-"""What only the vLLM engine has to get right. test_engines.py has what every engine must."""
+"""What only the vLLM engine has to get right. test_conformance.py has what every engine must."""
 
 import asyncio
 import subprocess
@@ -20,7 +20,7 @@ from areal_bus.launch.placement import local_plan
 from tests.support.models import worst_logprob_gap
 from tests.support.processes import alive, until
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm")]
 in_the_engines_loop = pytest.mark.asyncio(loop_scope="module")
 

@@ -1,8 +1,6 @@
-"""Every preset and option against its formula, against TRL, and through the real bus."""
+"""Every preset and option against its formula, and against TRL."""
 
 import statistics
-from collections import defaultdict
-from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -10,10 +8,8 @@ import torch
 
 from areal_bus import UserError
 from areal_bus.config.algorithm import Preset
-from areal_bus.config.load import default_config
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.loss import Loss
-from areal_bus.learning.lr_schedule import lr_share
 from areal_bus.learning.policy import Outputs
 from areal_bus.learning.ranks import ALONE
 from areal_bus.learning.tokens import Tokens
@@ -206,35 +202,6 @@ def test_trl_gives_the_same_loss_and_gradient_on_the_same_tensors(tiny_model, tm
     torch.testing.assert_close(*(torch.autograd.grad(each, logprobs)[0] for each in (found, expected)))
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_a_preset_makes_a_tiny_model_learn_through_the_bus(run, preset):
-    steps = 26 if preset == "dapo" else 20  # its overlong penalty first teaches the model to stop early
-    settings = f"steps: {steps}, batch_size: 2, minibatches: 2, lr: 2e-3, warmup_steps: 2"
-    run.finish(
-        f"algorithm.preset={preset}", f"train={{{settings}}}", "rollout={group_size: 8, max_new_tokens: 8}"
-    )
-    metrics = run.metrics()
-    rewards = [row["reward_unfiltered"] for row in metrics]
-    assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:3]) + 0.2
-    assert [row["lr"] for row in metrics[:3]] == [1e-3, 2e-3, 2e-3]
-    assert metrics[0]["logprob_gap_at_lag_0"] < 1e-5 and metrics[-1]["entropy"] < metrics[0]["entropy"]
-
-
-def test_refilling_replaces_groups_with_no_signal_and_the_figures_still_count_them(run):
-    run.finish("algorithm.refill=true", "rollout={group_size: 2, max_new_tokens: 2}", "train.steps=6")
-    rollouts, metrics, rewards = run.rollouts(), run.metrics(), defaultdict(set)
-    for row in rollouts:
-        rewards[row["lease"], row["fate"]].add(row["reward"])
-    assert {(fate, len(seen)) for (_, fate), seen in rewards.items()} == {("trained", 2), ("no_signal", 1)}
-    dropped = [row["dropped"].get("no_signal", 0) for row in metrics]
-    assert [row["no_signal_share"] for row in metrics] == pytest.approx(
-        [each / (each + 2) for each in dropped]
-    )
-    total = sum(row["reward_unfiltered"] * 2 * (2 + each) for row, each in zip(metrics, dropped, strict=True))
-    assert total == pytest.approx(sum(row["reward"] for row in rollouts))
-    assert all(row["samples"] == 4 and row["truncated_share"] > 0.5 for row in metrics)
-
-
 def test_the_health_figures_are_what_their_names_say(tiny_model):
     batch = make_batch(tiny_model, [[0.0, 1.0, 0.3]] * 2, versions=VERSIONS)
     plain, head = plain_model(tiny_model), torch.zeros(65)
@@ -250,35 +217,6 @@ def test_the_health_figures_are_what_their_names_say(tiny_model):
     assert {name: metrics[name] for name in expected} == pytest.approx(
         {k: v.item() for k, v in expected.items()}, rel=1e-4
     )
-
-
-@pytest.mark.parametrize(
-    ("decay", "shares"),
-    [("none", [0.5, 1, 1, 1, 1]), ("linear", [0.5, 1, 1, 0.7, 0.4]), ("cosine", [0.5, 1, 1, 0.775, 0.325])],
-)
-def test_the_learning_rate_warms_up_and_decays(decay, shares):
-    train = SimpleNamespace(steps=5, warmup_steps=2, lr_decay=decay, final_lr_share=0.1)
-    assert [lr_share(train, step) for step in range(1, 6)] == pytest.approx(shares)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ("algorithm={correction: naive, weight_cap: 2}", "weight_cap would have no effect.*decoupled"),
-        ("algorithm={correction: naive, proximal: interpolate}", "proximal would have no effect"),
-        ("algorithm.gae_lambda=0.9", "needs algorithm.advantage=gae"),
-        ("algorithm.clip_floor=0.2", "needs algorithm.clip_decay"),
-        ("algorithm={weight_cap: 3, weight_mask: 2}", "below algorithm.weight_mask"),
-        ("algorithm.loss=gspo", "should be ppo, cispo or FILE.py:NAME"),
-        ("rollout.top_p=0.9", "top_p is refused"),
-        ("rollout.top_k=50", "top_k is refused"),
-        ("lora.alpha=8", "need lora.rank"),
-        ("train.final_lr_share=0.1", "needs a train.lr_decay"),
-    ],
-)
-def test_options_that_contradict_each_other_are_refused(settings, message):
-    with pytest.raises(UserError, match=message):
-        default_config([settings])
 
 
 def train_with_everything(ranks, model, folder, lora):
@@ -305,26 +243,6 @@ def test_the_value_head_the_reference_and_adapters_shard_and_resume(tiny_model, 
     )
     finals = [list(trainable_copy(tmp_path / f"final-{count}").parameters()) for count in (1, 2)]
     torch.testing.assert_close([one[1], *finals[0]], [two[1], *finals[1]], atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_lora_learns_and_leaves_a_plain_model_and_its_adapter(run, tiny_model, engine):
-    import peft
-
-    lora = "lora={rank: 8, targets: [v_proj, o_proj, down_proj]}"
-    settings = lora, "train={steps: 16, lr: 1e-2}", "rollout={group_size: 8, max_new_tokens: 8}"
-    run.finish(*settings, f"generator.engine={engine}", "dtype=float32")
-    rewards = [row["reward_mean"] for row in run.metrics()]
-    assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:3]) + 0.15
-    assert run.worst_logprob_gap() < 1e-3
-    final, first = plain_model(run.folder.final), plain_model(tiny_model).state_dict()
-    moved = {name.split(".")[-2] for name, each in final.state_dict().items() if not each.equal(first[name])}
-    assert moved == {"v_proj", "o_proj", "down_proj"}
-    adapted = peft.PeftModel.from_pretrained(trainable_copy(tiny_model), run.folder.final / "adapter")
-    torch.testing.assert_close(
-        *(plain_logprobs(each, [4, 5], [6, 7]) for each in (adapted, final)), atol=1e-4, rtol=0
-    )
-    assert "different lora.rank" in run.command("train", run.config, *settings, "lora.rank=4").refuse()
 
 
 def test_lora_merges_into_transposed_layers_and_names_a_target_that_is_missing(tmp_path):

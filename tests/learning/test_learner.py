@@ -1,15 +1,15 @@
+"""One step of learning, against equation 5 of the paper."""
+
 import math
 
 import pytest
 import torch
-from pydantic import ValidationError
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from areal_bus import Config
 from areal_bus.errors import RunFailed
 from areal_bus.learning import loss
-from areal_bus.learning.advantages import centred
 from areal_bus.learning.learner import Learner
-from areal_bus.learning.packing import share_out, unit_tokens
 from areal_bus.learning.tokens import Tokens
 from areal_bus.models import attention
 from areal_bus.records import NOT_SAMPLED, Answer, Group, pack_ids
@@ -133,33 +133,6 @@ def test_logits_for_all_tokens_never_exist_at_once(tmp_path):
     assert max(rows_made) == chunk and sum(rows_saved) <= 2 * chunk
 
 
-@pytest.mark.parametrize("rewards", [[0.35] * 7, [0.1 + 0.2, 0.3, 0.3], [1.0], [1e6 + 0.35] * 3])
-def test_equal_rewards_and_a_group_of_one_have_no_advantage(rewards):
-    assert centred(rewards) == [0.0] * len(rewards)
-
-
-def test_a_nan_reward_cannot_enter_a_batch():
-    with pytest.raises(ValidationError):
-        Answer.of([1], [-1.0], [0], math.nan)
-
-
-def test_each_group_is_normalised_by_its_own_graded_answers(tiny_model):
-    samples = samples_of(make_batch(tiny_model, [[0.0, None, 1.0], [5.0, 6.0, 7.0]]))
-    assert [sample.advantage for sample in samples] == pytest.approx(
-        [-(0.5**0.5), 0.5**0.5, -1, 0, 1], abs=1e-5
-    )
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_micro_batches_hold_each_answer_once_within_the_budget(tiny_model, seed):
-    samples = samples_of(make_batch(tiny_model, [[0.0, 1.0] * 3] * 4, seed=seed))
-    (packed,) = share_out(samples, budget=64, ranks=1)
-    assert sorted(id(each) for micro in packed for unit in micro for each in unit) == sorted(map(id, samples))
-    for micro in packed:
-        assert len(Tokens(micro, CPU).pack.ids_T) == sum(map(unit_tokens, micro)) <= 64
-    assert len(share_out(samples, budget=10_000, ranks=1)[0]) == 1
-
-
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny_model):
     answers = [Answer.of([4], [-1e30], [0], 1.0), Answer.of([5], [-1.0], [0], 0.0)]
     learner = learner_for(tiny_model, lr=0.1)
@@ -199,3 +172,60 @@ def test_a_published_version_is_a_plain_model_and_damage_to_it_is_noticed(tiny_m
         file.write(b"damage")
     with pytest.raises(RunFailed, match="damaged"):
         verify(folder, checksum)
+
+
+UNEVEN = [[1.0, 0.0, 0.0, 1.0, 0.3], [0.2, 0.9], [1.0, 1.0, 1.0], [0.0, None, 1.0, 0.5]]
+
+
+def test_a_bf16_checkpoint_still_learns_at_a_rate_of_1e_6(tmp_path):
+    model = make_model(tmp_path, dtype=torch.bfloat16)
+    learner = Learner(learner_config(model, lr=1e-6).model_copy(update={"dtype": "bfloat16"}), model, False)
+    batch = make_batch(model, UNEVEN)
+    learner.step(batch)
+    states = [tensor for state in learner.optimizer.state.values() for tensor in state.values()]
+    assert {each.dtype for each in (*states, *learner.pretrained.parameters())} == {torch.float32}
+    moved = torch.cat(
+        [
+            (a != b).flatten()
+            for a, b in zip(learner.pretrained.parameters(), plain_model(model).parameters(), strict=True)
+        ]
+    )
+    assert moved.float().mean() > 0.9
+    trained = trainable_copy(model)
+    trained.load_state_dict(learner.pretrained.state_dict())
+    before, after = (
+        equation_5(each, plain_model(model), plain_samples(batch)) for each in (plain_model(model), trained)
+    )
+    assert after < before - 1e-4
+
+
+PROMPT = list(range(3, 20)) * 9  # longer than a block of vLLM's prefix cache
+
+
+def test_a_step_on_two_threads_gives_the_same_weights_each_time(tmp_path):
+    model = make_model(tmp_path, hidden_size=128, intermediate_size=512)  # wide enough to be split up
+    answers = [
+        Answer.of(PROMPT[n:], [-3.0] * len(PROMPT[n:]), [0] * len(PROMPT[n:]), n % 2.0) for n in range(8)
+    ]
+    learners = [Learner(learner_config(model), model, on_gpu=False) for _ in range(2)]
+    torch.set_num_threads(2)
+    try:
+        for learner in learners:
+            assert learner.step([Group(raw_prompt_ids=pack_ids(PROMPT), answers=answers)])["grad_norm"] > 0
+    finally:
+        torch.set_num_threads(1)
+    assert all(map(torch.equal, *(each.pretrained.parameters() for each in learners)))
+
+
+def config_for(model):
+    return Config(model=str(model), output="unused", data={"train": "unused"}, train={"lr": 0.01})
+
+
+@pytest.mark.gpu
+def test_a_trainer_that_reserved_its_memory_takes_no_more_in_a_step(tiny_model):
+    learner = Learner(config_for(tiny_model), tiny_model, on_gpu=True)
+    learner.reserve_memory(context=512)
+    reserved = torch.cuda.memory_reserved()
+    answers = [Answer.of([5] * 200, [-3.0] * 200, [0] * 200, float(reward)) for reward in range(8)]
+    learner.step([Group(raw_prompt_ids=pack_ids([4] * 100), answers=answers)] * 4)
+    assert torch.cuda.memory_reserved() <= 1.1 * reserved

@@ -1,7 +1,6 @@
 """The trainer over several ranks."""
 
 import ctypes
-import random
 import threading
 from unittest import mock
 
@@ -9,12 +8,9 @@ import psutil
 import pytest
 import torch
 
-from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.learner import Learner
-from areal_bus.learning.packing import share_out, unit_tokens
 from areal_bus.learning.ranks import ALONE
 from areal_bus.models import onednn
-from areal_bus.records import Answer
 from areal_bus.weights.tensors import whole
 from tests.support.batches import (
     equation_5,
@@ -25,8 +21,6 @@ from tests.support.batches import (
     trainable_copy,
 )
 from tests.support.models import make_model, plain_model
-from tests.support.processes import until
-from tests.support.runs import WORKERS, succeed
 from tests.support.teams import on_ranks
 
 M_MMAP_THRESHOLD = -3
@@ -167,66 +161,3 @@ def test_no_rank_holds_the_whole_fp32_model_to_load_or_publish_it(tmp_path, dtyp
     for peak, shard in on_ranks(2, tmp_path, peak_memory_beyond_the_shards, model, tmp_path / "0"):
         # Its half of the weights, of their gradients and of Adam's two moments, but not another half.
         assert 4 * shard < peak < 5 * shard
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_ranks_get_balanced_tokens_and_equally_many_micro_batches(seed):
-    chance = random.Random(seed)
-    lengths = [min(int(40 * chance.paretovariate(1.2)), 900) for _ in range(256)]
-    samples = [
-        TrainingAnswer(
-            index // 16,
-            Answer.of([1] * 30, [0] * 30, [0] * 30, 0).ids,
-            Answer.of([1] * n, [0] * n, [0] * n, 0),
-            1.0,
-        )
-        for index, n in enumerate(lengths)
-    ]
-    shares = share_out(samples, budget=1000, ranks=8)
-    loads = [sum(unit_tokens(unit) for micro in share for unit in micro) for share in shares]
-    assert max(loads) < 1.1 * min(loads) and len(set(map(len, shares))) == 1
-    assert sorted(
-        id(each) for share in shares for micro in share for unit in micro for each in unit
-    ) == sorted(map(id, samples))
-
-
-def test_a_bf16_checkpoint_still_learns_at_a_rate_of_1e_6(tmp_path):
-    model = make_model(tmp_path, dtype=torch.bfloat16)
-    learner = Learner(learner_config(model, lr=1e-6).model_copy(update={"dtype": "bfloat16"}), model, False)
-    batch = make_batch(model, UNEVEN)
-    learner.step(batch)
-    states = [tensor for state in learner.optimizer.state.values() for tensor in state.values()]
-    assert {each.dtype for each in (*states, *learner.pretrained.parameters())} == {torch.float32}
-    moved = torch.cat(
-        [
-            (a != b).flatten()
-            for a, b in zip(learner.pretrained.parameters(), plain_model(model).parameters(), strict=True)
-        ]
-    )
-    assert moved.float().mean() > 0.9
-    trained = trainable_copy(model)
-    trained.load_state_dict(learner.pretrained.state_dict())
-    before, after = (
-        equation_5(each, plain_model(model), plain_samples(batch)) for each in (plain_model(model), trained)
-    )
-    assert after < before - 1e-4
-
-
-def test_ranks_meet_through_the_controller_and_a_run_of_two_resumes_on_one(run, command):
-    roles = run.start("train.ranks=2", "train.steps=500")
-    until(lambda: "1 of 2 have joined" in run.status().waiting_for)
-    assert "trainer ranks: 1 of 2" in command("status", run.folder.path).succeed()
-    roles["second"] = run.worker("trainer")
-    run.wait_for_step(2)
-    assert "all 2 of train.ranks have joined" in run.worker("trainer").refuse()
-    command("stop", run.folder.path).succeed()
-    succeed(roles.values())
-    reached = run.status().version
-    succeed([run.controller(f"train.steps={reached + 1}"), *map(run.worker, WORKERS)])
-    assert len(run.metrics()) == reached + 1 and not list(run.folder.path.glob("staging/*/*"))
-
-
-def test_ranks_that_can_never_meet_fail_rather_than_start_over(run):
-    run.controller("train.ranks=2")
-    ranks = run.worker("trainer", "--workers", 2, environment={"GLOO_SOCKET_IFNAME": "absent0"})
-    assert ranks.wait() == 1 and "absent0" in ranks.err

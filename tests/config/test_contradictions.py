@@ -1,0 +1,34 @@
+"""Options that contradict each other are refused."""
+
+import pytest
+
+from areal_bus import UserError, load_config
+from areal_bus.config.load import default_config
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("algorithm={correction: naive, weight_cap: 2}", "weight_cap would have no effect.*decoupled"),
+        ("algorithm={correction: naive, proximal: interpolate}", "proximal would have no effect"),
+        ("algorithm.gae_lambda=0.9", "needs algorithm.advantage=gae"),
+        ("algorithm.clip_floor=0.2", "needs algorithm.clip_decay"),
+        ("algorithm={weight_cap: 3, weight_mask: 2}", "below algorithm.weight_mask"),
+        ("algorithm.loss=gspo", "should be ppo, cispo or FILE.py:NAME"),
+        ("rollout.top_p=0.9", "top_p is refused"),
+        ("rollout.top_k=50", "top_k is refused"),
+        ("lora.alpha=8", "need lora.rank"),
+        ("train.final_lr_share=0.1", "needs a train.lr_decay"),
+    ],
+)
+def test_options_that_contradict_each_other_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        default_config([settings])
+
+
+@pytest.mark.parametrize(
+    "generator", ["{int8: true, engine: vllm}", "{swap: keep_cache, vllm: {enable_prefix_caching: true}}"]
+)
+def test_options_that_would_undo_each_other_are_refused(generator):
+    with pytest.raises(UserError, match=r"int8|keep_cache"):
+        load_config("quickstart", [f"generator={generator}"])

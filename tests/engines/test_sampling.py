@@ -1,0 +1,26 @@
+"""Drawing a token from logits."""
+
+import math
+
+import pytest
+import torch
+
+from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.sampling import Generation, _draw, sample
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_drawing_by_blocks_picks_the_token_that_one_running_sum_would(vocabulary):
+    torch.manual_seed(0)
+    logits = (4 * torch.randn(2000, vocabulary)).index_fill(1, torch.tensor([0, vocabulary - 1]), -math.inf)
+    draws, probabilities = torch.rand(2000, 1, dtype=torch.float64), logits.softmax(-1)
+    sums = probabilities.double().cumsum(-1)
+    assert _draw(probabilities, draws)[0].equal(torch.searchsorted(sums, draws * sums[:, -1:], right=True))
+    for edge in (0.0, 1 - 1e-16):
+        assert probabilities.gather(1, _draw(probabilities, torch.full_like(draws, edge))[0]).min() > 0
+    generations = [Generation((1,), Sampling(1, seed=seed)) for seed in range(2000)]
+    sample(logits, generations, 0)
+    ids, logprobs = (
+        torch.tensor([getattr(each.completion, name) for each in generations]) for name in ("ids", "logprobs")
+    )
+    torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, ids), atol=1e-5, rtol=0)
