@@ -2,6 +2,8 @@
 
 ZeroMQ loses messages, so nothing rests on one arriving. Work is leased and reissued, a worker repeats a
 `Request` until its `Reply` comes, and the controller repeats the policy version with each heartbeat.
+
+To add an event, add a class here. The codec and the tap find it by its name, which is therefore public.
 """
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
@@ -23,7 +25,7 @@ class Reply(Event):
     key: str
 
 
-# At the door: one question and one answer, at the controller's address.
+# Queries: one event to the controller's address, and one in return.
 
 
 class Join(Event):
@@ -266,7 +268,7 @@ class VersionLoaded(Event):
 
 
 class Muster(Request):
-    """A rank is ready to meet the others, who can reach it here. Answered with `Formation` or `NoPlace`."""
+    """A trainer rank asks for a place in a team, and says where it listens. See `Formation` and `NoPlace`."""
 
     host: str
     port: int

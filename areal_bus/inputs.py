@@ -30,7 +30,7 @@ class Inputs:
 
     @property
     def needs_sandbox(self) -> bool:
-        has_code = any(each.has_code for each in (self.train_set, *self.eval_sets.values()))
+        has_code = any(tasks.has_code for tasks in (self.train_set, *self.eval_sets.values()))
         grades_code = has_code and bool(built_in_graders(self.config.reward) - {"math"})
         return grades_code or self.config.rollout.workflow == "python_tool"
 

@@ -24,7 +24,7 @@ from areal_bus.controller.coordinator import Coordinator
 from areal_bus.controller.journal import Journal
 from areal_bus.controller.ledger import Ledger
 from areal_bus.controller.resuming import open_run, resume_line
-from areal_bus.controller.status import overview
+from areal_bus.controller.status import run_status
 from areal_bus.controller.waiting import StallReports, waiting_for
 from areal_bus.errors import Fatal, UserError
 from areal_bus.events import BadEvent
@@ -38,7 +38,7 @@ from areal_bus.system.threads import SerialThread, race
 
 log = structlog.get_logger()
 # The end of the run is repeated until every worker has said goodbye.
-FAREWELLS, FAREWELL_INTERVAL_S = 20, 0.25
+END_BROADCASTS, END_INTERVAL_S = 20, 0.25
 
 
 class Controller:
@@ -65,7 +65,7 @@ class Controller:
             self.coordinator.state, self.coordinator.error = "failed", str(full)
             with suppress(OSError):
                 write_atomically(self.folder.status, self.status().model_dump_json())
-            await self.say_farewell()
+            await self.announce_the_end()
         if self.coordinator.error:
             raise Fatal(f"the run failed: {self.coordinator.error}")
 
@@ -111,7 +111,8 @@ class Controller:
             if stop_requested.is_set():
                 coordinator.stop()
             coordinator.tick()
-            if saved != (saved := (coordinator.state, coordinator.versions.committed)):
+            if saved != (current := (coordinator.state, coordinator.versions.committed)):
+                saved = current
                 self.save_status()
                 self.journal.write(self.read_dtype)
             if seconds := stalls.due(coordinator.versions.committed):
@@ -121,16 +122,16 @@ class Controller:
         coordinator.conclude()
         self.save_status()
         await self.journal.flush()
-        await self.say_farewell()
+        await self.announce_the_end()
         if await self.tracking.finish():
             self.save_status()
             await self.journal.flush()
 
-    async def say_farewell(self) -> None:
+    async def announce_the_end(self) -> None:
         coordinator = self.coordinator
-        for _ in range(FAREWELLS):
+        for _ in range(END_BROADCASTS):
             self.hub.broadcast(events.RunEnded(state=coordinator.state, error=coordinator.error))
-            await asyncio.sleep(FAREWELL_INTERVAL_S)
+            await asyncio.sleep(END_INTERVAL_S)
             if not coordinator.workers.by_name:
                 return
 
@@ -138,7 +139,7 @@ class Controller:
         self.journal.write(partial(write_atomically, self.folder.status, self.status().model_dump_json()))
 
     def status(self) -> events.Status:
-        return overview(self.coordinator, self.hub.ports, self.hub.rejected, self.tracking.warnings)
+        return run_status(self.coordinator, self.hub.ports, self.hub.rejected, self.tracking.warnings)
 
 
 async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> None:

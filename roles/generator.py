@@ -31,19 +31,21 @@ class Generator:
         self.link = link
         self.fetcher = fetcher
         self.ready = self.draining = False
-        self.idle_beats = 0
+        self.idle_heartbeats = 0
         self.groups: dict[str, asyncio.Task[None]] = {}
 
     def heartbeat(self) -> Heartbeat:
         if not self.ready:
             return Heartbeat()
-        self.idle_beats += not self.engine.busy  # waiting for a grader or the controller is no stall of ours
+        self.idle_heartbeats += (
+            not self.engine.busy
+        )  # waiting for a grader or the controller is no stall of ours
         return Heartbeat(
             ready=True,
             version=self.engine.version,
             capacity=0 if self.draining else self.link.config.generator.max_concurrent,
             leases=list(self.groups),
-            progress=self.engine.sampled_tokens + self.idle_beats,
+            progress=self.engine.sampled_tokens + self.idle_heartbeats,
             serves_at=self.fetcher.serves_at,
             holds=self.fetcher.holds,
         )

@@ -15,7 +15,7 @@ from areal_bus.records import Fate, Group, Role, State
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.data_order import DataOrder
 from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
-from areal_bus.schedule.drops import DropStreak
+from areal_bus.schedule.drops import ConsecutiveDrops
 from areal_bus.schedule.evaluation import EvalTask, Evaluations
 from areal_bus.schedule.history import History
 from areal_bus.schedule.training import Training
@@ -59,7 +59,7 @@ class Coordinator:
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
         self.workers: Workers[Work] = Workers(clock, config.bus.lease_s, config.bus.stall_s)
         self.evaluations = Evaluations(
-            {name: len(each) for name, each in inputs.eval_sets.items()}, config.eval.samples
+            {name: len(tasks) for name, tasks in inputs.eval_sets.items()}, config.eval.samples
         )
         self.dispatcher = Dispatcher(
             self.buffer,
@@ -69,7 +69,7 @@ class Coordinator:
             config.recovery.max_attempts,
         )
         self.versions = Versions(config, self.evaluations, history)
-        self._drops = DropStreak(config.buffer.max_consecutive_drops)
+        self._drops = ConsecutiveDrops(config.buffer.max_consecutive_drops)
         self._started_at = clock() - history.elapsed_s
         self.training = Training(config, history.incarnation, self.dispatcher, self.versions, clock)
         self.team = self.training.team
@@ -80,12 +80,12 @@ class Coordinator:
         self.given_up = 0
         self._trainer_waits: bool | None = None  # as last broadcast
         self._ticked_at = clock()
-        misfits = self.buffer.restore(history.ready, history.lost, history.running)
+        rejected = self.buffer.restore(history.ready, history.lost, history.running)
         return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
-        for slot in history.running.keys() - misfits:
+        for slot in history.running.keys() - rejected:
             self.workers.expect(history.running[slot], slot.lease, slot, config.rollout.group_size, return_s)
         journal.write(
-            partial(ledger.expire, misfits),
+            partial(ledger.expire, rejected),
             ledger.forget_open_evaluations,
             partial(ledger.open_evaluations, self.versions.resumed_evaluations),
         )
@@ -99,16 +99,16 @@ class Coordinator:
         return self.clock() - self._started_at
 
     @property
-    def _is_in_full_swing(self) -> bool:
-        """Near the end generators run out of work. That counts only with a backlog beyond one burst."""
+    def _is_steady(self) -> bool:
+        """Whether timings are typical. They are not at the start, nor when generators run out of work."""
         if self.state != "running" or self.versions.committed == self._first_version:
             return False
         return self.workers.has_every_role and (self.buffer.needs_more or self._has_a_backlog)
 
     @property
     def _has_a_backlog(self) -> bool:
-        burst = sum(worker.capacity for worker in self.workers.of("generator"))
-        return len(self.buffer.ready) * self.config.rollout.group_size > burst
+        capacity = sum(worker.capacity for worker in self.workers.of("generator"))
+        return len(self.buffer.ready) * self.config.rollout.group_size > capacity
 
     def join(self, name: str, join: events.Join) -> events.Refused | None:
         if join.incarnation and (refusal := self.team.readmit(name, join.incarnation)):
@@ -158,7 +158,7 @@ class Coordinator:
                 if unwanted := self.workers.hear(sender, event):
                     self.bus.send(sender, events.Revoke(leases=unwanted))
                 self._weight_router.hear(worker)
-                self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_in_full_swing)
+                self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_steady)
             case events.FindWeights() if worker.role == "generator":
                 self._weight_router.ask(sender, event)
             case events.VersionLoaded():
@@ -252,7 +252,7 @@ class Coordinator:
         if version > self.versions.committed:  # a trainer repeats its report until it hears our reply
             log.info("version committed", version=version)
             self.versions.commit(version, checksum)
-            if self._is_in_full_swing:
+            if self._is_steady:
                 self.usage.next_step()
         self._announce()
         self.prune()

@@ -9,7 +9,7 @@ from areal_bus.events import Status, WorkerStatus
 from areal_bus.schedule.bottleneck import busy, verdict
 
 
-def overview(run: Coordinator, ports: dict[str, int], rejected_events: int, warnings: list[str]) -> Status:
+def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, warnings: list[str]) -> Status:
     config, version, recent = run.config, run.versions.committed, run.ledger.recent_metrics
     by_role, by_worker = run.usage.recent_shares()
     myself = WorkerStatus(

@@ -40,7 +40,7 @@ def _for_a_role(run: Coordinator) -> str | None:
         return f"{' and '.join(_NAMES[role] for role in absent)} to join{losses}"
     if team.joined < team.ranks:
         return f"trainer ranks: {team.joined} of {team.ranks} have joined"
-    if loading := [role for role in _NAMES if not any(each.ready for each in workers.of(role))]:
+    if loading := [role for role in _NAMES if not any(worker.ready for worker in workers.of(role))]:
         return f"{' and '.join(_NAMES[role] for role in loading)} to load{_silent_ranks(run)}"
     return None
 
@@ -66,29 +66,30 @@ def _for_work(run: Coordinator) -> str:
 
 def _holders(run: Coordinator) -> str:
     generators, graders = (
-        [each for each in run.workers.of(role) if each.leases] for role in ("generator", "reward")
+        [worker for worker in run.workers.of(role) if worker.leases] for role in ("generator", "reward")
     )
     words = ""
     if generators:
-        words += (
-            f"; {sum(len(each.leases) for each in generators)} running on generator {_named(run, generators)}"
-        )
+        groups = sum(len(worker.leases) for worker in generators)
+        words += f"; {groups} running on generator {_named(run, generators)}"
     if graders:
-        answers = len(run.dispatcher.to_grade) + sum(len(each.leases) for each in graders)
+        answers = len(run.dispatcher.to_grade) + sum(len(worker.leases) for worker in graders)
         words += f"; {answers} answers to grade on reward worker {_named(run, graders)}"
     return words
 
 
 def _silent_ranks(run: Coordinator) -> str:
-    silent = [each for each in run.workers.of("trainer") if _silence(run, each)]
+    silent = [worker for worker in run.workers.of("trainer") if _silence(run, worker)]
     return f"; trainer {_named(run, silent)}" if silent else ""
 
 
 def _named(run: Coordinator, workers: Sequence[Worker[Work]]) -> str:
     """The likeliest culprits first."""
-    suspects = sorted(workers, key=lambda each: (not _silence(run, each), each.progressed_at))[:_MOST_NAMED]
-    others = f" and {len(workers) - len(suspects)} more" if len(workers) > len(suspects) else ""
-    return " and ".join(each.label + _silence(run, each) for each in suspects) + others
+    likeliest = sorted(workers, key=lambda worker: (not _silence(run, worker), worker.progressed_at))[
+        :_MOST_NAMED
+    ]
+    others = f" and {len(workers) - len(likeliest)} more" if len(workers) > len(likeliest) else ""
+    return " and ".join(worker.label + _silence(run, worker) for worker in likeliest) + others
 
 
 def _silence(run: Coordinator, worker: Worker[Work]) -> str:

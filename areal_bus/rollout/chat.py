@@ -40,11 +40,11 @@ class Chat:
         self._has_template = bool(config.chat_template and self._tokenizer.chat_template)
         # Some tokenizers mark the reasoning tags as special, and graders need to see them.
         special = {
-            index: each.content
-            for index, each in self._tokenizer.added_tokens_decoder.items()
-            if each.special
+            index: token.content
+            for index, token in self._tokenizer.added_tokens_decoder.items()
+            if token.special
         }
-        self._unspoken = {index for index, text in special.items() if "think" not in text.lower()}
+        self._hidden_ids = {index for index, text in special.items() if "think" not in text.lower()}
 
     async def prompt(self, task: Task) -> Passage | None:
         """None if the chat template refuses the task."""
@@ -64,7 +64,7 @@ class Chat:
     async def text(self, ids: list[int]) -> str:
         """For graders and people only: encoding it again would not give the same ids."""
         text: str = await self._thread(
-            self._tokenizer.decode, [each for each in ids if each not in self._unspoken]
+            self._tokenizer.decode, [token for token in ids if token not in self._hidden_ids]
         )
         return text
 

@@ -1,4 +1,4 @@
-"""An episode: how one answer comes to be."""
+"""An episode: the model's turns, feedback and grading that make one answer."""
 
 import json
 import math
@@ -74,7 +74,7 @@ class Episode:
     async def generate(self, max_new_tokens: int | None = None) -> str:
         """The model's next turn. Empty if there is no room for one."""
         limits = self.room, self._services.config.rollout.max_turn_tokens, max_new_tokens
-        if (longest := min(each for each in limits if each is not None)) <= 0:
+        if (longest := min(limit for limit in limits if limit is not None)) <= 0:
             self._truncated = True
             return ""
         seed = turn_seed(self._sampling.seed, self._name, len(self._ids))
@@ -148,7 +148,7 @@ def turn_seed(run_seed: int, answer: str, position: int) -> int:
 Workflow = Callable[[Episode], Awaitable[float]]
 
 
-async def play(episode: Episode, mask_if_truncated: bool) -> Answer:
+async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
     """A failure in grading, or in a user's workflow, costs this answer and no more."""
     reward, error = None, None
     try:

@@ -5,7 +5,7 @@ import asyncio
 from areal_bus.engines.protocol import Sampling
 from areal_bus.events import Generate, GroupDone
 from areal_bus.records import Fate, Group, all_equal, pack_ids
-from areal_bus.rollout.episode import Episode, RolloutServices, play
+from areal_bus.rollout.episode import Episode, RolloutServices, run_episode
 
 
 async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
@@ -21,8 +21,8 @@ async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
         episodes = (
             Episode(services, f"{work.lease}/{n}", work.task, prompt, sampling) for n in range(work.answers)
         )
-        running = [tasks.create_task(play(episode, masks)) for episode in episodes]
-    answers = [each.result() for each in running]
+        running = [tasks.create_task(run_episode(episode, masks)) for episode in episodes]
+    answers = [episode.result() for episode in running]
     group = Group(raw_prompt_ids=pack_ids(prompt.ids), answers=answers)
     discarded: Fate | None = None
     if not group.rewards:

@@ -38,29 +38,29 @@ def _judge(generators: Shares, graders: Shares, trainer: Shares, bound: str) -> 
         return "none", "generators and the trainer are both busy: only more of both would be faster"
     if busy(trainer) < _FULL:
         if busy(graders) >= max(busy(trainer), _MOSTLY, min(busy(generators), _FULL)):
-            cure = "raise reward.processes or reward.workers"
-            return "reward", f"{trainer_waits}, and reward workers are {busy(graders):.0%} busy: {cure}"
+            advice = "raise reward.processes or reward.workers"
+            return "reward", f"{trainer_waits}, and reward workers are {busy(graders):.0%} busy: {advice}"
         if generators.get("awaiting_rewards", 0) > 0.5:
-            cure = f"raise {bound} or generator.max_concurrent"
-            return "reward", f"{trainer_waits}, and slow rewards hold up generators: {cure}"
+            advice = f"raise {bound} or generator.max_concurrent"
+            return "reward", f"{trainer_waits}, and slow rewards hold up generators: {advice}"
         if busy(generators) >= max(busy(trainer), _MOSTLY):
-            bottleneck, cure = _cure_for_busy(generators, bound)
-            return bottleneck, trainer_waits + cure
+            bottleneck, advice = _advice_for_busy(generators, bound)
+            return bottleneck, trainer_waits + advice
     if busy(trainer) < _MOSTLY:
         return "staleness", f"{trainer_waits} and {generators_wait}, each for the other: raise {bound}"
     if (saving := trainer.get("saving", 0)) > trainer.get("training", 0):
-        cure = "raise train.batch_size or train.checkpoint_every, or put output on a faster disk"
-        return "trainer", f"{generators_wait}, and the trainer saves for {saving:.0%}: {cure}"
+        advice = "raise train.batch_size or train.checkpoint_every, or put output on a faster disk"
+        return "trainer", f"{generators_wait}, and the trainer saves for {saving:.0%}: {advice}"
     return "trainer", f"{generators_wait} for the trainer: give it more cores or GPUs (train.ranks)"
 
 
-def _cure_for_busy(generators: Shares, bound: str) -> tuple[Bottleneck, str]:
+def _advice_for_busy(generators: Shares, bound: str) -> tuple[Bottleneck, str]:
     generating, evaluating = generators.get("generating", 0), generators.get("evaluating", 0)
     changing = generators.get("fetching", 0) + generators.get("swapping", 0)
     if evaluating > max(generating, changing):
-        cure = "raise eval.every, or use a smaller set"
-        return "evaluation", f", and generators evaluate for {evaluating:.0%}: {cure}"
+        advice = "raise eval.every, or use a smaller set"
+        return "evaluation", f", and generators evaluate for {evaluating:.0%}: {advice}"
     if changing > generating:
-        cure = "raise train.batch_size, or use a faster disk or network"
-        return "weights", f", and generators change weights for {changing:.0%}: {cure}"
+        advice = "raise train.batch_size, or use a faster disk or network"
+        return "weights", f", and generators change weights for {changing:.0%}: {advice}"
     return "generator", f": add generators or raise {bound}"

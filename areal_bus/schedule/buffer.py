@@ -134,16 +134,16 @@ class Buffer:
         self, ready: Iterable[Slot], lost: Iterable[Slot], running: Iterable[Slot] = ()
     ) -> list[Slot]:
         """Take back the ledger's groups. Returns those that today's rules have no room for."""
-        misfits = []
+        rejected = []
         places = dict.fromkeys(ready, self.ready) | dict.fromkeys(running, self.running)
         for slot in sorted(places, key=lambda slot: slot.version):
             # Under `keep` a group may rightly be later than its admission foresaw.
             if self.has_room(self.released if self.rules.stragglers == "keep" else slot.version):
                 places[slot].add(slot)
             else:
-                misfits.append(slot)
-        self._retries.extend(sorted([*lost, *misfits], key=lambda slot: slot.position))
-        return misfits
+                rejected.append(slot)
+        self._retries.extend(sorted([*lost, *rejected], key=lambda slot: slot.position))
+        return rejected
 
     def release(self) -> Release | None:
         """The next batch, if it is full and no straggler holds it up."""

@@ -53,14 +53,14 @@ class Dispatcher:
         return work
 
     def blame(self, lost: Iterable[Work]) -> list[Work]:
-        """Their worker has died. Returns those that have been in too many deaths to try again."""
-        hopeless = []
+        """Count a crash against each piece of work. Returns those that have no attempts left."""
+        exhausted = []
         for work in lost:
             self._deaths[_subject(work)] += 1
             if self._deaths[_subject(work)] >= self._max_attempts:
                 del self._deaths[_subject(work)]
-                hopeless.append(work)
-        return hopeless
+                exhausted.append(work)
+        return exhausted
 
     def take_back(self, lost: Iterable[Work]) -> list[Slot]:
         """Queue lost work again. Returns the groups among it."""
@@ -74,7 +74,7 @@ class Dispatcher:
                     self.evaluations.retry(work)
                 case Grading():
                     self.queue_grading(work)
-                    self.to_grade.move_to_end(work.request.key, last=False)  # so a killer is found soon
+                    self.to_grade.move_to_end(work.request.key, last=False)  # it may crash workers
         return slots
 
     def release(self) -> Release | None:
@@ -91,7 +91,10 @@ class Dispatcher:
         weight: int,
         suits: Callable[[Worker[Work]], bool] = lambda _: True,
     ) -> tuple[Worker[Work], int] | None:
-        """A worker, and how much of it the work takes. A last try runs alone, to spare the innocent."""
+        """A worker, and how much of its capacity the work takes.
+
+        A task's last attempt takes all of it, so that a crash is not blamed on other tasks.
+        """
         if not (worker := self.workers.least_loaded(role, weight, suits)):
             return None
         if 0 < self._deaths[subject] == self._max_attempts - 1:

@@ -14,7 +14,7 @@ _ADVICE: dict[Fate, str] = {
 }
 
 
-class DropStreak:
+class ConsecutiveDrops:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._fates: Counter[Fate] = Counter()

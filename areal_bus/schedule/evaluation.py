@@ -22,7 +22,7 @@ class EvalTask(NamedTuple):
 
 
 @dataclass
-class _Sheet:
+class _OpenSet:
     unassigned: deque[EvalTask]
     rewards: list[Sequence[float | None]] = field(default_factory=list)
 
@@ -33,7 +33,7 @@ class Evaluations:
     def __init__(self, rows: Mapping[str, int], samples: int) -> None:
         self._rows = rows
         self.samples = samples
-        self._open: dict[tuple[int, str], _Sheet] = {}
+        self._open: dict[tuple[int, str], _OpenSet] = {}
 
     @property
     def version(self) -> int | None:
@@ -42,12 +42,12 @@ class Evaluations:
     def open(self, sets: Iterable[tuple[int, str]]) -> None:
         for version, name in sets:
             eval_tasks = deque(EvalTask(version, name, row) for row in range(self._rows[name]))
-            self._open[version, name] = _Sheet(eval_tasks)
+            self._open[version, name] = _OpenSet(eval_tasks)
 
     def unassigned(self) -> deque[EvalTask]:
         """A queue to take eval_tasks from; empty when all of the current version's are handed out."""
         current = self.version
-        queues = (sheet.unassigned for (version, _), sheet in self._open.items() if version == current)
+        queues = (progress.unassigned for (version, _), progress in self._open.items() if version == current)
         return next(filter(None, queues), deque())
 
     def retry(self, eval_task: EvalTask) -> None:
@@ -66,8 +66,8 @@ class Evaluations:
     def tasks_left(self) -> int:
         current = self.version
         return sum(
-            self._rows[name] - len(sheet.rewards)
-            for (version, name), sheet in self._open.items()
+            self._rows[name] - len(progress.rewards)
+            for (version, name), progress in self._open.items()
             if version == current
         )
 

@@ -15,10 +15,10 @@ def batch_metrics(step: int, rollouts: Sequence[Rollout]) -> dict[str, Any]:
     batch = [answer for rollout in rollouts if rollout.fate == "trained" for answer in rollout.group.answers]
     answers = [answer for answer in batch if answer.trainable]
     versions = [answer.sampled_versions for answer in answers]
-    by_answer = [_tokens_by_lag(step, each) for each in versions]
+    by_answer = [_tokens_by_lag(step, sampled) for sampled in versions]
     by_lag: Counter[int] = Counter()
-    for each in by_answer:
-        by_lag.update(each)
+    for counts in by_answer:
+        by_lag.update(counts)
     tokens = by_lag.total()
     graded = [rewards for rollout in rollouts if (rewards := rollout.group.rewards)]
     parts = defaultdict(list)
@@ -28,7 +28,7 @@ def batch_metrics(step: int, rollouts: Sequence[Rollout]) -> dict[str, Any]:
     return {name: statistics.fmean(scores) for name, scores in parts.items()} | {
         "samples": len(answers),
         "response_tokens": tokens,
-        "length_max": max(each.size for each in versions),
+        "length_max": max(sampled.size for sampled in versions),
         "reward_mean": statistics.fmean(answer.reward for answer in answers if answer.reward is not None),
         "reward_unfiltered": statistics.fmean(reward for rewards in graded for reward in rewards),
         "no_signal_share": statistics.fmean(map(all_equal, graded)),
@@ -37,7 +37,7 @@ def batch_metrics(step: int, rollouts: Sequence[Rollout]) -> dict[str, Any]:
         "staleness_max": max(by_lag),
         "staleness_mean": sum(lag * count for lag, count in by_lag.items()) / tokens,
         "tokens_by_lag": {str(lag): count for lag, count in sorted(by_lag.items())},
-        "interrupted": sum(len(each) > 1 for each in by_answer),
+        "interrupted": sum(len(counts) > 1 for counts in by_answer),
         "truncated": sum(answer.truncated for answer in batch),
         "truncated_share": statistics.fmean(
             answer.truncated for rollout in rollouts for answer in rollout.group.answers

@@ -12,7 +12,7 @@ from areal_bus.system.network import is_loopback
 
 
 class _Candidate(NamedTuple):
-    muster: Muster
+    request: Muster
     since: float
 
 
@@ -38,19 +38,19 @@ class Team:
             return Refused(reason="another trainer has taken this one's place")
         return Refused(reason="this trainer's team has lost a rank", start_over=True)
 
-    def register(self, name: str, muster: Muster) -> Formation | None:
+    def register(self, name: str, request: Muster) -> Formation | None:
         """The rank's place, if it was given one already and did not hear."""
         if name not in self.members:
-            self._candidates.setdefault(name, _Candidate(muster, self._clock()))
+            self._candidates.setdefault(name, _Candidate(request, self._clock()))
         return self.members.get(name)
 
     def leave(self, name: str) -> list[str]:
         """The ranks that cannot go on without it."""
         self._candidates.pop(name, None)
-        return [each for each in self.dissolve() if each != name] if name in self.members else []
+        return [rank for rank in self.dissolve() if rank != name] if name in self.members else []
 
     def must_make_way(self, heard_at: Callable[[str], float]) -> bool:
-        """Whether ranks are waiting to replace a team that is short of one, or a whole new team is."""
+        """Whether to end this team: it lacks a rank and another is waiting, or a whole new team is."""
         if not self.members or not self._candidates:
             return False
         silent = self._clock() - min(map(heard_at, self.members)) > self._patience_s
@@ -67,13 +67,13 @@ class Team:
         # Rank 0 must be reachable from other machines, and one machine's ranks belong side by side.
         chosen = sorted(
             list(self._candidates.items())[: self.ranks],
-            key=lambda item: (is_loopback(item[1].muster.host), item[1].muster.host),
+            key=lambda item: (is_loopback(item[1].request.host), item[1].request.host),
         )
         self.incarnation, self._dissolved = self.incarnation + 1, False
-        leader = chosen[0][1].muster
+        leader = chosen[0][1].request
         places = {
             name: Formation(
-                key=self._candidates.pop(name).muster.key,
+                key=self._candidates.pop(name).request.key,
                 incarnation=self.incarnation,
                 rank=rank,
                 ranks=self.ranks,
@@ -87,12 +87,12 @@ class Team:
         return places
 
     def turn_away(self, heard_at: Callable[[str], float]) -> Iterator[tuple[str, NoPlace]]:
-        """Those who came to a full team, once every member has shown that it is still alive."""
-        for name, (muster, since) in list(self._candidates.items()):
+        """Refuse the ranks that wait beside a full team, once every member has shown that it is alive."""
+        for name, (request, since) in list(self._candidates.items()):
             if (
                 len(self.members) == self.ranks
                 and min(map(heard_at, self.members)) > since + self._patience_s
             ):
                 del self._candidates[name]
                 reason = f"all {self.ranks} of train.ranks have joined already"
-                yield name, NoPlace(key=muster.key, reason=reason)
+                yield name, NoPlace(key=request.key, reason=reason)

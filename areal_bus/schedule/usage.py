@@ -1,4 +1,4 @@
-"""How the workers spend their time: lately, for a verdict, and all along, for a timeline."""
+"""How the workers spend their time: recently, to find the bottleneck, and over the run, for the report."""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ Seconds = dict[Activity, float]
 
 
 @dataclass
-class _Account:
+class _WorkerTime:
     role: Role
     total: Mapping[Activity, float]
     until_s: float
@@ -21,25 +21,25 @@ class _Account:
 
 class Usage:
     def __init__(self) -> None:
-        self._accounts: dict[str, _Account] = {}
+        self._by_worker: dict[str, _WorkerTime] = {}
         self._steps: deque[dict[tuple[Role, str], Seconds]] = deque([{}], maxlen=RECENT_STEPS + 1)
         self._rows: list[JsonObject] = []
 
     def hear(self, name: str, role: Role, total: Seconds, elapsed_s: float, is_typical: bool) -> None:
         """A pipeline that is filling or draining is not typical, and says nothing about its bottleneck."""
-        account = self._accounts.setdefault(name, _Account(role, total, elapsed_s))
-        spent = {each: seconds - account.total.get(each, 0) for each, seconds in total.items()}
-        account.total, account.until_s = total, elapsed_s
-        _add(account.unwritten, spent)
+        record = self._by_worker.setdefault(name, _WorkerTime(role, total, elapsed_s))
+        spent = {activity: seconds - record.total.get(activity, 0) for activity, seconds in total.items()}
+        record.total, record.until_s = total, elapsed_s
+        _add(record.unwritten, spent)
         if is_typical:
             spent.pop("loading", None)
             _add(self._steps[-1].setdefault((role, name), {}), spent)
-        if sum(account.unwritten.values()) >= max(1, elapsed_s / _ROWS_PER_AGE):
-            self._write(name, account)
+        if sum(record.unwritten.values()) >= max(1, elapsed_s / _ROWS_PER_AGE):
+            self._write(name, record)
 
     def leave(self, name: str) -> None:
-        if account := self._accounts.pop(name, None):
-            self._write(name, account)
+        if record := self._by_worker.pop(name, None):
+            self._write(name, record)
 
     @property
     def has_a_whole_step(self) -> bool:
@@ -50,7 +50,7 @@ class Usage:
             self._steps.append({})
 
     def take_rows(self) -> list[JsonObject]:
-        """Those for activity.jsonl, since the last call."""
+        """The new rows for activity.jsonl."""
         rows, self._rows = self._rows, []
         return rows
 
@@ -67,13 +67,11 @@ class Usage:
             {name: _shares(seconds) for name, seconds in workers.items() if seconds},
         )
 
-    def _write(self, name: str, account: _Account) -> None:
-        if seconds := {each: round(spent, 3) for each, spent in account.unwritten.items()}:
-            until_s = round(account.until_s, 3)
-            self._rows.append(
-                {"elapsed_s": until_s, "worker": name, "role": account.role, "seconds": seconds}
-            )
-        account.unwritten = {}
+    def _write(self, name: str, record: _WorkerTime) -> None:
+        if seconds := {activity: round(spent, 3) for activity, spent in record.unwritten.items()}:
+            until_s = round(record.until_s, 3)
+            self._rows.append({"elapsed_s": until_s, "worker": name, "role": record.role, "seconds": seconds})
+        record.unwritten = {}
 
 
 def _add(total: Seconds, more: Seconds) -> None:

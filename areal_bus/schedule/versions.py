@@ -18,7 +18,7 @@ class Versions:
         self._evaluations = evaluations
         unfinished = {*history.open_evaluations, *self.evaluations_due(self.committed)}
         unfinished -= history.finished_evaluations
-        self.resumed_evaluations = sorted(each for each in unfinished if each[1] in config.data.eval_sets)
+        self.resumed_evaluations = sorted(key for key in unfinished if key[1] in config.data.eval_sets)
         evaluations.open(self.resumed_evaluations)
 
     def evaluations_due(self, version: int) -> list[tuple[int, str]]:
@@ -30,7 +30,7 @@ class Versions:
         self.committed, self._checksums[version] = version, checksum
         self._evaluations.open(self.evaluations_due(version))
         announced = self.announcement().version
-        self._checksums = {each: known for each, known in self._checksums.items() if each >= announced}
+        self._checksums = {kept: known for kept, known in self._checksums.items() if kept >= announced}
 
     def announcement(self) -> PolicyVersion:
         """Held back while an evaluation is open, so that any generator can take over its lost tasks."""

@@ -37,19 +37,19 @@ class WeightRouter:
     def matches(self, policy: PolicyVersion) -> Iterator[tuple[str, WeightsAt]]:
         if not self._waiting:
             return
-        holders = [each for each in self._workers.of("generator") if each.holds == policy.version]
+        holders = [peer for peer in self._workers.of("generator") if peer.holds == policy.version]
         uploads = Counter(pull.source for pull in self._pulls.values())
         receiving = {pull.host for pull in self._pulls.values() if pull.version == policy.version}
         for name, request in list(self._waiting.items()):
             host = self._workers.by_name[name].host
-            peers = [each for each in holders if each.name not in request.avoid]
-            sources = [each for each in peers if each.host == host]
+            peers = [peer for peer in holders if peer.name not in request.avoid]
+            sources = [peer for peer in peers if peer.host == host]
             if not sources and host not in receiving:  # one copy for each machine will do
-                sources = [each for each in peers if uploads[each.name] < UPLOADS_PER_PEER]
+                sources = [peer for peer in peers if uploads[peer.name] < UPLOADS_PER_PEER]
                 if not peers and not receiving:
-                    sources = [each for each in self._workers.of("trainer") if each.serves_at]
+                    sources = [rank for rank in self._workers.of("trainer") if rank.serves_at]
             if sources:
-                source = min(sources, key=lambda each: (each.name in request.avoid, uploads[each.name]))
+                source = min(sources, key=lambda peer: (peer.name in request.avoid, uploads[peer.name]))
                 assert source.serves_at
                 del self._waiting[name]
                 self._pulls[name] = _Pull(source.name, policy.version, host)

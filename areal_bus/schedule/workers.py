@@ -75,7 +75,7 @@ class Workers(Generic[Work]):
         worker.heard_at = worker.leases[lease].renewed_at = self._clock() + within_s - self._lease_s
 
     def extend_deadlines(self, seconds: float) -> None:
-        """We were not listening for this long, which is no worker's fault."""
+        """Call it when the controller itself has paused, so that no worker is taken for dead."""
         now = self._clock()
         for worker in self.by_name.values():
             worker.heard_at = min(worker.heard_at + seconds, now)
@@ -98,29 +98,35 @@ class Workers(Generic[Work]):
 
     @property
     def has_every_role(self) -> bool:
-        return all(any(each.ready for each in self.of(role)) for role in ("generator", "reward", "trainer"))
+        return all(
+            any(worker.ready for worker in self.of(role)) for role in ("generator", "reward", "trainer")
+        )
 
-    def hear(self, name: str, beat: Heartbeat) -> list[str]:
+    def hear(self, name: str, heartbeat: Heartbeat) -> list[str]:
         """Renew the leases that the heartbeat names. Returns those that were taken from the worker."""
         worker, now = self.by_name[name], self._clock()
-        if beat.progress != worker.progress or not beat.leases:
+        if heartbeat.progress != worker.progress or not heartbeat.leases:
             worker.progressed_at = now
-        worker.heard_at, worker.progress = now, beat.progress
-        worker.ready, worker.version, worker.capacity = beat.ready, beat.version, beat.capacity
-        worker.serves_at, worker.holds = beat.serves_at, beat.holds if beat.serves_at else None
-        worker.leaving = beat.leaving
-        if beat.ready and beat.version is not None:
-            worker.oldest_weights = beat.version
+        worker.heard_at, worker.progress = now, heartbeat.progress
+        worker.ready, worker.version, worker.capacity = heartbeat.ready, heartbeat.version, heartbeat.capacity
+        worker.serves_at, worker.holds = heartbeat.serves_at, heartbeat.holds if heartbeat.serves_at else None
+        worker.leaving = heartbeat.leaving
+        if heartbeat.ready and heartbeat.version is not None:
+            worker.oldest_weights = heartbeat.version
         if now - worker.progressed_at <= self._stall_s:
-            for lease in worker.leases.keys() & beat.leases:
+            for lease in worker.leases.keys() & heartbeat.leases:
                 worker.leases[lease].renewed_at = now
         for name, held in worker.leases.items():
-            if held.restored and name not in beat.leases:  # the last controller died before it was sent
+            if held.restored and name not in heartbeat.leases:  # the last controller died before it was sent
                 held.renewed_at = -math.inf
             held.restored = False
         # Revoking a delivered group would make the worker drop it before the ledger has it.
-        worker.delivered.intersection_update(beat.leases)
-        return [each for each in beat.leases if each not in worker.leases and each not in worker.delivered]
+        worker.delivered.intersection_update(heartbeat.leases)
+        return [
+            lease
+            for lease in heartbeat.leases
+            if lease not in worker.leases and lease not in worker.delivered
+        ]
 
     def least_loaded(
         self, role: Role, weight: int, suits: Callable[[Worker[Work]], bool] = lambda _: True
@@ -150,7 +156,7 @@ class Workers(Generic[Work]):
         return [name for name, worker in self.by_name.items() if worker.heard_at < deadline]
 
     def expire(self) -> list[Work]:
-        """What living workers no longer confirm. A silent one keeps its work, to be blamed for its death."""
+        """End the leases that live workers no longer name. A silent worker's end when it is removed."""
         return [
             self._end(worker, lease)
             for lease, worker in list(self._holders.items())
