@@ -1,26 +1,22 @@
 """Real areal-bus processes, forked from a server that has imported torch once for all tests."""
 
 import inspect
+import io
 import multiprocessing
 import os
 import pkgutil
 import time
+from contextlib import redirect_stderr, redirect_stdout
 
 import psutil
+import structlog
 
-from areal_bus.cli.app import main
+from areal_bus.cli.app import exit_status, main
+from areal_bus.observe.logs import configure_logs
+from tests.support.forking import GRADERS, fork_children
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        __name__,
-        "areal_bus.engines.torch_engine",
-        "areal_bus.learning.learner",
-        "torch._dynamo",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.auto.tokenization_auto",
-    ]
-)
+FORKS.set_forkserver_preload([__name__, "pytest", "tests.support.preload"])
 
 
 def until(condition, timeout_s=120):
@@ -42,8 +38,37 @@ def alive(processes):
     return [process for process in processes if lives(process)]
 
 
-class Command:
-    def __init__(self, arguments, files, environment=None, prepare=None, host=None):
+class _Outcome:
+    def succeed(self):
+        assert self.wait() == 0, self.err
+        return self.out
+
+    def refuse(self):
+        """A user's mistake: status 2, one message, no traceback."""
+        assert self.wait() == 2, self.err
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        return self.err
+
+
+class Call(_Outcome):
+    """A command that runs to its end in this process."""
+
+    def __init__(self, *arguments):
+        logging = structlog.get_config()
+        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+            configure_logs()
+            try:
+                self._status = exit_status([str(argument) for argument in arguments])
+            finally:
+                structlog.configure(**logging)
+        self.out, self.err = out.getvalue(), err.getvalue()
+
+    def wait(self):
+        return self._status
+
+
+class Command(_Outcome):
+    def __init__(self, arguments, files, environment=None, prepare=None, host=None, fork_graders=True):
         """`prepare` is a function and its arguments, called in the new process before the command."""
         self._out, self._err = files.with_suffix(".out"), files.with_suffix(".err")
         self._out.touch()
@@ -51,7 +76,7 @@ class Command:
         environment = {**os.environ, **(environment or {})}
         arguments = [str(argument) for argument in arguments]
         self._process = FORKS.Process(
-            target=_run, args=(arguments, self._out, self._err, environment, prepare, host)
+            target=_run, args=(arguments, self._out, self._err, environment, prepare, host, fork_graders)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -72,16 +97,6 @@ class Command:
         self._process.join(timeout_s)
         assert not self.running, f"still running:\n{self.err}"
         return self._process.exitcode
-
-    def succeed(self):
-        assert self.wait() == 0, self.err
-        return self.out
-
-    def refuse(self):
-        """A user's mistake: status 2, one message, no traceback."""
-        assert self.wait() == 2, self.err
-        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
-        return self.err
 
     def wait_for_log(self, text):
         until(lambda: text in self.err or not self.running)
@@ -111,10 +126,12 @@ def sabotage(owner, method):
     setattr(target, method, fail_later if inspect.iscoroutinefunction(getattr(target, method)) else fail)
 
 
-def _run(arguments, out, err, environment, prepare, host):
+def _run(arguments, out, err, environment, prepare, host, fork_graders):
     os.setsid()
     if host:
         host.enter()
+    if fork_graders:
+        fork_children(GRADERS)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(out.parent)

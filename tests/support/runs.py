@@ -13,6 +13,7 @@ import uvloop
 import yaml
 
 from areal_bus.events import AskStatus
+from areal_bus.observe.rollouts import answer_rows
 from areal_bus.observe.status import Target
 from areal_bus.store.folder import RunFolder
 from tests.support.models import make_model, worst_logprob_gap
@@ -89,7 +90,7 @@ class Run:
         return read_rows(self.folder.evals.read_text())
 
     def rollouts(self):
-        return read_rows(self.command("rollouts", self.folder.path).succeed())
+        return list(answer_rows(self.folder))
 
     def wait_for_step(self, step):
         until(lambda: len(self.metrics()) >= step)
@@ -106,25 +107,28 @@ class Run:
 
 
 @contextmanager
-def commands_in(folder):
+def commands_in(folder, **defaults):
     """A function that starts commands, all of which are killed at the end."""
     started, numbers = [], itertools.count()
 
     def start(*arguments, **options):
-        started.append(command := Command(arguments, folder / f"command-{next(numbers)}", **options))
-        return command
+        started.append(Command(arguments, folder / f"command-{next(numbers)}", **defaults | options))
+        return started[-1]
 
     try:
         yield start
     finally:
-        for each in started:
-            each.kill()
+        for command in started:
+            command.kill()
 
 
 @contextmanager
 def scratch_run(on_gpu=False):
     """For benchmarks: a run in a temporary folder, with a key of its own."""
-    with tempfile.TemporaryDirectory() as name, commands_in(folder := Path(name)) as command:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        commands_in(folder := Path(name), fork_graders=False) as command,
+    ):
         os.environ.update(
             {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}, XDG_CONFIG_HOME=name, OMP_NUM_THREADS="1"
         )
@@ -139,10 +143,10 @@ def succeed(commands):
     commands = list(commands)
     until(
         lambda: (
-            not any(each.running for each in commands)
-            or any(not each.running and each.wait() for each in commands)
+            not any(command.running for command in commands)
+            or any(not command.running and command.wait() for command in commands)
         ),
         250,
     )
-    for command in sorted(commands, key=lambda each: each.running):
+    for command in sorted(commands, key=lambda command: command.running):
         command.succeed()
