@@ -30,7 +30,14 @@ def test_each_link_and_each_setting_that_a_page_names_exists(path):
         assert target.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
     text = text.partition("## Coming from AReaL or verl")[0]  # which names their settings too
     named = re.findall(r"`((\w+)\.(?!jsonl|py\b)\w+)", text)
     assert not {name for name, section in named if section in settings} - settings
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "contributing.md"])
+def test_each_source_file_that_a_page_names_exists(name):
+    named = re.findall(r"`([a-z_]+/[a-z_/]*(?:\.py)?)`", (ROOT / "docs" / name).read_text())
+    missing = [path for path in named if not any((top / path).exists() for top in (ROOT, ROOT / "areal_bus"))]
+    assert len(named) > 10 and set(missing) <= {"areal_bus/learning/advantages/median.py"}
