@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,21 +19,8 @@ from areal_bus.models.llama_layout import has_llama_layout
 from areal_bus.models.pack import Pack, Tree
 
 PREFILL_TOKENS = 8192
-CPU_PREFILL_TOKENS = 512  # whose activations stay in the processor's cache
+CPU_PREFILL_TOKENS = 512  # few enough that the activations stay in the processor's cache
 Hidden = Callable[[Tensor, Tensor, AttentionLayout], Tensor]
-
-
-class Decoder(Protocol):
-    generations: list[Generation]
-
-    def has_room(self, generation: Generation) -> bool: ...
-    def add(self, generation: Generation) -> None: ...
-    def remove(self, generation: Generation) -> None: ...
-    def forget(self) -> None:
-        """Drop all that the weights computed. The next call of `next_logits` computes it again."""
-
-    def next_logits(self) -> Tensor:
-        """One row for each of `generations`, in order."""
 
 
 class BatchDecoder:
@@ -47,7 +34,7 @@ class BatchDecoder:
 
     def has_room(self, generation: Generation) -> bool:
         generations = [*self.generations, generation]
-        return len(generations) * max(each.longest for each in generations) <= self.cache.max_tokens
+        return len(generations) * max(other.max_length for other in generations) <= self.cache.max_tokens
 
     def add(self, generation: Generation) -> None:
         self.generations.append(generation)
@@ -62,13 +49,14 @@ class BatchDecoder:
                 self.cache.move(len(self.generations), row, last.length)
 
     def forget(self) -> None:
+        """Drop all that the weights computed. The next call of `next_logits` computes it again."""
         self._uncached = set(self.generations)
 
     def next_logits(self) -> Tensor:
+        """One row for each of `generations`, in order."""
         model, length = self._model, max(generation.length for generation in self.generations)
-        self.cache.reserve(
-            len(self.generations), length, max(generation.longest for generation in self.generations)
-        )
+        max_length = max(generation.max_length for generation in self.generations)
+        self.cache.reserve(len(self.generations), length, max_length)
         for trees, rows in self._prefills():
             pack = Pack(trees, model.device)
             self._hidden(pack.ids_T, pack.positions_T, Prefill(self.cache, pack, model.layout(pack), rows))
@@ -78,27 +66,26 @@ class BatchDecoder:
         return model.logits(self._hidden(ids_B, positions_B, Decode(self.cache, positions_B, length)))
 
     def _prefills(self) -> Iterator[tuple[list[Tree], list[int]]]:
-        """Packs of bounded size, in which answers to one prompt share it."""
+        """The uncached answers in packs of bounded size, with their cache rows. Equal prompts are shared."""
         by_prompt: dict[tuple[int, ...], list[int]] = {}
         for row, generation in enumerate(self.generations):
             if generation in self._uncached and generation.length > 1:
                 by_prompt.setdefault(generation.prompt, []).append(row)
-        limit = (
-            min(PREFILL_TOKENS, CPU_PREFILL_TOKENS) if self._model.device.type == "cpu" else PREFILL_TOKENS
-        )
+        on_cpu = self._model.device.type == "cpu"
+        limit = min(PREFILL_TOKENS, CPU_PREFILL_TOKENS) if on_cpu else PREFILL_TOKENS
         trees: list[Tree] = []
         rows: list[int] = []
         tokens = 0
-        for prompt, its_rows in by_prompt.items():
+        for prompt, prompt_rows in by_prompt.items():
             branches: list[list[int]] = []
-            for row in its_rows:
+            for row in prompt_rows:
                 if not branches:
                     trees.append(Tree(prompt[:-1], branches))
                     tokens += len(prompt) - 1
                 branches.append([prompt[-1], *self.generations[row].completion.ids][:-1])
                 rows.append(row)
                 tokens += len(branches[-1])
-                if tokens >= limit and (branches[-1] or row == its_rows[-1]):
+                if tokens >= limit and (branches[-1] or row == prompt_rows[-1]):
                     yield trees, rows
                     trees, rows, branches, tokens = [], [], [], 0
         if rows:
@@ -132,9 +119,8 @@ class SoloDecoder:
     def _advance(self, generation: Generation) -> Tensor:
         cache = self._caches.get(generation, {})
         ids = [generation.last_id] if cache else [*generation.prompt, *generation.completion.ids]
-        output = self._model.pretrained(
-            torch.tensor([ids], device=self._model.device), use_cache=True, **cache
-        )
+        ids_1T = torch.tensor([ids], device=self._model.device)
+        output = self._model.pretrained(ids_1T, use_cache=True, **cache)
         self._caches[generation] = {
             name: output[name] for name in ("past_key_values", "cache_params") if name in output
         }
@@ -142,13 +128,16 @@ class SoloDecoder:
         return logits_V
 
 
+Decoder = BatchDecoder | SoloDecoder
+
+
 def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = True) -> Decoder:
-    """The fastest that, decoding from its cache, gives the logits of a whole forward pass."""
+    """The fastest decoder whose logits agree with those of a forward pass that uses no cache."""
     if not model.packs:
         return SoloDecoder(model)
-    ways: dict[str, Hidden] = {"batched decoding": model.hidden}
+    candidates: dict[str, Hidden] = {"batched decoding": model.hidden}
     if may_fuse and model.device.type == "cpu" and has_llama_layout(model.pretrained):
-        ways = {"fused decoding": FusedLlama(model).hidden, **ways}
+        candidates = {"fused decoding": FusedLlama(model).hidden, **candidates}
     ids = model.ordinary_ids(42)
     prompts = [tuple(ids[start:end]) for start, end in pairwise((0, 5, 11, 20, 30, 42))]
 
@@ -163,7 +152,7 @@ def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = Tru
         hidden_TE = model.hidden(pack.ids_T, pack.positions_T, pack)
         expected_BV = _centred(model.logits(hidden_TE[[path[-1] for path in pack.paths]]))
         limit = self_check.tolerance(model.pretrained.dtype, whole_layers=True)
-        for name, hidden in ways.items():
+        for name, hidden in candidates.items():
             if self_check.agrees(name, partial(decode, hidden), [expected_BV], limit):
                 return BatchDecoder(model, max_concurrent, hidden)
     model.stop_packing()

@@ -10,7 +10,7 @@ from areal_bus.errors import UserError
 
 
 class Int8Linear:
-    """It takes over a layer's forward pass. The layer's own weights stay, for each swap to load into."""
+    """Replaces a layer's forward pass. The layer's own weights stay, for each swap to load into."""
 
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
@@ -22,10 +22,10 @@ class Int8Linear:
         weight_OI = self._layer.weight.float()
         scale_O = weight_OI.abs().amax(1).clamp(min=1e-12) / 127
         with warnings.catch_warnings(action="ignore"):  # torch has no other fast kernel for AVX2 yet
-            whole_OI = torch.quantize_per_channel(
+            quantised_OI = torch.quantize_per_channel(
                 weight_OI, scale_O.double(), scale_O.long() * 0, 0, torch.qint8
             )
-            self._packed = torch.ops.quantized.linear_prepack(whole_OI, None)
+            self._packed = torch.ops.quantized.linear_prepack(quantised_OI, None)
 
     def _forward(self, inputs: Tensor) -> Tensor:
         # The kernel has one scale for all tokens, so one token's outlier would erase the others.
@@ -35,9 +35,9 @@ class Int8Linear:
 
 
 def int8_layers(pretrained: Any) -> list[Int8Linear]:
-    """The output head stays exact."""
+    """Quantise every linear layer except the output head."""
     head = pretrained.get_output_embeddings()
-    layers = [each for each in pretrained.modules() if type(each) is nn.Linear and each is not head]
+    layers = [layer for layer in pretrained.modules() if type(layer) is nn.Linear and layer is not head]
     if not layers:
         raise UserError(
             f"generator.int8: {pretrained.config.model_type} models have no layers that it can replace."

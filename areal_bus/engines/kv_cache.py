@@ -15,21 +15,21 @@ class KvCache:
     """Rows stay packed at the front, so a decoding step reads a view and copies nothing."""
 
     def __init__(self, usual_rows: int) -> None:
-        self._usual_rows = usual_rows  # past which no room is kept to spare
-        self.max_tokens = 1 << 62  # the most rows times length that memory allows
+        self._usual_rows = usual_rows  # no spare rows are allocated beyond this many
+        self.max_tokens = 1 << 62  # the limit that memory puts on rows times length
         self._rows = 0
         self._length = 0
         self._layers: list[list[Tensor]] = []  # keys and values, each rows x heads x length x dim
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(each[0, :, 0].nbytes for layer in self._layers for each in layer)
+        return sum(stored[0, :, 0].nbytes for layer in self._layers for stored in layer)
 
-    def reserve(self, rows: int, length: int, longest: int) -> None:
+    def reserve(self, rows: int, length: int, max_length: int) -> None:
         """Grows with room to spare, so that copying is rare. rows x length must be within `max_tokens`."""
         if rows <= self._rows and length <= self._length:
             return
-        self._length = min(max(length * 3 // 2, 64), longest, self.max_tokens // rows)
+        self._length = min(max(length * 3 // 2, 64), max_length, self.max_tokens // rows)
         self._rows = min(rows * 3 // 2, max(rows, self._usual_rows), self.max_tokens // self._length)
         for layer in self._layers:
             for index, old in enumerate(layer):
@@ -39,8 +39,8 @@ class KvCache:
 
     def move(self, source: int, target: int, length: int) -> None:
         for layer in self._layers:
-            for each in layer:
-                each[target, :, :length] = each[source, :, :length]
+            for stored in layer:
+                stored[target, :, :length] = stored[source, :, :length]
 
     def write(self, layer: int, rows_N: Tensor, positions_N: Tensor, *entries_NKD: Tensor) -> list[Tensor]:
         if layer == len(self._layers):
@@ -55,7 +55,7 @@ class KvCache:
 
 
 class Prefill:
-    """A `AttentionLayout` that runs a pack and leaves each branch's keys and values in its row."""
+    """An `AttentionLayout` that runs a pack and leaves each branch's keys and values in its row."""
 
     def __init__(self, cache: KvCache, pack: Pack, layout: AttentionLayout, rows: Sequence[int]) -> None:
         self._cache, self._layout, self._layer = cache, layout, 0
@@ -79,7 +79,7 @@ class Prefill:
 
 
 class Decode:
-    """A `AttentionLayout` in which token i is the next one of row i."""
+    """An `AttentionLayout` in which token i is the next one of row i."""
 
     def __init__(self, cache: KvCache, positions_B: Tensor, length: int) -> None:
         self._cache, self._positions_B, self._length, self._layer = cache, positions_B, length, 0
@@ -93,14 +93,14 @@ class Decode:
         stored = self._cache.write(self._layer, self._rows_B, self._positions_B, key_TKD, value_TKD)
         self._layer += 1
         # With so few queries, two plain products are twice as fast as a CPU's attention kernel in bf16.
-        # They must read whole rows, because they would first copy a part of one.
-        room = stored[0].shape[2]
-        by_products = key_TKD.is_cpu and key_TKD.dtype == torch.bfloat16 and room <= 2 * self._length
-        length = room if by_products else self._length
-        keys_BKLD, values_BKLD = (each[:rows, :, :length] for each in stored)
+        # They read whole rows of the cache, because a slice of a row would be copied first.
+        capacity = stored[0].shape[2]
+        by_products = key_TKD.is_cpu and key_TKD.dtype == torch.bfloat16 and capacity <= 2 * self._length
+        length = capacity if by_products else self._length
+        keys_BKLD, values_BKLD = (entries[:rows, :, :length] for entries in stored)
         if window not in self._masks:
             self._masks[window] = self._mask(length, window, key_TKD.dtype)
-        # The query heads that share a key head pose as its positions, so keys are never repeated.
+        # The query heads that share a key head are treated as positions, so keys are never repeated.
         query_BKGD, mask_B11L = query_THD.unflatten(1, (key_TKD.shape[1], -1)), self._masks[window]
         if by_products:
             scores_BKGL = (query_BKGD @ keys_BKLD.mT).float().mul_(scale or size**-0.5).add_(mask_B11L)
@@ -112,7 +112,7 @@ class Decode:
         return output.reshape(rows, heads, -1)
 
     def _mask(self, length: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """To add to the scores."""
+        """A mask to add to the scores: 0 for a visible position, and minus infinity for the rest."""
         positions_L = torch.arange(length, device=self._positions_B.device)
         distance_B11L = self._positions_B[:, None, None, None] - positions_L
         is_hidden_B11L = (distance_B11L < 0) | (distance_B11L >= (window or length))

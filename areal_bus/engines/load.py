@@ -45,8 +45,8 @@ def _has_vllm() -> bool:
 
 
 def check_temperatures(config: Config, on_gpu: bool) -> None:
-    """Refuse those that a run would sample at and its engine does not take."""
-    if _wanted_engine(config.generator, on_gpu) == "vllm":  # which a login node need not have installed
+    """Refuse a training or evaluation temperature that the run's engine does not support."""
+    if _wanted_engine(config.generator, on_gpu) == "vllm":  # it may not be installed on a login node
         check_temperature(config.rollout.temperature, "rollout.temperature")
         if config.data.eval_sets:
             check_temperature(config.eval_temperature, "eval.temperature")

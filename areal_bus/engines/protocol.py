@@ -33,7 +33,10 @@ class Sampling:
 
 @dataclass
 class Completion:
-    """One entry per token, the stop token included."""
+    """The tokens that one `generate` call sampled, the stop token included.
+
+    An `Answer` is a whole graded attempt, which may join several completions and the text between them.
+    """
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -46,13 +49,13 @@ class Engine(Protocol):
 
     @property
     def busy(self) -> bool:
-        """Whether any answer is unfinished."""
+        """Whether any `generate` call is unfinished."""
 
     async def run(self) -> NoReturn:
-        """Must be running for the rest to work. Raises if the engine dies, and frees it when cancelled."""
+        """The other methods work only while this runs. Raises if the engine dies. Cancel it to shut down."""
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
-        """Cancelling it frees the answer's place."""
+        """Sample one completion. Cancelling the call removes it from the engine's batch."""
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
         """The logprob of each of `ids` after the prompt, at temperature 1. `ids` must not be empty."""

@@ -15,7 +15,7 @@ _BLOCK = 128
 
 @dataclass(eq=False)
 class Generation:
-    """An answer in progress."""
+    """A `generate` call in progress in the torch engine: its request, and its `Completion` so far."""
 
     prompt: tuple[int, ...]
     sampling: Sampling
@@ -23,14 +23,14 @@ class Generation:
     abandoned: bool = False
 
     def __post_init__(self) -> None:
-        self.chance = random.Random(self.sampling.seed)  # its own, so that its neighbours do not matter
+        self.rng = random.Random(self.sampling.seed)  # its own, so that the rest of the batch cannot move it
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.completion.ids)
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         return len(self.prompt) + self.sampling.max_new_tokens
 
     @property
@@ -40,13 +40,14 @@ class Generation:
     @property
     def finished(self) -> bool:
         ids = self.completion.ids
-        return bool(ids) and (ids[-1] in self.sampling.stop_ids or self.length >= self.longest)
+        return bool(ids) and (ids[-1] in self.sampling.stop_ids or self.length >= self.max_length)
 
 
 def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> None:
     """Add one token to each generation."""
     settings = [
-        (each.sampling.temperature, each.sampling.top_p, each.chance.random()) for each in generations
+        (generation.sampling.temperature, generation.sampling.top_p, generation.rng.random())
+        for generation in generations
     ]
     temperature_B1, top_p_B1, draw_B1 = (
         torch.tensor(settings, dtype=torch.float64).to(logits_BV.device).split(1, 1)
@@ -72,21 +73,21 @@ def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> No
 def _draw(probabilities_BV: Tensor, draw_B1: Tensor) -> tuple[Tensor, Tensor]:
     """The token at which the running sum passes the draw, and the whole sum.
 
-    The sum is in fp64, or it would swallow the rare tokens. Going by blocks first keeps that cheap.
+    The sum is in fp64, or it would swallow the rare tokens. Choosing a block first keeps that cheap.
     """
-    if short := -probabilities_BV.shape[1] % _BLOCK:
-        probabilities_BV = F.pad(probabilities_BV, (0, short))
+    if padding := -probabilities_BV.shape[1] % _BLOCK:
+        probabilities_BV = F.pad(probabilities_BV, (0, padding))
     blocks_BKS = probabilities_BV.unflatten(1, (-1, _BLOCK))
     masses_BK = blocks_BKS.sum(-1).double()
-    block_B1, rest_B1 = _passing(masses_BK, draw_B1)
+    block_B1, rest_B1 = _inverse_cdf(masses_BK, draw_B1)
     chosen_BS = blocks_BKS.take_along_dim(block_B1[:, :, None], 1)[:, 0].double()
-    return block_B1 * _BLOCK + _passing(chosen_BS, rest_B1)[0], masses_BK.sum(-1, keepdim=True)
+    return block_B1 * _BLOCK + _inverse_cdf(chosen_BS, rest_B1)[0], masses_BK.sum(-1, keepdim=True)
 
 
-def _passing(masses_BK: Tensor, share_B1: Tensor) -> tuple[Tensor, Tensor]:
-    """Which mass holds that share of the total, and how far into it that is."""
+def _inverse_cdf(masses_BK: Tensor, quantile_B1: Tensor) -> tuple[Tensor, Tensor]:
+    """The index at which the running sum passes that quantile, and the quantile within that entry."""
     ends_BK = masses_BK.cumsum(-1)
-    point_B1 = share_B1.clamp(0, 1 - 1e-12) * ends_BK[:, -1:]
+    point_B1 = quantile_B1.clamp(0, 1 - 1e-12) * ends_BK[:, -1:]
     index_B1 = torch.searchsorted(ends_BK, point_B1, right=True).clamp(max=masses_BK.shape[1] - 1)
     return index_B1, 1 - (ends_BK.gather(-1, index_B1) - point_B1) / masses_BK.gather(-1, index_B1)
 

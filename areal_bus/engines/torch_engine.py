@@ -23,7 +23,7 @@ from areal_bus.system.devices import THREADS_ALONE
 from areal_bus.system.threads import SerialThread
 from areal_bus.weights.tensors import load_into
 
-# More at once would be hardly faster, delay the oldest answers, and add caches for a swap to recompute.
+# A larger batch is hardly faster. It delays the oldest answers, and gives a swap more caches to recompute.
 CPU_ANSWERS_PER_THREAD = 64
 
 
@@ -46,10 +46,10 @@ class TorchEngine:
         self._model = CausalModel(load_pretrained(model, dtype).to(device))
         self._model.try_flash_attention(device, dtype)
         self._threads = torch.get_num_threads()
-        self._at_once = config.generator.max_concurrent
+        self._max_running = config.generator.max_concurrent
         if not on_gpu:
-            self._at_once = min(self._at_once, CPU_ANSWERS_PER_THREAD * self._threads)
-        self._decoder = choose_decoder(self._model, self._at_once, not config.generator.int8)
+            self._max_running = min(self._max_running, CPU_ANSWERS_PER_THREAD * self._threads)
+        self._decoder = choose_decoder(self._model, self._max_running, not config.generator.int8)
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
         self._thread, self._is_alone = thread, is_alone
@@ -128,9 +128,9 @@ class TorchEngine:
     def _admit(self) -> None:
         """Answers to one prompt wait until they fit together, so that it is prefilled once for them."""
         while self._waiting:
-            oldest = islice(self._waiting, max(1, self._at_once // 2))  # a larger group joins in parts
+            oldest = islice(self._waiting, max(1, self._max_running // 2))  # a larger group joins in parts
             group = list(next(groupby(oldest, key=lambda generation: generation.prompt))[1])
-            if len(self._decoder.generations) + len(group) > self._at_once:
+            if len(self._decoder.generations) + len(group) > self._max_running:
                 return
             for generation in group:
                 if not self._decoder.has_room(generation):

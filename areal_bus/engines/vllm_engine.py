@@ -33,7 +33,7 @@ log = structlog.get_logger()
 _WARNING_INTERVAL_S = 300
 _START_UP_BYTES = 1 << 30  # what NCCL and others take before vLLM checks that its share is free
 _INITIAL_LABEL = "default"  # what vLLM calls the weights that it started with
-# Unpinned, because the trainer shares the cores; uncompiled and with one process fewer, to start sooner.
+# Threads are not pinned, because the trainer shares the cores. The other two settings shorten start-up.
 CPU_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
@@ -42,7 +42,7 @@ CPU_ENVIRONMENT = {
 
 
 class PreemptionWarning:
-    """Out of KV cache, vLLM drops a running answer's part of it, and silently computes it again later."""
+    """When its KV cache is full, vLLM silently drops a running answer's cache and recomputes it later."""
 
     def __init__(self, on_gpu: bool) -> None:
         self._memory_setting = "generator.gpu_memory" if on_gpu else "generator.vllm.kv_cache_memory_bytes"
@@ -101,9 +101,7 @@ class VllmEngine:
             detokenize=False,
         )
         counted, earlier_resets = 0, self._cache_resets
-        async for result in self._llm.generate(
-            tokens_input(prompt.text_ids()), parameters, str(next(self._request_ids))
-        ):
+        async for result in self._submit(prompt.text_ids(), parameters):
             output = result.outputs[0]
             self.sampled_tokens += len(output.token_ids) - counted
             counted = len(output.token_ids)
@@ -123,13 +121,10 @@ class VllmEngine:
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
         # vLLM refuses a prompt that fills the context, so the last token is scored as if it were sampled.
-        given = tokens_input(prompt.text_ids() + ids[:-1])
         parameters = SamplingParams(
             max_tokens=1, prompt_logprobs=0, logprob_token_ids=ids[-1:], detokenize=False
         )
-        (result,) = [
-            part async for part in self._llm.generate(given, parameters, str(next(self._request_ids)))
-        ]
+        (result,) = [part async for part in self._submit(prompt.text_ids() + ids[:-1], parameters)]
         positions = [*result.prompt_logprobs[len(prompt.ids) :], result.outputs[0].logprobs[0]]
         return [logprobs[token].logprob for logprobs, token in zip(positions, ids, strict=True)]
 
@@ -141,6 +136,9 @@ class VllmEngine:
         self._cache_resets += not self._keeps_cache
         await self._llm.resume_generation()
         self.version = version
+
+    def _submit(self, ids: list[int], parameters: SamplingParams) -> Any:
+        return self._llm.generate(tokens_input(ids), parameters, str(next(self._request_ids)))
 
 
 create = VllmEngine
@@ -178,13 +176,13 @@ def engine_arguments(config: Config, model: Path, context: int, free_share: floa
         defaults["gpu_memory_utilization"] = free_share * generator.gpu_memory  # vLLM counts from the total
         defaults["tensor_parallel_size"] = generator.tensor_parallel
     if generator.swap == "keep_cache":
-        defaults["enable_prefix_caching"] = False  # or new answers would get old caches too, without end
+        defaults["enable_prefix_caching"] = False  # or new answers would reuse old caches indefinitely
     check_options(generator.vllm, [field.name for field in fields(AsyncEngineArgs)])
     return defaults | generator.vllm | REQUIRED | {"model": str(model)}
 
 
 def _free_share_of_gpu() -> float:
-    # Asked of a child, whose CUDA context stands in for vLLM's own and does not stay on the GPU.
+    # A child process measures it. Its CUDA context is as large as vLLM's will be, and is freed at its exit.
     fullest = "*min(map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))"
     free_bytes, total_bytes = map(int, ask_torch(fullest).split())
     return (free_bytes - _START_UP_BYTES) / total_bytes

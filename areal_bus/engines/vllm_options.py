@@ -13,7 +13,7 @@ REQUIRED = {
     "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
     "worker_extension_cls": "areal_bus.engines.vllm_worker.WorkerExtension",
 }
-_OURS = {*REQUIRED, "model", "override_generation_config"}
+_RESERVED = {*REQUIRED, "model", "override_generation_config"}
 _MAX_TEMPERATURE = 2
 
 
@@ -23,7 +23,7 @@ def check_options(options: Mapping[str, Any], known: Collection[str]) -> None:
             raise UserError(
                 f"generator.vllm.{name}: set generator.tensor_parallel, which also hands out GPUs."
             )
-        if name in _OURS:
+        if name in _RESERVED:
             raise UserError(f"generator.vllm.{name} cannot be set: training depends on our value.")
         if name not in known:
             nearest = difflib.get_close_matches(name, known, 1, 0)[0]

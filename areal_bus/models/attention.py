@@ -1,7 +1,7 @@
 """Attention that the caller lays out, for any model that uses transformers' attention interface.
 
-The model sees one row of tokens, with no mask and no cache. A `AttentionLayout`, passed as a keyword, decides
-which tokens attend to which. So no mask can be misread, and none is quadratic in the row's length.
+The model sees one row of tokens, with no mask and no cache. An `AttentionLayout`, passed as a keyword,
+decides which tokens attend to which. So no mask can be misread, and none is quadratic in the row's length.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -48,7 +48,7 @@ def causal_attention(
     if query_QHD.is_cuda:  # its kernel for masks and fp32 cannot share key heads
         repeats = query_QHD.shape[1] // key_SKD.shape[1]
         key_SKD, value_SKD = key_SKD.repeat_interleave(repeats, 1), value_SKD.repeat_interleave(repeats, 1)
-    query, key, value = (each.transpose(0, 1)[None] for each in (query_QHD, key_SKD, value_SKD))
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query_QHD, key_SKD, value_SKD))
     output = F.scaled_dot_product_attention(
         query, key, value, mask_QS, is_causal=mask_QS is None, scale=scale, enable_gqa=True
     )
@@ -57,22 +57,17 @@ def causal_attention(
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
         raise NotImplementedError("this model's attention has its own mask, a soft cap or sinks")
     layout: AttentionLayout = options["areal_layout"]
-    if not hasattr(module, "areal_window"):  # kept, or each layer's index would need compiled code of its own
+    if not hasattr(module, "areal_window"):  # cached, or each layer index would be compiled separately
         module.areal_window = None if "sliding_window" in options else _configured_window(module)
     window = options.get("sliding_window", module.areal_window)
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     query_THD, key_TKD, value_TKD = (
-        each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value)
+        tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)
     )
     return layout.attend(query_THD, key_TKD, value_TKD, options.get("scaling"), window)[None], None
 
@@ -81,9 +76,8 @@ def _configured_window(module: Any) -> int | None:
     """Some models apply their window through the mask alone."""
     config = getattr(module, "config", None)
     if layer_types := getattr(config, "layer_types", None):
-        return (
-            config.sliding_window if config and layer_types[module.layer_idx] == "sliding_attention" else None
-        )
+        slides = layer_types[module.layer_idx] == "sliding_attention"
+        return config.sliding_window if config and slides else None
     return getattr(config, "sliding_window", None)
 
 

@@ -28,7 +28,7 @@ def compute_dtype(precision: Precision, device: torch.device, model: Path) -> to
 
 
 def load_pretrained(folder: Path, dtype: torch.dtype | Literal["auto"]) -> Any:
-    """In the precision that they were saved in (auto), weights are mapped from their files, not copied."""
+    """With `auto`, weights keep their saved precision, and are mapped from their files, not copied."""
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -43,7 +43,7 @@ def load_pretrained(folder: Path, dtype: torch.dtype | Literal["auto"]) -> Any:
 
 
 class CausalModel(nn.Module):
-    """`packs` says whether the model takes a `AttentionLayout`. If not, it runs one sequence at a time."""
+    """`packs` says whether the model takes an `AttentionLayout`. If not, it runs one sequence at a time."""
 
     def __init__(self, pretrained: Any) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class CausalModel(nn.Module):
         self.packs = False
         self._own_attention: str = pretrained.config._attn_implementation
         self.flash_kernel: str | None = None
-        self._attention_shapes: set[AttentionShape] = set()
+        self.attention_shapes: list[AttentionShape] = []  # one for each layer, if the model packs
         # cuDNN plans each new shape for tenths of a second, and nearly every call here has a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         onednn.take_over_linear_layers(pretrained)
@@ -68,17 +68,17 @@ class CausalModel(nn.Module):
         return device
 
     def try_flash_attention(self, device: torch.device, dtype: torch.dtype) -> None:
-        """For where the model will run, which for a sharded one is not where it was loaded."""
+        """`device` is where the model will run. A sharded model is loaded somewhere else."""
         if self.packs:
-            self.flash_kernel = flash.choose_flash_kernel(self._attention_shapes, device, dtype)
+            self.flash_kernel = flash.choose_flash_kernel(set(self.attention_shapes), device, dtype)
 
     def fits_flash_attention(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether every layer's attention would."""
-        fit = all(flash.fits_heads(each.key_size, each.value_size) for each in self._attention_shapes)
+        """Whether the flash kernel supports every layer's attention on this device."""
+        fit = all(flash.fits_heads(shape.key_size, shape.value_size) for shape in self.attention_shapes)
         return self.packs and fit and flash.has_flash_attention(device, dtype)
 
     def ordinary_ids(self, count: int) -> list[int]:
-        """For comparisons. On the special tokens at a vocabulary's ends, bf16 can be wrong by a quarter."""
+        """Ids for self-checks. They avoid the special tokens, on which bf16 can be wrong by a quarter."""
         size = len(self.pretrained.get_input_embeddings().weight)
         return [size // 8 + index * 7919 % max(size // 2, 1) for index in range(count)]
 
@@ -112,14 +112,14 @@ class CausalModel(nn.Module):
         return torch.tanh(logits_TV / self.soft_cap) * self.soft_cap if self.soft_cap else logits_TV
 
     def _probe(self, config: Any) -> None:
-        """Take no shortcut on trust: compare each with the model's own forward pass."""
+        """Check the separate head, and then packing, against the model's own forward pass."""
         ids = self.ordinary_ids(15)
         trunk, branches = ids[:3], [ids[3:6], ids[6:]]
         alone = Pack([Tree(trunk, branches[1:])], self.device)
         expected_TV = self.pretrained(input_ids=alone.ids_T[None], use_cache=False).logits[0].float()
 
         def agrees(pack: Pack) -> bool:
-            layout = _NotingShapes(pack, self._attention_shapes)
+            layout = _ShapeRecorder(pack, self.attention_shapes)
             logits_TV = self.logits(self.hidden(pack.ids_T, pack.positions_T, layout))[pack.paths[-1]]
             errors_T = (logits_TV - expected_TV).norm(dim=1) / expected_TV.norm(dim=1)
             if self.pretrained.dtype == torch.float32:
@@ -141,15 +141,14 @@ class CausalModel(nn.Module):
             self.stop_packing()
 
 
-class _NotingShapes:
-    def __init__(self, pack: Pack, shapes: set[AttentionShape]) -> None:
+class _ShapeRecorder:
+    def __init__(self, pack: Pack, shapes: list[AttentionShape]) -> None:
         self._pack, self._shapes = pack, shapes
 
     def attend(
         self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         _, key_heads, key_size = key_TKD.shape
-        self._shapes.add(
-            AttentionShape(query_THD.shape[1], key_heads, key_size, value_TKD.shape[2], scale, window)
-        )
+        heads, value_size = query_THD.shape[1], value_TKD.shape[2]
+        self._shapes.append(AttentionShape(heads, key_heads, key_size, value_size, scale, window))
         return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)

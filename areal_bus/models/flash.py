@@ -38,10 +38,10 @@ class FlashLayout:
     ) -> Tensor:
         if not fits_heads(query_THD.shape[-1], value_TKD.shape[-1]):
             return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)
-        key_SKD, value_SKD = (each.index_select(0, self._pack.visible_S) for each in (key_TKD, value_TKD))
+        key_SKD, value_SKD = (tensor.index_select(0, self._pack.visible_S) for tensor in (key_TKD, value_TKD))
         if not _SHARES_KEY_HEADS:
             repeats = query_THD.shape[1] // key_TKD.shape[1]
-            key_SKD, value_SKD = (each.repeat_interleave(repeats, 1) for each in (key_SKD, value_SKD))
+            key_SKD, value_SKD = (tensor.repeat_interleave(repeats, 1) for tensor in (key_SKD, value_SKD))
         output_THD = varlen_attn(
             query_THD.contiguous(),
             key_SKD,
@@ -79,8 +79,8 @@ def has_flash_attention_3(device: torch.device) -> bool:
 def choose_flash_kernel(
     shapes: Collection[AttentionShape], device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    """The fastest one that agrees with plain attention in fp32. It is left active in this process."""
-    shapes = [each for each in shapes if fits_heads(each.key_size, each.value_size)]
+    """The fastest kernel that agrees with plain attention in fp32. It is left active in this process."""
+    shapes = [shape for shape in shapes if fits_heads(shape.key_size, shape.value_size)]
     if not shapes or not has_flash_attention(device, dtype):
         return None
     pack = Pack(_TRIAL, device)

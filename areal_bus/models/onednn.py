@@ -22,7 +22,7 @@ def _processor() -> dict[str, Any]:
 
 @cache
 def is_faster() -> bool:
-    """For every fp32 product: MKL runs at half its speed on AMD's AVX-512 cores.
+    """Whether oneDNN wins every fp32 product. It does on AMD's AVX-512 cores, where MKL is half as fast.
 
     Decided by the processor and not by timing, so that a replayed step rounds as it did before.
     """
@@ -35,8 +35,8 @@ def is_faster_for_few_rows() -> bool:
 
 
 def take_over_linear_layers(model: nn.Module) -> None:
-    layers = [each for each in model.modules() if type(each) is nn.Linear and _suits(each.weight)]
-    if layers and not all(_agrees(layers[0].weight.shape, each) for each in _precisions(layers[0].weight)):
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and _is_eligible(layer.weight)]
+    if layers and not _agrees_in_every_precision(layers[0].weight):
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         return
     for layer in layers:
@@ -44,15 +44,15 @@ def take_over_linear_layers(model: nn.Module) -> None:
 
 
 def linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """Asks again at each call, because a trainer moves and casts its weights after it has loaded them."""
+    """Chooses the kernel at each call, because a trainer moves and casts its weights after loading them."""
     weight_OI, bias_O = layer.weight, layer.bias
     is_plain = inputs.dtype == weight_OI.dtype and not torch.is_autocast_enabled("cpu")
-    if not (is_plain and inputs.numel() and _suits(weight_OI)):
+    if not (is_plain and inputs.numel() and _is_eligible(weight_OI)):
         return F.linear(inputs, weight_OI, bias_O)
     inputs_TI = inputs.reshape(-1, inputs.shape[-1])
     if torch.is_inference_mode_enabled() and len(inputs_TI) <= FEW_ROWS:
         outputs_TO = _product_with_few_rows(inputs_TI, weight_OI)
-    elif _takes_every_product(weight_OI):
+    elif _is_always_faster(weight_OI):
         outputs_TO = (_differentiable_product if torch.is_grad_enabled() else _product)(inputs_TI, weight_OI)
     else:
         return F.linear(inputs, weight_OI, bias_O)
@@ -60,33 +60,34 @@ def linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def product(left_MK: Tensor, right_NK: Tensor) -> Tensor:
-    """On any device, with no gradient."""
-    return _product(left_MK, right_NK) if _takes_every_product(right_NK) else left_MK @ right_NK.T
+    """left @ right.T, on any device, with no gradient."""
+    return _product(left_MK, right_NK) if _is_always_faster(right_NK) else left_MK @ right_NK.T
 
 
 def product_with_columns(weight_OI: Tensor, inputs_IT: Tensor) -> Tensor:
-    return _product(weight_OI, inputs_IT.T) if _suits(weight_OI) else weight_OI @ inputs_IT
+    return _product(weight_OI, inputs_IT.T) if _is_eligible(weight_OI) else weight_OI @ inputs_IT
 
 
 def add_product(total_MN: Tensor, left_MK: Tensor, right_NK: Tensor) -> None:
-    if _takes_every_product(total_MN):
+    if _is_always_faster(total_MN):
         total_MN += _product(left_MK, right_NK)
     else:
         total_MN.addmm_(left_MK, right_NK.T)
 
 
-def _suits(weight: Tensor) -> bool:
+def _is_eligible(weight: Tensor) -> bool:
     is_large = weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT
     return is_large and bool(torch.backends.mkldnn.enabled) and (is_faster_for_few_rows() or is_faster())
 
 
-def _takes_every_product(weight: Tensor) -> bool:
-    return _suits(weight) and weight.dtype == torch.float32 and is_faster()
+def _is_always_faster(weight: Tensor) -> bool:
+    return _is_eligible(weight) and weight.dtype == torch.float32 and is_faster()
 
 
-def _precisions(weight: Tensor) -> list[torch.dtype]:
-    """Those that it may run in. A sharded trainer casts its weights after it has loaded them."""
-    return [torch.float32, torch.bfloat16] if weight.dtype == torch.bfloat16 else [torch.float32]
+def _agrees_in_every_precision(weight: Tensor) -> bool:
+    """A sharded trainer casts bf16 weights to fp32 after it has loaded them, so those are checked in both."""
+    dtypes = [torch.float32, torch.bfloat16] if weight.dtype == torch.bfloat16 else [torch.float32]
+    return all(_agrees(weight.shape, dtype) for dtype in dtypes)
 
 
 @torch.enable_grad()
@@ -95,7 +96,7 @@ def _agrees(shape: torch.Size, dtype: torch.dtype) -> bool:
     plain = self_check.with_gradients(F.linear(*inputs), inputs)
 
     def fast() -> self_check.Results:
-        few_rows = _product_with_few_rows(*(each.detach() for each in inputs))
+        few_rows = _product_with_few_rows(*(tensor.detach() for tensor in inputs))
         return [few_rows, *self_check.with_gradients(_differentiable_product(*inputs), inputs)]
 
     return self_check.agrees("oneDNN", fast, [plain[0], *plain], self_check.tolerance(dtype))
@@ -107,10 +108,10 @@ def _product(left_MK: Tensor, right_NK: Tensor) -> Tensor:
 
 
 def _product_with_few_rows(inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
-    """Each call rearranges its right side, so the weight goes on the left, and is read once as it lies."""
+    """oneDNN rearranges its right operand at each call, so the larger one, the weight, goes on the left."""
     rows = len(inputs_TI)
-    if short := -rows % VECTOR:
-        inputs_TI = F.pad(inputs_TI, (0, 0, 0, short))
+    if padding := -rows % VECTOR:
+        inputs_TI = F.pad(inputs_TI, (0, 0, 0, padding))
     return _product(weight_OI, inputs_TI).T[:rows].contiguous()
 
 

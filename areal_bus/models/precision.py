@@ -35,7 +35,7 @@ def precision_for_run(setting: Precision, folder: RunFolder) -> Precision:
         return setting
     for version in reversed(folder.numbered("weights").values()):
         try:
-            # The outer value: a nested text config may have the precision that the model was loaded in.
+            # Read the top-level value: a nested text config may have the precision that it was loaded in.
             published = json.loads((version / "config.json").read_bytes())["dtype"]
             return "bfloat16" if published == "bfloat16" else "float32"
         except (OSError, ValueError, KeyError):  # it was pruned just now, or is damaged

@@ -13,7 +13,7 @@ Results = Sequence[Tensor]
 def tolerance(dtype: torch.dtype, whole_layers: bool = False) -> float:
     """The largest relative error that rounding explains. A wrong kernel's is usually near 1.
 
-    Sharp attention and routers magnify rounding, so whole layers get more room than one operation.
+    Sharp attention and routers magnify rounding, so whole layers get a wider tolerance than one operation.
     """
     return (1e-3 if dtype == torch.float32 else 0.05) * (5 if whole_layers else 1)
 
@@ -54,11 +54,11 @@ def random_tensors(
     """Values that bf16 holds exactly, so that they are the same in either precision."""
     generator = torch.Generator(device).manual_seed(seed)
     values = (torch.randn(tuple(shape), generator=generator, device=device).bfloat16() for shape in shapes)
-    return [each.to(dtype).requires_grad_() for each in values]
+    return [tensor.to(dtype).requires_grad_() for tensor in values]
 
 
 def _relative_error(found: Results, expected: Results) -> float:
-    """That of the worst result, or NaN if any is not finite."""
+    """The largest relative error of any result, or NaN if one is not finite."""
     errors = [
         (ours.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-20)
         for ours, plain in zip(found, expected, strict=True)

@@ -69,7 +69,7 @@ def parameter_count(folder: Path) -> int:
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells models apart in milliseconds, from their settings, tokenizer and samples of their weights."""
+    """Tells models apart in milliseconds, from their settings, tokenizer and slices of their weights."""
     hasher = xxhash.xxh3_128()
     for name in ("config.json", "chat_template.jinja", *_TOKENIZER_FILES):
         if (folder / name).exists():
@@ -123,10 +123,8 @@ def _download(name: str) -> Path:
     try:
         for weights in _WEIGHT_FILES:
             patterns = [*_SMALL_FILES, weights]
-            folder = Path(
-                huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
-            )
-            if weight_files(folder):
+            folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+            if weight_files(Path(folder)):
                 break
     except Exception as error:  # the hub's and its HTTP client's errors have no common base
         cause = str(error).strip().partition("\n")[0]
@@ -134,4 +132,4 @@ def _download(name: str) -> Path:
             f"model {name}: no such folder, and the Hugging Face hub did not provide it ({cause}). "
             "Check the name, your login and the network."
         ) from None
-    return folder
+    return Path(folder)
