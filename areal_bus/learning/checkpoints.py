@@ -23,10 +23,6 @@ Trained = dict[str, nn.Parameter]  # frozen weights come from the model's own fo
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # true of any one-rank run
 
 
-def save(trained: Trained, optimizer: torch.optim.Optimizer, target: Path, step: int, ranks: Ranks) -> None:
-    write(state_of(trained, optimizer), target, step, ranks)
-
-
 def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> None:
     """Each rank writes its own shards. Any number of ranks can load them."""
     try:
@@ -48,8 +44,8 @@ def restore(trained: Trained, optimizer: torch.optim.Optimizer, source: Path) ->
 
 def state_of(trained: Trained, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {
-        "model": {name: each.detach() for name, each in trained.items()},
-        "optimizer": {name: optimizer.state[each] for name, each in trained.items()},
+        "model": {name: weight.detach() for name, weight in trained.items()},
+        "optimizer": {name: optimizer.state[weight] for name, weight in trained.items()},
     }
 
 

@@ -2,8 +2,8 @@
 
 Each such weight starts in the middle of the fp32 values that round to it, so none changes until its updates
 add up to half of bf16's spacing, which can take a short run's whole length. Started at a random place in
-that interval, a weight changes with a chance in proportion to its update, and so does on average what the
-update asks. The rounded model is at first the same.
+that interval, a weight changes with a probability in proportion to its update, so on average it moves as
+far as the update asks. At the start, the rounded model is unchanged.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _HALF_SPACING = 1 << 15  # bf16 is the upper 16 bits of fp32
 def dither(weights: Iterable[Tensor], seed: int) -> None:
     """For fp32 matrices on a CPU. The result does not depend on how they are sharded."""
     generator = torch.Generator().manual_seed(seed % (1 << 63))
-    for weight in (each for each in weights if each.dim() > 1):
+    for weight in (matrix for matrix in weights if matrix.dim() > 1):
         offsets = torch.randint(
             1 - _HALF_SPACING, _HALF_SPACING, weight.shape, generator=generator, dtype=torch.int32
         )

@@ -1,4 +1,4 @@
-"""Adding to a weight's gradient where it lies, which spares a temporary of the weight's size."""
+"""Adding to a weight's gradient in place, which saves a temporary tensor of the weight's size."""
 
 from collections.abc import Sequence
 
@@ -56,7 +56,7 @@ def _adds_in_blocks(weight: Tensor) -> bool:
 
 
 def _add_in_blocks(total_OI: Tensor, part_OI: Tensor) -> None:
-    """A CPU first copies `part_OI` into the total's precision. A block's copy stays in its cache."""
+    """A CPU first copies `part_OI` into the total's precision. The copy of one block fits in its cache."""
     rows = max(_CPU_BLOCK // total_OI.shape[1], 1)
     for total, part in zip(total_OI.split(rows), part_OI.split(rows), strict=True):
         total += part

@@ -12,7 +12,7 @@ from areal_bus.learning.gradients import multiplying_dtype, weight_gradient, wit
 from areal_bus.models import onednn, self_check
 from areal_bus.models.causal import CausalModel
 
-_CPU_ROWS = 8  # of logits at a time in elementwise steps, so that they stay in the processor's cache
+_CPU_ROWS = 8  # of logits at a time in elementwise kernels, so that they stay in the processor's cache
 _CPU_TRIAL_TOKENS = 16
 
 
@@ -22,7 +22,7 @@ class Head:
     def __init__(self, model: CausalModel, temperature: float, chunk_tokens: int, entropies: bool) -> None:
         self._model, self._temperature, self._chunk_tokens = model, temperature, chunk_tokens
         self._entropies = entropies
-        self.fused: _Steps | None = None
+        self.fused: _LogitKernels | None = None
         self.keeps_logits = False  # whether the fused head holds them all for the backward pass
 
     def __call__(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Head:
         if layer.bias is not None or self._model.soft_cap:
             return
         weight_VE, dtype = layer.weight, multiplying_dtype(layer.weight)
-        # More than a chunk, where that is cheap. The compiler also tunes for the sizes that it sees first.
+        # Try more than one chunk, where that is cheap. The compiler tunes for the sizes that it sees first.
         tokens = self._chunk_tokens * 3 // 2 + 1
         tokens = min(tokens, _CPU_TRIAL_TOKENS) if weight_VE.is_cpu else tokens
         (hidden_NE,) = self_check.random_tensors([(tokens, weight_VE.shape[1])], weight_VE.device, dtype)
@@ -44,26 +44,26 @@ class Head:
 
         def trial(head: Callable[[Tensor, Tensor], Tensor]) -> self_check.Results:
             results = self_check.with_gradients(head(hidden_NE, ids_N), inputs)
-            if weight_VE.is_cpu:  # where only a sharded trainer has no gradient to add to
+            if weight_VE.is_cpu:  # on a CPU, an unsharded trainer adds to the gradient in place
                 return [*results, *with_added_gradients(head(hidden_NE, ids_N), hidden_NE, [weight_VE])]
             return results
 
-        steps = _Steps(self._model.logit_scale / self._temperature, self._entropies, compiled)
-        fast = partial(trial, partial(self._fused, steps))
+        kernels = _LogitKernels(self._model.logit_scale / self._temperature, self._entropies, compiled)
+        fast = partial(trial, partial(self._fused, kernels))
         if self_check.agrees("fused head", fast, trial(self._plain), self_check.tolerance(dtype)):
-            self.fused = steps
+            self.fused = kernels
 
-    def _fused(self, steps: "_Steps", hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
+    def _fused(self, kernels: "_LogitKernels", hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
         weight_VE = self._model.pretrained.get_output_embeddings().weight
         keeps = self.keeps_logits and torch.is_grad_enabled()
         rows: Tensor = _FusedHead.apply(  # type: ignore[no-untyped-call]
-            hidden_NE, weight_VE, ids_N, self._chunk_tokens, steps, keeps
+            hidden_NE, weight_VE, ids_N, self._chunk_tokens, kernels, keeps
         )
         return rows
 
     def _plain(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
         chunks = list(zip(hidden_NE.split(self._chunk_tokens), ids_N.split(self._chunk_tokens), strict=True))
-        # Each chunk's logits are made again in the backward pass, but for the last, which is needed first.
+        # The backward pass recomputes each chunk's logits, except the last chunk's, which it needs first.
         recomputed = [checkpoint(self._read_logits, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
         return torch.cat([*recomputed, self._read_logits(*chunks[-1])], dim=1)
 
@@ -78,7 +78,7 @@ class Head:
         return torch.stack(rows)
 
 
-class _Steps:
+class _LogitKernels:
     """The work on a chunk's logits, which leaves no fp32 copy of them in memory."""
 
     def __init__(self, scale: float, entropies: bool, compiled: bool) -> None:
@@ -97,19 +97,17 @@ class _Steps:
     def _split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         if self._compiled or not tensors[0].is_cpu:
             return iter([tensors])
-        return zip(*(each.split(_CPU_ROWS) for each in tensors), strict=True)
+        return zip(*(tensor.split(_CPU_ROWS) for tensor in tensors), strict=True)
 
 
-def _compiled(step: Callable[..., Any]) -> Callable[..., Any]:
-    """One version serves every chunk, so that the code that trains is the code that was checked."""
-    compiled = torch.compile(step, dynamic=False)
+def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile once for all chunk sizes, so that the code that trains is the code that was checked."""
+    compiled = torch.compile(kernel, dynamic=False)
 
     def call(logits_CV: Tensor, *others: Any) -> Any:
         # Copies of the small tensors, or the compiler would tell one chunk's view from another's.
-        copies = [
-            each.clone(memory_format=torch.contiguous_format) if isinstance(each, Tensor) else each
-            for each in others
-        ]
+        contiguous = torch.contiguous_format
+        copies = [arg.clone(memory_format=contiguous) if isinstance(arg, Tensor) else arg for arg in others]
         for tensor in filter(torch.is_tensor, (logits_CV, *copies)):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         with torch.autocast(logits_CV.device.type, torch.bfloat16, enabled=False, cache_enabled=False):
@@ -148,7 +146,7 @@ def _differentiate(
 
 
 class _FusedHead(torch.autograd.Function):
-    """Unless it `keeps` every chunk's logits, the backward pass makes all but the last chunk's again."""
+    """Unless `keeps` is set, the backward pass recomputes the logits of every chunk but the last."""
 
     @staticmethod
     def forward(
@@ -157,7 +155,7 @@ class _FusedHead(torch.autograd.Function):
         weight_VE: Tensor,
         ids_N: Tensor,
         chunk_tokens: int,
-        steps: _Steps,
+        kernels: _LogitKernels,
         keeps: bool,
     ) -> Tensor:
         dtype = multiplying_dtype(weight_VE)
@@ -167,10 +165,10 @@ class _FusedHead(torch.autograd.Function):
             if not keeps:
                 context.logits.clear()
             context.logits.append(onednn.product(hidden_CE, cast_VE))
-            parts.append(steps.read(context.logits[-1], ids_C))
+            parts.append(kernels.read(context.logits[-1], ids_C))
         read_NR = torch.cat(parts)
         context.save_for_backward(hidden_NE, weight_VE, cast_VE, ids_N, read_NR)
-        context.chunk_tokens, context.steps = chunk_tokens, steps
+        context.chunk_tokens, context.kernels = chunk_tokens, kernels
         return read_NR[:, 1:].T.contiguous()
 
     @staticmethod
@@ -178,10 +176,10 @@ class _FusedHead(torch.autograd.Function):
         hidden_NE, weight_VE, cast_VE, ids_N, read_NR = context.saved_tensors
         to_hidden_NE, to_weight_VE = torch.empty_like(hidden_NE), None
         by_token = hidden_NE, to_hidden_NE, ids_N, read_NR, gradient_RN.T.contiguous()
-        chunks = list(zip(*(each.split(context.chunk_tokens) for each in by_token), strict=True))
+        chunks = list(zip(*(tensor.split(context.chunk_tokens) for tensor in by_token), strict=True))
         for hidden_CE, to_hidden_CE, *rest in reversed(chunks):
             logits_CV = context.logits.pop() if context.logits else onednn.product(hidden_CE, cast_VE)
-            context.steps.differentiate(logits_CV, *rest)
+            context.kernels.differentiate(logits_CV, *rest)
             to_hidden_CE.copy_(onednn.product(logits_CV, cast_VE.T))
             to_weight_VE = weight_gradient(weight_VE, logits_CV, hidden_CE, to_weight_VE)
             del logits_CV

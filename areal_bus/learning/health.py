@@ -21,7 +21,7 @@ _MEANS = (
 
 
 class Health:
-    """It stays on the device until the step ends, so that it never makes the CPU wait."""
+    """Running totals. They stay on the device until the step ends, so that the CPU never waits for them."""
 
     def __init__(self, device: torch.device) -> None:
         self._totals = {name: torch.zeros(2, dtype=torch.float64, device=device) for name in _MEANS}
@@ -39,15 +39,14 @@ class Health:
                 "weight_mean": weight_N,
                 "weight_square": weight_N.square(),
             }
-            self._totals["logprob_gap_at_lag_0"] += torch.stack(
-                [(drift_N.abs() * fresh_N).sum(), fresh_N.sum()]
-            )
+            fresh_gap = (drift_N.abs() * fresh_N).sum()
+            self._totals["logprob_gap_at_lag_0"] += torch.stack([fresh_gap, fresh_N.sum()])
         for name, values_N in figures.items():
             self._totals[name][0] += values_N.sum()
             self._totals[name][1] += len(values_N)
 
     def report(self, ranks: Ranks) -> dict[str, float]:
-        """NaN for what no token was seen for."""
+        """A figure that covers no token is NaN."""
         totals = ranks.sum(torch.cat(list(self._totals.values())).tolist())
         means = {
             name: total / count if count else math.nan

@@ -10,7 +10,7 @@ from areal_bus.learning.layers import CompiledLayers, recompute_in_backward
 from areal_bus.learning.lean import use_lean_layers
 from areal_bus.learning.policy import Policy
 from areal_bus.learning.sharding import drop_gathered_weights
-from areal_bus.learning.tokens import Tokens, made_up
+from areal_bus.learning.tokens import Tokens, dummy_tokens
 
 _TRIAL_TOKENS = 8192  # at most; the compiler tunes for the first size that it sees
 _TRIAL_CONTEXT = 256
@@ -29,12 +29,12 @@ def choose_kernels(
 ) -> list[str]:
     """Returns their names. Every rank takes part, and each decides for its own device.
 
-    The comparisons hang on hooks in a real forward pass, because only there are sharded weights whole.
+    The comparisons run from hooks in a real forward pass, because only there are sharded weights whole.
     """
 
     @torch.no_grad()
     def forward_pass(size: int) -> None:
-        forward(made_up(size, policy.model.ordinary_ids(_TRIAL_CONTEXT), device), policy)
+        forward(dummy_tokens(size, policy.model.ordinary_ids(_TRIAL_CONTEXT), device), policy)
         drop_gathered_weights(policy)
 
     model, on_gpu = policy.model, is_gpu(device)

@@ -31,12 +31,12 @@ def recompute_in_backward(layers: Sequence[nn.Module]) -> None:
 
 
 class CompiledLayers:
-    """Each layer is compiled, and compared with its plain self on the inputs and weights that it is given."""
+    """Compiles each layer, and compares it with the uncompiled layer on its real inputs and weights."""
 
     def __init__(self, layers: Sequence[nn.Module], recomputes: bool, dtype: torch.dtype) -> None:
         self._layers, self._agree = layers, bool(layers)
-        # Elementwise steps are always made again: fused into the backward pass, they cost next to nothing.
-        forward = _keeping(_ATTENTION if recomputes else _ATTENTION + _PRODUCTS)
+        # Elementwise operations are always recomputed: fused into the backward pass, they are nearly free.
+        forward = _selective_checkpoint(_ATTENTION if recomputes else _ATTENTION + _PRODUCTS)
         self._compiled = torch.compile(forward, dynamic=True, fullgraph=True)
         self._limit = self_check.tolerance(dtype, whole_layers=True)
 
@@ -70,7 +70,7 @@ def _direct(layer: nn.Module, /, *arguments: Any, **options: Any) -> Any:
     return type(layer).forward(layer, *arguments, **options)
 
 
-def _keeping(operators: list[Any]) -> Forward:
+def _selective_checkpoint(operators: list[Any]) -> Forward:
     """A layer's forward pass that keeps only these operators' results, and recomputes the rest."""
     contexts = partial(create_selective_checkpoint_contexts, operators)
 
@@ -82,7 +82,7 @@ def _keeping(operators: list[Any]) -> Forward:
 
 
 def _restore_linear_layers(layer: nn.Module) -> None:
-    """A model that was loaded on a CPU has a function of its own in each, which would be compiled apart."""
+    """Undo onednn.py's replacement of each `forward`, or every linear layer would be compiled separately."""
     for module in layer.modules():
         if type(module) is nn.Linear:
             vars(module).pop("forward", None)
@@ -98,10 +98,10 @@ def _trial(
 
     with torch.no_grad():
         without_gradients = output(arguments[0])
-    if not (weights := [each for each in layer.parameters() if each.requires_grad]):
+    if not (weights := [weight for weight in layer.parameters() if weight.requires_grad]):
         return [without_gradients]
     with torch.enable_grad():
         hidden = arguments[0].detach().requires_grad_()
         found, to_hidden, *to_weights = self_check.with_gradients(output(hidden), [hidden, *weights])
     # Joined, because some weights have a gradient of nearly nothing, which is all rounding.
-    return [without_gradients, found, to_hidden, torch.cat([each.flatten() for each in to_weights])]
+    return [without_gradients, found, to_hidden, torch.cat([gradient.flatten() for gradient in to_weights])]

@@ -17,7 +17,7 @@ Forward = Callable[[Any, Tensor], Tensor]
 
 @torch.enable_grad()
 def use_lean_layers(pretrained: Any, dtype: torch.dtype) -> bool:
-    """For a model that is not sharded. Returns whether it has the layout that they need, and they agree."""
+    """Install them in an unsharded model, if it has Llama's layout and they pass the self-check."""
     if not has_llama_layout(pretrained):
         return False
     body = pretrained.model
@@ -30,9 +30,7 @@ def use_lean_layers(pretrained: Any, dtype: torch.dtype) -> bool:
         ]
         for layer in body.layers
     ]
-    (inputs_TE,) = self_check.random_tensors(
-        [(19, pretrained.config.hidden_size)], body.device, torch.float32
-    )
+    (inputs_TE,) = self_check.random_tensors([(19, body.config.hidden_size)], body.device, torch.float32)
 
     def trial(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> self_check.Results:
         width = getattr(module, "in_features", inputs_TE.shape[1])
@@ -80,7 +78,7 @@ def _embedding(table: nn.Embedding, ids: Tensor) -> Tensor:
     return F.embedding(ids, table.weight, table.padding_idx, sparse=table.weight.grad is not None)
 
 
-def _times(inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
+def _product(inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
     return onednn.product(inputs_TI, weight_OI.to(inputs_TI.dtype))
 
 
@@ -106,13 +104,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs_TI: Tensor, weight_OI: Tensor) -> Tensor:
         context.save_for_backward(inputs_TI, weight_OI)
-        return _times(inputs_TI, weight_OI)
+        return _product(inputs_TI, weight_OI)
 
     @staticmethod
     def backward(context: Any, gradient_TO: Tensor) -> tuple[Tensor, Tensor | None]:
         inputs_TI, weight_OI = context.saved_tensors
         gradient_TO = gradient_TO.contiguous()
-        return _times(gradient_TO, weight_OI.T), weight_gradient(weight_OI, gradient_TO, inputs_TI)
+        return _product(gradient_TO, weight_OI.T), weight_gradient(weight_OI, gradient_TO, inputs_TI)
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -120,20 +118,20 @@ class _GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, inputs_TE: Tensor, gate_FE: Tensor, up_FE: Tensor, down_EF: Tensor) -> Tensor:
-        gates_TF, ups_TF = _times(inputs_TE, gate_FE), _times(inputs_TE, up_FE)
+        gates_TF, ups_TF = _product(inputs_TE, gate_FE), _product(inputs_TE, up_FE)
         context.save_for_backward(inputs_TE, gate_FE, up_FE, down_EF, gates_TF, ups_TF)
-        return _times(F.silu(gates_TF).mul_(ups_TF), down_EF)
+        return _product(F.silu(gates_TF).mul_(ups_TF), down_EF)
 
     @staticmethod
     def backward(context: Any, gradient_TE: Tensor) -> tuple[Tensor | None, ...]:
         inputs_TE, gate_FE, up_FE, down_EF, gates_TF, ups_TF = context.saved_tensors
-        gradient_TE, opened_TF = gradient_TE.contiguous(), F.silu(gates_TF)
-        to_down_EF = weight_gradient(down_EF, gradient_TE, opened_TF * ups_TF)
-        to_product_TF = _times(gradient_TE, down_EF.T)
-        to_ups_TF = opened_TF.mul_(to_product_TF)
+        gradient_TE, activated_TF = gradient_TE.contiguous(), F.silu(gates_TF)
+        to_down_EF = weight_gradient(down_EF, gradient_TE, activated_TF * ups_TF)
+        to_product_TF = _product(gradient_TE, down_EF.T)
+        to_ups_TF = activated_TF.mul_(to_product_TF)
         to_gates_TF = torch.ops.aten.silu_backward(to_product_TF.mul_(ups_TF), gates_TF)
         return (
-            _times(to_gates_TF, gate_FE.T).add_(_times(to_ups_TF, up_FE.T)),
+            _product(to_gates_TF, gate_FE.T).add_(_product(to_ups_TF, up_FE.T)),
             weight_gradient(gate_FE, to_gates_TF, inputs_TE),
             weight_gradient(up_FE, to_ups_TF, inputs_TE),
             to_down_EF,

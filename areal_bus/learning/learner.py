@@ -20,7 +20,7 @@ from areal_bus.learning.packing import USUAL_BREAK_EVEN, attention_break_even, m
 from areal_bus.learning.policy import Outputs, Policy
 from areal_bus.learning.ranks import ALONE, Ranks
 from areal_bus.learning.sharding import drop_gathered_weights, shard
-from areal_bus.learning.tokens import Tokens, made_up
+from areal_bus.learning.tokens import Tokens, dummy_tokens
 from areal_bus.learning.values import estimate_advantages
 from areal_bus.learning.writes import Writes
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
@@ -51,6 +51,7 @@ class Learner:
         self._loss = Loss(self._algorithm, config.rollout.max_new_tokens)
         self.policy = self._load(bool(self._algorithm.entropy_bonus), self._algorithm.has_values)
         self.pretrained = self.policy.model.pretrained
+        self._token_budget = config.train.micro_batch_tokens if self.policy.model.packs else 0
         self._adapter: Lora | None = None
         if config.lora.rank:
             from areal_bus.learning import lora  # peft is an extra
@@ -63,9 +64,8 @@ class Learner:
         self._trained = self.policy.trained()
         if self._dtype == torch.bfloat16 and not kernels.is_gpu(self._device):
             named = self.pretrained.named_parameters()  # LoRA's update is published in its base layer
-            dither(
-                (each for name, each in named if each.requires_grad or ".base_layer." in name), config.seed
-            )
+            weights = (weight for name, weight in named if weight.requires_grad or ".base_layer." in name)
+            dither(weights, config.seed)
         self.optimizer = self._optimizer()
         self.writes = Writes(self._device)
         self._break_even = self._attention_break_even()
@@ -100,12 +100,12 @@ class Learner:
             groups, train.lr, train.betas, train.eps, train.weight_decay, fused=True
         )
         # Made now and kept, so that memory is taken at the start and every step updates every weight.
-        for each in self._trained.values():
-            each.grad = torch.zeros_like(each)
-            optimizer.state[each] = {
+        for weight in self._trained.values():
+            weight.grad = torch.zeros_like(weight)
+            optimizer.state[weight] = {
                 "step": torch.zeros((), device=self._device),
-                "exp_avg": torch.zeros_like(each),
-                "exp_avg_sq": torch.zeros_like(each),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
             }
         return optimizer
 
@@ -116,7 +116,7 @@ class Learner:
             return USUAL_BREAK_EVEN
         width = heads * (getattr(shape, "head_dim", None) or shape.hidden_size // heads)
         chosen = getattr(shape, "num_experts_per_tok", None)
-        # Experts' weights are stacked along a first dimension, and a token meets only a few of them.
+        # Experts' weights are stacked along a first dimension, and a token uses only a few of them.
         parameters = sum(
             weight.numel() * chosen // len(weight) if chosen and weight.dim() == 3 else weight.numel()
             for weight in self.pretrained.parameters()
@@ -130,7 +130,7 @@ class Learner:
             group["lr"] = group["peak_lr"] * lr_share
         parts = minibatches(self.advantages(batch), self._config.train.minibatches)
         plans = [self.plan(part, step) for part in parts]
-        self._look_before_the_step(plans)
+        self._run_proximal_passes(plans)
         health, losses, norms = Health(self._device), list[float](), []
         for part, plan in zip(parts, plans, strict=True):
             losses.append(self._accumulate(plan, self._loss.denominator(part), health, first=not losses))
@@ -144,11 +144,10 @@ class Learner:
         }
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
-    def plan(self, samples: Sequence[TrainingAnswer], step: int = 1) -> Plan:
-        """Answers with no gradient count in the denominator alone."""
-        budget = self._config.train.micro_batch_tokens if self.policy.model.packs else 0
-        wanted = [sample for sample in samples if sample.advantage or not self._loss.needs_an_advantage]
-        packed = share_out(wanted, budget, self.ranks.count, self._break_even)
+    def plan(self, answers: Sequence[TrainingAnswer], step: int = 1) -> Plan:
+        """This rank's micro-batches. Answers with no gradient are left out, but count in the denominator."""
+        wanted = [answer for answer in answers if answer.advantage or not self._loss.needs_an_advantage]
+        packed = share_out(wanted, self._token_budget, self.ranks.count, self._break_even)
         return [Tokens(micro_batch, self._device, step) for micro_batch in packed[self.ranks.rank]]
 
     def forward(self, tokens: Tokens, policy: Policy | None = None) -> Outputs:
@@ -157,7 +156,8 @@ class Learner:
         return outputs
 
     @torch.no_grad()
-    def _look_before_the_step(self, plans: list[Plan]) -> None:
+    def _run_proximal_passes(self, plans: list[Plan]) -> None:
+        """Before any update, compute the proximal logprobs, the values and the reference's logprobs."""
         algorithm, batch = self._algorithm, [tokens for plan in plans for tokens in plan]
         if algorithm.has_values or algorithm.recomputes:
             # The first minibatch runs on the weights before the step, so its own forward pass will do.
@@ -188,11 +188,10 @@ class Learner:
 
     def reserve_memory(self, context: int) -> None:
         """Run the largest micro-batch once. CUDA's allocator keeps that memory from a generator beside us."""
-        budget = self._config.train.micro_batch_tokens if self.policy.model.packs else 0
-        size = max(budget, context)
-        largest = [made_up(size, self.policy.model.ordinary_ids(context), self._device)]
+        size = max(self._token_budget, context)
+        largest = [dummy_tokens(size, self.policy.model.ordinary_ids(context), self._device)]
         try:
-            self._look_before_the_step([largest])
+            self._run_proximal_passes([largest])
             self._accumulate(largest, context, Health(self._device), first=True)
         except torch.OutOfMemoryError:
             keeps_all = self._config.train.activation_checkpointing is False
@@ -224,9 +223,8 @@ class Learner:
         """Returns the gradient's norm. If that or the loss is not finite, the weights stay as they are."""
         if not math.isfinite(loss):
             return math.nan
-        norm = whole(
-            torch.nn.utils.clip_grad_norm_(self._trained.values(), self._config.train.max_grad_norm)
-        ).item()
+        max_norm = self._config.train.max_grad_norm
+        norm = whole(torch.nn.utils.clip_grad_norm_(self._trained.values(), max_norm)).item()
         if math.isfinite(norm):
             self.writes.before_update()
             self.optimizer.step()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.weights.tensors import Gather, gather_on_every_rank, is_sharded
+from areal_bus.weights.tensors import Gather, is_sharded
 
 _NAME = "default"  # peft's, for a model's only adapter
 
@@ -35,23 +35,19 @@ class Lora:
         except ValueError as error:
             raise UserError(f"lora.targets: {error}") from None
         self._settings.base_model_name_or_path = config.model
-        self._layers = {
-            name: each
-            for name, each in pretrained.named_modules()
-            if isinstance(each, peft.tuners.lora.LoraLayer)
-        }
+        modules, lora = pretrained.named_modules(), peft.tuners.lora
+        self._layers = {name: module for name, module in modules if isinstance(module, lora.LoraLayer)}
         for name, layer in self._layers.items():
-            if not isinstance(layer, peft.tuners.lora.Linear) or layer.base_layer is head:
+            if not isinstance(layer, lora.Linear) or layer.base_layer is head:
                 raise UserError(
                     f"lora.targets: {name} cannot be adapted. Name linear layers other than the head."
                 )
         for target in set(wanted or ()) - {"all-linear"}:
             if not any(f".{name}".endswith(f".{target}") for name in self._layers):
                 raise UserError(f'lora.targets: the model has no linear layer called "{target}".')
-        self.hold_matrices(gather_on_every_rank)
 
     def hold_matrices(self, gather: Gather) -> None:
-        """Call it again after sharding. In mid-step, FSDP has put other tensors in the layers."""
+        """Call it after sharding, before any write. In mid-step, FSDP puts other tensors in the layers."""
         self._gather = gather
         self._held = {
             name: (layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight)
@@ -60,7 +56,7 @@ class Lora:
 
     def plain(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
-            name.replace(".base_layer.", "."): each for name, each in state.items() if ".lora_" not in name
+            name.replace(".base_layer.", "."): value for name, value in state.items() if ".lora_" not in name
         }
 
     def update(self, name: str) -> Tensor | None:

@@ -45,7 +45,7 @@ _BUILT_IN = {"ppo": ppo, "cispo": cispo}
 def _users_loss(name: str) -> Callable[[Terms], Tensor]:
     function = users_code.load_strictly(name, "algorithm.loss")
     # Copies, since it may write in place: terms share memory, and are read again after it.
-    return lambda terms: function(Terms(**{key: each.clone() for key, each in vars(terms).items()}))
+    return lambda terms: function(Terms(**{key: term.clone() for key, term in vars(terms).items()}))
 
 
 class Loss:
@@ -55,7 +55,7 @@ class Loss:
 
     @property
     def needs_an_advantage(self) -> bool:
-        """Whether an answer with none has no gradient, and so need not be run."""
+        """Whether an answer whose advantage is 0 has no gradient, and so can be skipped."""
         algorithm = self._algorithm
         other_terms = algorithm.entropy_bonus or algorithm.kl_penalty or algorithm.has_values
         return algorithm.loss in _BUILT_IN and not other_terms
@@ -63,7 +63,7 @@ class Loss:
     def denominator(self, minibatch: Sequence[TrainingAnswer]) -> int:
         """Over all ranks and micro-batches, so that the gradient depends on neither."""
         if self._algorithm.average == "token":
-            return sum(sample.answer.sampled_versions.size for sample in minibatch)
+            return sum(training_answer.answer.sampled_versions.size for training_answer in minibatch)
         return len(minibatch) * (self._longest if self._algorithm.average == "constant" else 1)
 
     def __call__(self, outputs: Outputs, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
@@ -78,7 +78,7 @@ class Loss:
             raise UserError("algorithm.loss has no gradient. Compute it from the logprobs or the ratio.")
         loss_N = self._weight(terms, tokens) * surrogate_N
         above, below = terms.ratio > terms.high, terms.ratio < terms.low
-        if algorithm.loss == "ppo":  # which bounds only the side that would gain
+        if algorithm.loss == "ppo":  # PPO clips only on the side that would improve the objective
             above, below = above & (terms.advantage > 0), below & (terms.advantage < 0)
         figures = {"clip_share": above | below}
         if outputs.entropies_N is not None:
@@ -106,14 +106,14 @@ class Loss:
         # GSPO-token. Otherwise the tokens' weights and advantages would be averaged away.
         own_N = (logprobs_N - logprobs_N.detach()) * (tokens.lengths_N if algorithm.ratio == "answer" else 1)
         ratio_N = _ratio(logprobs_N.detach() - proximal_N, algorithm.ratio, tokens) * own_N.exp()
-        room_N = (algorithm.clip_decay**lags_N).clamp(min=algorithm.clip_floor)
+        clip_scale_N = (algorithm.clip_decay**lags_N).clamp(min=algorithm.clip_floor)
         return Terms(
             logprobs=logprobs_N,
             proximal_logprobs=proximal_N,
             behaviour_logprobs=behaviour_N,
             ratio=ratio_N,
-            low=1 - algorithm.clip * room_N,
-            high=1 + (algorithm.clip_high or algorithm.clip) * room_N,
+            low=1 - algorithm.clip * clip_scale_N,
+            high=1 + (algorithm.clip_high or algorithm.clip) * clip_scale_N,
             advantage=tokens.advantages_N,
             lag=lags_N,
             answer=tokens.answers_N,

@@ -1,4 +1,4 @@
-"""What the model says about a micro-batch's sampled tokens."""
+"""The model's logprobs, entropies and values for a micro-batch's sampled tokens."""
 
 from typing import NamedTuple
 
@@ -19,30 +19,23 @@ class Outputs(NamedTuple):
 
 class Policy(nn.Module):
     def __init__(
-        self,
-        model: CausalModel,
-        temperature: float,
-        chunk_tokens: int,
-        entropies: bool = False,
-        values: bool = False,
+        self, model: CausalModel, temperature: float, chunk_tokens: int, entropies: bool, values: bool
     ) -> None:
         super().__init__()
         self.model = model
         self.head = Head(model, temperature, chunk_tokens, entropies)
         self._entropies = entropies
         width = model.pretrained.get_output_embeddings().weight.shape[1]
-        # Weights and then a bias, in one vector, because FSDP shards poorly what has a single row.
+        # Weights and then a bias, in one vector, because FSDP shards a matrix of one row poorly.
         self.value_head = nn.Parameter(torch.zeros(width + 1, device=model.device)) if values else None
 
     def layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """By the names that checkpoints use."""
-        prefix = "model.pretrained."
-        return {
-            name.removeprefix(prefix): each for name, each in self.named_parameters() if each.requires_grad
-        }
+        """The trained parameters, by the names that checkpoints use."""
+        named = ((name.removeprefix("model.pretrained."), weight) for name, weight in self.named_parameters())
+        return {name: weight for name, weight in named if weight.requires_grad}
 
     def forward(self, tokens: Tokens) -> Outputs:
         pack = tokens.pack
@@ -52,5 +45,5 @@ class Policy(nn.Module):
         values_N = None
         if (head := self.value_head) is not None:
             values_N = (hidden_NE.float() * head[:-1]).sum(-1) + head[-1]
-        # Not views, because a write to one would drop the hook that FSDP hangs on it.
+        # Not views, because a write to one would drop FSDP's hook on it.
         return Outputs(columns[0].clone(), columns[1].clone() if self._entropies else None, values_N)

@@ -1,4 +1,4 @@
-"""The trainer's processes, and the little that they say to each other outside FSDP."""
+"""The trainer's processes, and their communication outside FSDP."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from areal_bus.events import Formation
 from areal_bus.system.network import interface_towards
 
 _PEER_GONE = re.compile("Connection (closed|reset)|Broken pipe|Failed to recv|ncclRemoteError")
-_PATIENCE = timedelta(days=30)  # waiting for a batch may take any time, and a dead rank closes its sockets
+_NO_TIMEOUT = timedelta(days=30)  # waiting for a batch may take any time, and a dead rank closes its sockets
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,17 @@ class Ranks:
     up its messages, and two NCCL groups at work at once can deadlock."""
 
     @classmethod
-    def meet(cls, place: Formation, listener: socket.socket, on_gpu: bool) -> Self:
-        """`listener` is the socket that this rank named in its `Muster`."""
-        if place.ranks == 1:
+    def meet(cls, formation: Formation, listener: socket.socket, on_gpu: bool) -> Self:
+        """Join the other ranks. `listener` is the socket whose port this rank gave the controller."""
+        if formation.ranks == 1:
             return cls()
         # Otherwise gloo goes by the host name, which often stands for loopback.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_towards(place.leader_host))
-        leads = place.rank == 0
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_towards(formation.leader_host))
+        leads = formation.rank == 0
         store = dist.TCPStore(  # type: ignore[attr-defined]
-            place.leader_host,
-            place.leader_port,
-            place.ranks,
+            formation.leader_host,
+            formation.leader_port,
+            formation.ranks,
             is_master=leads,
             timeout=timedelta(minutes=30),
             master_listen_fd=listener.detach() if leads else None,
@@ -50,12 +50,12 @@ class Ranks:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=store,
-            rank=place.rank,
-            world_size=place.ranks,
+            rank=formation.rank,
+            world_size=formation.ranks,
             timeout=timedelta(hours=1),
         )
-        control, writing = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-        return cls(place.rank, place.ranks, control, writing)
+        control, writing = (dist.new_group(backend="gloo", timeout=_NO_TIMEOUT) for _ in range(2))
+        return cls(formation.rank, formation.ranks, control, writing)
 
     @property
     def leads(self) -> bool:
@@ -69,7 +69,7 @@ class Ranks:
 
     def follow(self, values: Sequence[int]) -> list[int]:
         """Rank 0's values, on every rank."""
-        return [int(each) for each in self.sum(values if self.leads else [0] * len(values))]
+        return [int(value) for value in self.sum(values if self.leads else [0] * len(values))]
 
     @torch.no_grad()
     def gather(self, sharded: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,10 +79,10 @@ class Ranks:
         whole = torch.empty(sharded.shape, dtype=dtype, device="cpu" if self.leads else "meta")
         if self.leads:
             first, *others = whole.chunk(self.count)  # as FSDP cuts it, so the last ranks may have nothing
-            receipts = [dist.irecv(rows, rank, self.writing) for rank, rows in enumerate(others, 1)]
+            transfers = [dist.irecv(rows, rank, self.writing) for rank, rows in enumerate(others, 1)]
             first.copy_(own)
-            for receipt in filter(None, receipts):
-                receipt.wait()
+            for transfer in filter(None, transfers):
+                transfer.wait()
         elif len(own):
             dist.send(own, 0, self.writing)
         return whole

@@ -25,6 +25,6 @@ def shard(policy: Policy, device: torch.device, compute_dtype: torch.dtype, rank
 
 
 def drop_gathered_weights(policy: nn.Module) -> None:
-    """FSDP keeps the root's for the backward pass. With none coming, they would outlive an update."""
+    """FSDP keeps the root's gathered weights for a backward pass. Without one, they would go stale."""
     if isinstance(policy, FSDPModule):
         policy.reshard()

@@ -1,6 +1,7 @@
 """A micro-batch as tensors."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -30,30 +31,29 @@ class Tokens:
         self.is_filler = not micro_batch
         micro_batch = micro_batch or _FILLER
         trees = [
-            Tree(unit[0].prompt_ids, [sample.answer.ids[:-1] for sample in unit]) for unit in micro_batch
+            Tree(answers[0].prompt_ids, [training_answer.answer.ids[:-1] for training_answer in answers])
+            for answers in micro_batch
         ]
         self.pack = Pack(trees, device)
-        samples = [sample for unit in micro_batch for sample in unit]
-        self.lengths = [sample.answer.sampled_versions.size for sample in samples]
+        training_answers = list(chain(*micro_batch))
+        answers = [training_answer.answer for training_answer in training_answers]
+        self.lengths = [answer.sampled_versions.size for answer in answers]
         # Read off the versions, never off the ids: a stop or padding id is a token like any other.
-        sampled = np.concatenate([sample.answer.versions for sample in samples]) != NOT_SAMPLED
-        predictors = [
-            path[each.prompt_ids.size - 1 :] for path, each in zip(self.pack.paths, samples, strict=True)
-        ]
+        sampled = np.concatenate([answer.versions for answer in answers]) != NOT_SAMPLED
+        starts = [training_answer.prompt_ids.size - 1 for training_answer in training_answers]
+        predictors = [path[start:] for path, start in zip(self.pack.paths, starts, strict=True)]
 
         def joined(parts: Iterable[NDArray[Any]]) -> Tensor:
             return torch.from_numpy(np.concatenate(list(parts))[sampled]).to(device)
 
-        arrays = [sample.answer.arrays for sample in samples]
+        arrays = [answer.arrays for answer in answers]
         self.arrays_N = {name: joined(named[name] for named in arrays) for name in arrays[0]}
         self.behaviour_N = self.arrays_N["logprobs"]
         self.lags_N = (step - 1 - self.arrays_N["versions"]).clamp(min=0)
         self.predictors_N = joined(predictors)
-        self.ids_N = joined(sample.answer.ids.astype(np.int64) for sample in samples)
-        self.answers_N = joined(
-            np.full(sample.answer.ids.size, index) for index, sample in enumerate(samples)
-        )
-        advantages = [sample.advantage for sample in samples]
+        self.ids_N = joined(answer.ids.astype(np.int64) for answer in answers)
+        self.answers_N = joined(np.full(answer.ids.size, index) for index, answer in enumerate(answers))
+        advantages = [training_answer.advantage for training_answer in training_answers]
         self.advantages_N = torch.tensor(advantages, dtype=torch.float32, device=device)[self.answers_N]
         self.lengths_N = torch.tensor(self.lengths, device=device)[self.answers_N]
 
@@ -62,8 +62,8 @@ class Tokens:
         return terms_N.new_zeros(len(self.lengths)).index_add(0, self.answers_N, terms_N)[self.answers_N]
 
 
-def made_up(size: int, longest: list[int], device: torch.device) -> Tokens:
-    """A micro-batch of that many tokens, in as few sequences as those ids allow."""
+def dummy_tokens(size: int, longest: list[int], device: torch.device) -> Tokens:
+    """A micro-batch of `size` tokens, in as few sequences as possible. Each is a prefix of `longest`."""
     lengths = [min(len(longest), size - start) for start in range(0, size, len(longest))]
     prompt = np.array(longest[-1:], np.int32)
     answers = (Answer.of(longest[:length], [0.0] * length, [0] * length, 1.0) for length in lengths)

@@ -14,7 +14,7 @@ from areal_bus.learning.tokens import Tokens
 
 
 def gae(values: Sequence[float], reward: float, gamma: float, decay: float) -> list[float]:
-    """One answer's. The reward comes with its last token, after which nothing is worth anything."""
+    """One answer's advantages. The reward comes with its last token, and the value after that is 0."""
     outcomes = [*(gamma * value for value in values[1:]), reward]
     errors = [outcome - value for outcome, value in zip(outcomes, values, strict=True)]
     return list(accumulate(reversed(errors), lambda later, error: error + gamma * decay * later))[::-1]
@@ -25,15 +25,10 @@ def estimate_advantages(batch: Sequence[Tokens], algorithm: Algorithm, ranks: Ra
     moments = [0.0, 0.0, 0.0]
     for tokens in batch:
         assert tokens.values_N is not None
-        answers = zip(
-            *(each.cpu().split(tokens.lengths) for each in (tokens.values_N, tokens.advantages_N)),
-            strict=True,
-        )
-        estimates = [
-            each
-            for values, rewards in answers
-            for each in gae(values.tolist(), rewards[0].item(), algorithm.gamma, algorithm.gae_lambda)
-        ]
+        by_answer = (all_N.cpu().split(tokens.lengths) for all_N in (tokens.values_N, tokens.advantages_N))
+        estimates: list[float] = []
+        for values, rewards in zip(*by_answer, strict=True):
+            estimates += gae(values.tolist(), rewards[0].item(), algorithm.gamma, algorithm.gae_lambda)
         tokens.advantages_N = tokens.values_N.new_tensor(estimates)
         tokens.returns_N = tokens.advantages_N + tokens.values_N
         if not tokens.is_filler:

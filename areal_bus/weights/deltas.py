@@ -9,14 +9,14 @@ import zstandard
 
 
 def difference(base: bytes, target: bytes) -> bytes | None:
-    """None unless it is smaller than the target itself."""
+    """The delta from base to target, or None if it would be no smaller than the target."""
     if len(base) != len(target) or len(target) % 2:
         return None
-    steps = np.frombuffer(target, "<i2") - np.frombuffer(base, "<i2")
-    changed = steps != 0
-    steps = steps.compress(changed)
-    folded = (steps << 1) ^ (steps >> 15)  # small steps of either sign get a zero high byte
-    low, high = folded.view(np.uint8).reshape(-1, 2).T
+    changes = np.frombuffer(target, "<i2") - np.frombuffer(base, "<i2")
+    changed = changes != 0
+    changes = changes.compress(changed)
+    zigzag = (changes << 1) ^ (changes >> 15)  # small changes of either sign get a zero high byte
+    low, high = zigzag.view(np.uint8).reshape(-1, 2).T
     compressor = zstandard.ZstdCompressor(level=1).compressobj()
     delta = b""
     for part in (np.packbits(changed), low, high):
@@ -37,6 +37,6 @@ def apply_difference(base: bytes, delta: bytes) -> bytes:
     parts = np.frombuffer(plain, np.uint8)
     changed = np.flatnonzero(np.unpackbits(parts[:mask_bytes], count=words.size).view(bool))
     low, high = parts[mask_bytes:].reshape(2, changed.size).astype(np.uint16)
-    folded = low | (high << 8)
-    words[changed] += (folded >> 1) ^ -(folded & 1)
+    zigzag = low | (high << 8)
+    words[changed] += (zigzag >> 1) ^ -(zigzag & 1)
     return words.tobytes()

@@ -30,29 +30,26 @@ class Download:
         self._link, self._thread, self._target, self._base = link, thread, target, base
 
     async def run(self, source: Address) -> None:
-        """Raises BadWeights if the copy is wrong, and TimeoutError if the source falls silent."""
+        """Raises BadWeights if the copy is wrong, and TimeoutError if the source stops replying."""
         policy, folder = self._target
         with self._link.sockets.connect(zmq.DEALER, source, 2 * WINDOW) as socket:
             await self._pull(socket, [(MANIFEST, 0)])
             sizes = await self._thread(file_sizes, folder, policy.checksum)
-            await self._pull(
-                socket,
-                ((name, offset) for name in sizes for offset in range(0, sizes[name] or 1, CHUNK_BYTES)),
-            )
+            chunks = ((name, offset) for name in sizes for offset in range(0, sizes[name] or 1, CHUNK_BYTES))
+            await self._pull(socket, chunks)
         await self._thread(verify, folder, policy.checksum)
 
-    async def _pull(self, socket: Socket, pieces: Iterable[tuple[str, int]]) -> None:
+    async def _pull(self, socket: Socket, chunks: Iterable[tuple[str, int]]) -> None:
         link, base = self._link, self._base.policy if self._base else None
-        asked: deque[ReadChunk] = deque()
-        for file, offset in pieces:
+        in_flight: deque[ReadChunk] = deque()
+        for file, offset in chunks:
             version = self._target.policy.version
-            asked.append(
-                ReadChunk(key=f"{file}/{offset}", version=version, file=file, offset=offset, base=base)
-            )
-            await socket.send(encode(link.run, link.name, asked[-1]))
-            if len(asked) == WINDOW:
-                await self._receive(socket, asked.popleft())
-        for request in asked:
+            request = ReadChunk(key=f"{file}/{offset}", version=version, file=file, offset=offset, base=base)
+            in_flight.append(request)
+            await socket.send(encode(link.run, link.name, request))
+            if len(in_flight) == WINDOW:
+                await self._receive(socket, in_flight.popleft())
+        for request in in_flight:
             await self._receive(socket, request)
 
     async def _receive(self, socket: Socket, request: ReadChunk) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
@@ -13,24 +13,9 @@ from areal_bus.weights.manifest import BadWeights, verify
 from areal_bus.weights.mirror import Mirror, mirror_home
 
 
-class WeightFetcher(Protocol):
-    @property
-    def pulled_bytes(self) -> int:
-        """What the last fetch took from the network."""
-
-    @property
-    def serves_at(self) -> str | None: ...
-
-    @property
-    def holds(self) -> int | None: ...
-
-    async def run(self) -> NoReturn: ...
-
-    async def fetch(self) -> Weights:
-        """The announced version, verified."""
-
-
 class SharedDisk:
+    """Reads versions in the run folder, so it downloads nothing and has nothing to pass on."""
+
     pulled_bytes = 0
     serves_at = holds = None
 
@@ -41,6 +26,7 @@ class SharedDisk:
         await for_ever()
 
     async def fetch(self) -> Weights:
+        """The announced version, verified."""
         link = self._link
         policy = await link.policy()
         folder = RunFolder(link.config.output).weights(policy.version)
@@ -49,8 +35,11 @@ class SharedDisk:
         except BadWeights:
             if await link.policy() == policy:
                 raise
-            return await self.fetch()  # it was pruned while the controller took us for dead
+            return await self.fetch()  # it was pruned while the controller thought this generator was dead
         return Weights(policy, folder)
+
+
+WeightFetcher = SharedDisk | Mirror
 
 
 @contextmanager

@@ -16,13 +16,13 @@ class BadWeights(RunFailed):
 
 
 def seal(folder: Path, version: int) -> str:
+    """Write the folder's manifest, and return the version's checksum."""
     files = {
         path.name: {"bytes": path.stat().st_size, "xxh3_128": digest(path)}
         for path in sorted(folder.iterdir())
     }
-    (folder / MANIFEST).write_text(
-        json.dumps({"format": FORMAT, "version": version, "files": files}, indent=2)
-    )
+    manifest = {"format": FORMAT, "version": version, "files": files}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
     return digest(folder / MANIFEST)
 
 

@@ -19,7 +19,7 @@ from areal_bus.weights.deltas import difference
 from areal_bus.weights.manifest import MANIFEST
 
 CHUNK_BYTES = 1 << 20
-WINDOW = 4  # chunks that one transfer has on their way at a time
+WINDOW = 4  # chunks that one transfer has in flight
 
 
 def read_chunk(path: Path, offset: int) -> bytes:
@@ -34,7 +34,7 @@ class WeightServer:
         self._link = link
         self._folder_of = folder_of
         ours = address_towards(link.address.host)
-        # Beside the controller we listen where it does, and a loopback address stands for its machine.
+        # On the controller's machine, listen where it does. Peers take loopback to mean that machine.
         host = link.welcome.bind_host if is_loopback(ours) else ours
         self._socket, port = link.sockets.bind(zmq.ROUTER, Address(host, 0), queue=2 * WINDOW)
         self.address = str(Address(ours, port))

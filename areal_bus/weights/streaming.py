@@ -26,7 +26,7 @@ _PIECE = 1 << 24  # elements
 
 
 def stream_to_file(path: Path, layout: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """`layout` gives their shapes and types beforehand. They may come in any order, and from any device."""
+    """`layout` gives the shapes and types beforehand. Tensors may come in any order, from any device."""
     header, offsets = _header(layout)
     with path.open("wb") as file:
         file.write(header)
@@ -43,7 +43,7 @@ def stream_to_file(path: Path, layout: Mapping[str, Tensor], tensors: Iterable[t
 
 
 def _header(layout: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
-    """With where each tensor starts after it."""
+    """The file's header, and each tensor's offset from the header's end."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offsets, end, types = {}, 0, list(_TYPES)
     for name in sorted(layout, key=lambda name: (types.index(layout[name].dtype), name)):

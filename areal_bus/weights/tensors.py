@@ -1,4 +1,4 @@
-"""Between a live model and a Hugging Face folder."""
+"""Saving a live model as a Hugging Face folder, and loading such a folder into one."""
 
 import copy
 import json
@@ -24,10 +24,10 @@ Gather = Callable[[Tensor, torch.dtype], Tensor]  # makes a sharded tensor whole
 
 class Adapter(Protocol):
     def plain(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The model's own tensors, by their own names."""
+        """The base model's tensors, under the names that they have without the adapter."""
 
     def update(self, name: str) -> Tensor | None:
-        """What it adds to one of them."""
+        """What the adapter adds to the tensor of that name, if anything."""
 
     def save(self, folder: Path | None) -> None: ...
 
@@ -39,10 +39,6 @@ def whole(tensor: Tensor) -> Tensor:
 def is_sharded(tensor: Tensor) -> bool:
     # By name, because importing DTensor would cost every generator a second.
     return hasattr(tensor, "full_tensor")
-
-
-def gather_on_every_rank(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return whole(tensor.detach().to(dtype))
 
 
 class Snapshot:
@@ -58,8 +54,8 @@ class Snapshot:
         dtype: torch.dtype,
         ranks: int,
         writes: bool,
-        adapter: Adapter | None = None,
-        gather: Gather = gather_on_every_rank,
+        adapter: Adapter | None,
+        gather: Gather,
     ) -> None:
         self.writes, self.adapter = writes, adapter
         self._pretrained, self._dtype, self._gather = pretrained, dtype, gather
@@ -67,7 +63,7 @@ class Snapshot:
         tensors = adapter.plain(tensors) if adapter else tensors
         limit = SHARD_BYTES // dtype.itemsize
         if ranks > 1:
-            limit = min(limit, sum(each.numel() for each in tensors.values()) // (2 * ranks))
+            limit = min(limit, sum(tensor.numel() for tensor in tensors.values()) // (2 * ranks))
         self._shards = list(_shards(tensors, limit))
 
     def assist(self) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from areal_bus import load_config
 from areal_bus.learning.learner import Learner
+from areal_bus.learning.ranks import ALONE
 from areal_bus.models.source import find_model
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_batch
@@ -44,13 +45,16 @@ def main(run: RunFolder, steps: int, rates: list[str]) -> None:
     for rate in rates:
         config = load_config(run.config, [f"train.lr={rate}"])
         learner = Learner(config, find_model(config.model), on_gpu=False)
+        snapshot = Snapshot(
+            learner.pretrained, torch.bfloat16, ranks=1, writes=True, adapter=None, gather=ALONE.gather
+        )
         with tempfile.TemporaryDirectory() as folder:
             old, new = Path(folder) / "old", Path(folder) / "new"
             for step in range(steps + 1):
                 if step:
                     learner.step(read_batch(run.rollouts(step)))
                 old, new = new, old
-                publish(Snapshot(learner.pretrained, torch.bfloat16, ranks=1, writes=True), new, step)
+                publish(snapshot, new, step)
                 if step:
                     print(f"lr {rate}  step {step}  {compare(old, new)}", flush=True)
 

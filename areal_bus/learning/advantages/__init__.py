@@ -23,12 +23,12 @@ ByGroup = list[list[float]]
 
 
 class TrainingAnswer(NamedTuple):
-    """An answer that counts in the loss."""
+    """An `Answer` that counts in the loss, with its prompt and its advantage."""
 
-    group: int
+    group: int  # its group's index in the batch
     prompt_ids: NDArray[np.int32]
     answer: Answer
-    advantage: float  # under GAE, still its reward
+    advantage: float  # under GAE this is the reward, until values.py replaces it
 
 
 def centred(rewards: Sequence[float], normalise: bool = True) -> list[float]:
@@ -41,12 +41,12 @@ def centred(rewards: Sequence[float], normalise: bool = True) -> list[float]:
 class Advantages:
     def __init__(self, algorithm: Algorithm, longest_answer: int) -> None:
         self._algorithm, self._longest = algorithm, longest_answer
-        self._users = None
+        self._users_function = None
         if users_code.is_users(algorithm.advantage):
-            self._users = users_code.load_strictly(algorithm.advantage, "algorithm.advantage")
+            self._users_function = users_code.load_strictly(algorithm.advantage, "algorithm.advantage")
 
     def __call__(self, batch: Sequence[Group]) -> list[TrainingAnswer]:
-        """An answer whose grading failed leaves both the baseline and the loss."""
+        """An answer whose grading failed is left out of both the baseline and the loss."""
         answers = [[answer for answer in group.answers if answer.trainable] for group in batch]
         advantages = self._from_rewards([list(map(self._shaped_reward, group)) for group in answers])
         return [
@@ -63,10 +63,10 @@ class Advantages:
         return (answer.reward - penalty + algorithm.reward_bias) * algorithm.reward_scale
 
     def _from_rewards(self, rewards: ByGroup) -> ByGroup:
-        if not self._users:
+        if not self._users_function:
             built_in = extensions.load("advantage", self._algorithm.advantage)
             return list(built_in.advantages(rewards, self._algorithm.normalise))
-        sizes, returned = list(map(len, rewards)), self._users(rewards)
+        sizes, returned = list(map(len, rewards)), self._users_function(rewards)
         try:
             advantages = [list(map(float, group)) for group in returned]
         except (TypeError, ValueError):

@@ -21,9 +21,9 @@ ROUNDS = 3  # after one that warms up
 class TimedLearner(Learner):
     proximal_s = 0.0
 
-    def _look_before_the_step(self, plans: list[Plan]) -> None:
+    def _run_proximal_passes(self, plans: list[Plan]) -> None:
         began = now()
-        super()._look_before_the_step(plans)
+        super()._run_proximal_passes(plans)
         self.proximal_s = now() - began
 
 
@@ -68,14 +68,14 @@ def measure(job: Job, report: Report, setting: str) -> list[str]:
 
 def random_group(shape: Shape, answers: int, longest: int, seed: int) -> Group:
     """Lengths differ from step to step, so that compiling again for a new size would show in the time."""
-    chance, vocabulary = np.random.default_rng(seed), shape.model["vocab_size"]
+    rng, vocabulary = np.random.default_rng(seed), shape.model["vocab_size"]
 
     def answer(size: int) -> Answer:
-        ids = chance.integers(vocabulary, size=size).tolist()
-        return Answer.of(ids, [-math.log(vocabulary)] * size, [0] * size, chance.random())
+        ids = rng.integers(vocabulary, size=size).tolist()
+        return Answer.of(ids, [-math.log(vocabulary)] * size, [0] * size, rng.random())
 
-    prompt = pack_ids(chance.integers(vocabulary, size=shape.prompt_tokens).tolist())
-    sizes = chance.integers(longest * 3 // 4, longest + 1, size=answers).tolist()
+    prompt = pack_ids(rng.integers(vocabulary, size=shape.prompt_tokens).tolist())
+    sizes = rng.integers(longest * 3 // 4, longest + 1, size=answers).tolist()
     return Group(raw_prompt_ids=prompt, answers=[answer(size) for size in sizes])
 
 
