@@ -18,7 +18,7 @@ _READS_INPUT = re.compile(r"^[^#\n]*(?:\binput\s*\(|stdin|open\(0|read\(0)", re.
 _DEFINITION = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
 _MOST_HELPER_BLOCKS = 8
 _DECIMAL = re.compile(r"-?\d+\.\d+")
-# Problems with a given function expect these, as on the sites that they come from.
+# Problems that ask for a function assume these imports, as the sites that they come from do.
 _USUAL_IMPORTS = """
 import bisect, collections, functools, heapq, itertools, math, re, string, sys
 from collections import Counter, defaultdict, deque

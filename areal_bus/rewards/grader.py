@@ -15,7 +15,7 @@ from areal_bus.data.code_tests import tests_of
 from areal_bus.data.references import BadRow
 from areal_bus.errors import UserError
 from areal_bus.rewards.code import code_reward
-from areal_bus.rewards.signatures import Attempt, Reward, adapt
+from areal_bus.rewards.signatures import Attempt, Reward, RewardAdapter
 from areal_bus.sandbox.client import Sandbox
 from areal_bus.system.processes import die_with_parent
 
@@ -25,8 +25,8 @@ _LONGEST_TOOL_OUTPUT = 1000
 
 
 class Grader:
-    def __init__(self, config: Config, before_a_run: Callable[[float], None]) -> None:
-        self.sandbox = Sandbox(config.sandbox, before_a_run)
+    def __init__(self, config: Config, on_run: Callable[[float], None]) -> None:
+        self.sandbox = Sandbox(config.sandbox, on_run)
         self._rewards = [
             (name, config.reward.weights[spec], self._load(spec))
             for spec, name in short_names(config.reward).items()
@@ -51,12 +51,12 @@ class Grader:
 
     def _load(self, spec: str) -> Reward:
         if users_code.is_users(spec):
-            return adapt(users_code.load(spec, "reward.function"))
+            return RewardAdapter(users_code.load(spec, "reward.function")).reward
         if spec != "code":
             from areal_bus.rewards.math import math_reward  # takes a second
 
         def built_in(attempt: Attempt) -> float:
-            if tests := tests_of(attempt.row) if spec != "math" else None:
+            if spec != "math" and (tests := tests_of(attempt.row)):
                 return code_reward(attempt.response, tests, self.sandbox, attempt.reasoning_opened)
             if spec == "code":
                 raise BadRow("the row has no tests.")
@@ -72,31 +72,31 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
-    def say(reply: dict[str, Any]) -> None:
+    def send(reply: dict[str, Any]) -> None:
         print(json.dumps(reply), file=replies, flush=True)
 
     config_json, needs_sandbox = json.loads(requests.readline())
     try:
-        grader = Grader(Config.model_validate_json(config_json), lambda seconds: say({"busy_s": seconds}))
+        grader = Grader(Config.model_validate_json(config_json), lambda seconds: send({"busy_s": seconds}))
         if needs_sandbox:
             grader.sandbox.start()
     except UserError as error:
-        say({"error": str(error)[:_LONGEST_TEXT]})
+        send({"error": str(error)[:_LONGEST_TEXT]})
         return
     gc.freeze()  # or every collection would walk all of sympy
     gc.set_threshold(50_000)
-    say({})
+    send({})
     for line in requests:
         job = json.loads(line)
         try:
             if "python" in job:
-                say(grader.run_python(job["python"]))
+                send(grader.run_python(job["python"]))
             else:
-                say(grader.grade(Attempt(row=json.loads(job.pop("columns_json")), **job)))
+                send(grader.grade(Attempt(row=json.loads(job.pop("columns_json")), **job)))
         except (BadRow, UserError) as error:
-            say({"error": str(error)[:_LONGEST_TEXT]})
+            send({"error": str(error)[:_LONGEST_TEXT]})
         except Exception:
-            say({"error": traceback.format_exc()[-_LONGEST_TEXT:]})
+            send({"error": traceback.format_exc()[-_LONGEST_TEXT:]})
         sys.stdout.flush()
 
 

@@ -30,15 +30,16 @@ _LABELLED = re.compile(r"\banswer\**[ \t]*:\**\s*(\S.*)|<answer>\s*([^<]*)</answ
 _DISPLAYED = re.compile(r"\\\[\s*\n(.*)\n\s*\\\]")
 _VALUE = re.compile(rf"(?:{_NUMBER.pattern})(?:\^\{{?-?\d+\}}?| ?\\pi\b)?")
 _UNIT_POWER = re.compile(r"(?<=[a-z])\^\{?[23]\}?")
-_ASIDE = re.compile(r"\([^()]*[a-z]{2}[^()]*\)")
+_PARENTHETICAL = re.compile(r"\([^()]*[a-z]{2}[^()]*\)")
 _EITHER = re.compile(r"\s*[^\W\d]+,? or(?: maybe| perhaps)? \$?")
-_DRESSED_NUMBER = re.compile(
+_DECORATED_NUMBER = re.compile(
     rf"\s*(?:[a-z] *= *)?\\?({_NUMBER.pattern})(?: +[a-z]{{3,}}|\s*\\text\{{ *[a-z]{{3,}}\}})?\s*"
 )
 _CHOICE = re.compile(r"(?i:answer|option|choice)\W*(?:is\W+)?\b([A-J])\b(?! [a-z])")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _WORD = re.compile(r"\s*(?:\\text\w*\{)?\s*([^\W\d_]{4,}|(?i:yes|no|odd))\s*\}?\s*")
-_LOOKS_ONLY = re.compile(r"\\(?:left|right)(?![a-z])|\\[!,; ]|\$|(?<!\d)\s+|\s+(?!\d)")
+_OPENING_WORD = re.compile(r"\W*([^\W\d_]+)\W*[,.](?! or\b)")
+_FORMATTING = re.compile(r"\\(?:left|right)(?![a-z])|\\[!,; ]|\$|(?<!\d)\s+|\s+(?!\d)")
 _RATIONAL = re.compile(r"(?P<sign>-?)(?:(?P<whole>\d+(?:\.\d+)?)|\\frac\{(?P<above>\d+)\}\{(?P<below>\d+)\})")
 _MOST_CANDIDATES = 2  # a first try and its correction
 
@@ -47,7 +48,9 @@ def math_reward(response: str, answer: Any, reasoning_opened: bool = False) -> f
     if not (right := references(answer)):
         raise ValueError("the row has no reference answer")
     visible = after_reasoning(response, reasoning_opened)
-    return float(visible is not None and any(_is_right(_tidy(visible), _tidy(each)) for each in right))
+    if visible is None:
+        return 0.0
+    return float(any(_is_right(_tidy(visible), _tidy(reference)) for reference in right))
 
 
 def _tidy(text: str) -> str:
@@ -65,51 +68,46 @@ def _is_right(response: str, reference: str) -> bool:
         ours, theirs = _rational(given), _rational(reference)
         if ours is not None and theirs is not None and not 0 < abs(ours - theirs) < 1e-5:
             return ours == theirs  # nearer than that, math-verify's rounding decides
-        if not given or _spelling(given) == _spelling(reference):
+        if not given or _normalised(given) == _normalised(reference):
             return bool(given)
     if not (expected := _parse_latex(reference)):
         raise ValueError(f"the reference answer {reference!r} is not mathematics that math-verify can read")
-    found = (
-        parse(response[-MAX_ANSWER_CHARACTERS:], parsing_timeout=None)
-        if given is None
-        else _parse_latex(given)
-    )
+    ending = response[-MAX_ANSWER_CHARACTERS:]
+    found = parse(ending, parsing_timeout=None) if given is None else _parse_latex(given)
     if found and "%" not in f"{given}{reference}" and _differ_in_value(expected[0], found[0]):
         return False
     return bool(verify(expected, found, timeout_seconds=None, raise_on_error=True))
 
 
-def _spelling(latex: str) -> str:
-    return _LOOKS_ONLY.sub("", re.sub(r"\\[dt]frac", r"\\frac", latex))
+def _normalised(latex: str) -> str:
+    return _FORMATTING.sub("", re.sub(r"\\[dt]frac", r"\\frac", latex))
 
 
 def _rational(latex: str) -> Fraction | None:
-    """Most answers are these, and need no LaTeX parser."""
-    found = _RATIONAL.fullmatch(_spelling(latex))
+    """Most answers are plain numbers or fractions, which need no LaTeX parser."""
+    found = _RATIONAL.fullmatch(_normalised(latex))
     if not found or not int(found["below"] or 1):
         return None
     return Fraction(found["sign"] + (found["whole"] or found["above"])) / int(found["below"] or 1)
 
 
 def _differ_in_value(expected: Any, found: Any) -> bool:
-    """Most wrong answers show at one point, in a fraction of the time that simplifying them takes."""
-    if not all(
-        isinstance(each, Expr) and not each.is_Matrix and not each.is_Symbol for each in (expected, found)
-    ):
+    """Evaluate both at one point. That rejects most wrong answers far sooner than simplifying them."""
+    if any(not isinstance(side, Expr) or side.is_Matrix or side.is_Symbol for side in (expected, found)):
         return False
     symbols = sorted(expected.free_symbols | found.free_symbols, key=str)
-    if len({str(each).lower() for each in symbols}) < len(symbols):
+    if len({str(symbol).lower() for symbol in symbols}) < len(symbols):
         return False
     point = {symbol: Rational(13 + 6 * index, 7) for index, symbol in enumerate(symbols)}
     try:
-        ours, theirs = (complex(each.evalf(subs=point)) for each in (expected, found))
+        ours, theirs = (complex(side.evalf(subs=point)) for side in (expected, found))
     except (TypeError, ValueError, ArithmeticError):
         return False
     return abs(ours - theirs) > 1e-3 * max(abs(ours), abs(theirs), 1)
 
 
 def _final_answer(response: str, reference: str) -> str | None:
-    """Empty if it gives none, or many. None if only math-verify's own search can tell."""
+    """Empty if the response gives no answer, or several. None if math-verify must search for it."""
     if found := boxes(response):
         return _boxed_answer(response, found, reference)
     stated = _stated(response)
@@ -120,7 +118,8 @@ def _final_answer(response: str, reference: str) -> str | None:
         return line if line and not re.search(r"(?<!\\)\b[a-z]{2,} [a-z]{2,}|^\\\[$|^\$\$$", line) else None
     if line and "\\" in line and not re.search(r"(?<![\\{])\b[A-Za-z]{3,}", line):
         return re.sub(r"\\[][()]", "", line)
-    if line and _NUMBER.search(line := _ASIDE.sub("", line).rpartition("=")[2]):
+    line = _PARENTHETICAL.sub("", line or "").rpartition("=")[2]
+    if _NUMBER.search(line):
         if re.match(r"(?:After|If|Since|With|When|Because|At|In|For|Given)\b", line):
             return _one_number(line, first=False)  # such a clause has numbers of its own
         return _one_number(line, first=True)
@@ -129,12 +128,12 @@ def _final_answer(response: str, reference: str) -> str | None:
 
 def _stated(response: str) -> list[str]:
     response = _DISPLAYED.sub(r"\\[\1\\]", response)
-    return _MARKED.findall(response) or ["".join(each) for each in _LABELLED.findall(response)]
+    return _MARKED.findall(response) or ["".join(groups) for groups in _LABELLED.findall(response)]
 
 
 def _boxed_answer(response: str, found: list[tuple[str, int, int]], reference: str) -> str:
     if _NUMBER.fullmatch(reference):
-        found = [(_undressed(content), start, end) for content, start, end in found]
+        found = [(_bare_number(content), start, end) for content, start, end in found]
     distinct = last_boxes(response, found)
     if "," in _NUMBER.sub("", reference):
         return ", ".join(distinct)
@@ -142,8 +141,8 @@ def _boxed_answer(response: str, found: list[tuple[str, int, int]], reference: s
     return "" if len(distinct) > 1 or len(contents) > _MOST_CANDIDATES else distinct[0]
 
 
-def _undressed(content: str) -> str:
-    number = _DRESSED_NUMBER.fullmatch(content)
+def _bare_number(content: str) -> str:
+    number = _DECORATED_NUMBER.fullmatch(content)
     return number[1].replace("$", "") if number else content
 
 
@@ -165,9 +164,7 @@ def _one_number(text: str, first: bool) -> str:
 
 
 def _names_the_word(given: str | None, response: str, word: str) -> bool:
-    if opening := given is None and re.match(
-        r"\W*([^\W\d_]+)\W*[,.](?! or\b)", "".join(_stated(response)[-1:])
-    ):
+    if given is None and (opening := _OPENING_WORD.match("".join(_stated(response)[-1:]))):
         given = opening[1]
     words = re.findall(r"(?<![\\\w])[^\W\d_]+", (response if given is None else given).casefold())
     return words[-1:] == [word.casefold()] and words[-2:-1] not in (["or"], ["not"])

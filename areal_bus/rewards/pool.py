@@ -24,12 +24,12 @@ class GraderPool:
         self.size = size or config.reward.processes or min(max(cores() // 4, 1), 16)
         self.ready = asyncio.Event()
         self._config = config.reward
-        self._greeting = _line([config.model_dump_json(), needs_sandbox])
+        self._setup_line = _line([config.model_dump_json(), needs_sandbox])
         self._jobs: asyncio.Queue[tuple[bytes, asyncio.Future[ScoreFields]]] = asyncio.Queue()
 
     async def run(self) -> NoReturn:
         """Nothing is graded unless this runs. Cancelling it kills the graders."""
-        await for_ever(*(self._keep_a_grader() for _ in range(self.size)))
+        await for_ever(*(self._supervise_grader() for _ in range(self.size)))
 
     async def grade(self, request: Grade) -> Score:
         job: dict[str, Any] = {"python": request.response}
@@ -41,19 +41,19 @@ class GraderPool:
         self._jobs.put_nowait((_line(job), result))
         return Score(key=request.key, **await result)
 
-    async def _keep_a_grader(self) -> None:
+    async def _supervise_grader(self) -> None:
         command = python_module("areal_bus.rewards.grader")
         while True:
             grader = await spawn(command, {"OMP_NUM_THREADS": "1"}, stdin=PIPE, stdout=PIPE)
             try:
                 assert grader.stdin
-                grader.stdin.write(self._greeting)
-                while (greeting := await _read(grader)) and "busy_s" in greeting:
+                grader.stdin.write(self._setup_line)
+                while (reply := await _read(grader)) and "busy_s" in reply:
                     pass
-                if greeting is None:
+                if reply is None:
                     raise RunFailed(f"a grader died while it loaded {self._config.function}.")
-                if "error" in greeting:
-                    raise UserError(greeting["error"])
+                if "error" in reply:
+                    raise UserError(reply["error"])
                 self.ready.set()
                 await self._work_until_broken(grader)
             finally:

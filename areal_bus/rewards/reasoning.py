@@ -1,4 +1,4 @@
-"""A reasoning block is the model's own affair. Only what follows it is graded."""
+"""Removing a reasoning block from a response. Only what follows it is graded."""
 
 import re
 
@@ -11,7 +11,7 @@ def opens_reasoning(prompt: str) -> bool:
 
 
 def after_reasoning(response: str, opened: bool) -> str | None:
-    """None if a block is left unfinished."""
+    """The text after the last reasoning block, or None if that block is unfinished."""
     tags = list(_TAG.finditer(response))
     if not tags:
         return None if opened else response

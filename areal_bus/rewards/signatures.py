@@ -23,21 +23,20 @@ class Attempt(NamedTuple):
 Reward = Callable[[Attempt], float | None]  # None if it does not apply to this row
 
 
-def adapt(function: Callable[..., Any]) -> Reward:
-    return _Adapter(function).reward
+class RewardAdapter:
+    """`reward` calls the user's function with the arguments that its signature asks for."""
 
-
-class _Adapter:
     reward: Reward
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._signature = function, inspect.signature(function)
-        parameters = self._signature.parameters.values()
-        self._takes_anything = any(each.kind == each.VAR_KEYWORD for each in parameters)
-        self._names = names = [
-            each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        ]
-        self._loop = asyncio.new_event_loop()  # one for all calls, because clients are bound to theirs
+        kinds = {name: parameter.kind for name, parameter in self._signature.parameters.items()}
+        self._takes_anything = inspect.Parameter.VAR_KEYWORD in kinds.values()
+        variadic = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
+        self._names = names = [name for name, kind in kinds.items() if kind not in variadic]
+        self._loop = (
+            asyncio.new_event_loop()
+        )  # one for all calls, because an async client is bound to its loop
         if "solution_str" in names:
             self._kind, self.reward = "verl's", self._verl
         elif names[:1] == ["prompt"] and names[1:2] in (["completions"], ["completion"], ["response"]):

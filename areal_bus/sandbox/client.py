@@ -42,19 +42,17 @@ class Outcome(NamedTuple):
 
 
 class Sandbox:
-    def __init__(self, config: SandboxConfig, before_a_run: Callable[[float], None] = lambda _: None) -> None:
-        """`before_a_run` is told how many seconds it may take."""
-        self.kind: str | None = None
+    def __init__(self, config: SandboxConfig, on_run: Callable[[float], None] = lambda _: None) -> None:
+        """`on_run` is called before each program, with the most seconds that it may take."""
         self._config = config
-        self._before_a_run = before_a_run
+        self._on_run = on_run
         self._launcher: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        """Takes the first kind that is seen to refuse a file, a socket and a fork."""
+        """Use the first kind of sandbox in which a trial program cannot open a file or a socket, or fork."""
         reasons = []
         for kind in ("landlock", "bubblewrap") if self._config.kind == "auto" else (self._config.kind,):
             if not (reason := self._try(kind)):
-                self.kind = kind
                 return
             self.close()
             reasons.append(f"{kind}: {reason}")
@@ -76,10 +74,10 @@ class Sandbox:
         self._prepare()
         with ExitStack() as ours:
             with ExitStack() as theirs:
-                output, printing = _pipe(ours, theirs)
-                errors = printing if as_a_tool else _nowhere(theirs)
-                job = _holding(json.dumps({"program": program, "as_a_tool": as_a_tool}), theirs)
-                pid = self._fork(_holding(given, theirs), printing, errors, job)
+                output, output_writer = _pipe(ours, theirs)
+                errors = output_writer if as_a_tool else _devnull(theirs)
+                job = _memory_file(json.dumps({"program": program, "as_a_tool": as_a_tool}), theirs)
+                pid = self._fork(_memory_file(given, theirs), output_writer, errors, job)
             return self._collect(pid, output)
 
     def check(self, sources: list[str], checks: dict[str, Any]) -> bool:
@@ -87,16 +85,15 @@ class Sandbox:
         self._prepare()
         with ExitStack() as ours:
             with ExitStack() as theirs:
-                (requests, asking), (replies, answering) = _pipe(theirs, theirs), _pipe(theirs, theirs)
-                result, reporting = _pipe(ours, theirs)
-                quiet = [_nowhere(theirs)] * 3
-                program = self._fork(
-                    *quiet, _holding(json.dumps({"sources": sources}), theirs), requests, answering
-                )
+                requests, request_writer = _pipe(theirs, theirs)
+                replies, reply_writer = _pipe(theirs, theirs)
+                result, result_writer = _pipe(ours, theirs)
+                quiet = [_devnull(theirs)] * 3
+                job = _memory_file(json.dumps({"sources": sources}), theirs)
+                program = self._fork(*quiet, job, requests, reply_writer)
                 ours.callback(self._ask, [program, 0])
-                tests = self._fork(
-                    *quiet, _holding(json.dumps({"checks": checks}), theirs), replies, asking, reporting
-                )
+                job = _memory_file(json.dumps({"checks": checks}), theirs)
+                tests = self._fork(*quiet, job, replies, request_writer, result_writer)
             outcome = self._collect(tests, result)
             return outcome.succeeded and outcome.output == PASSED.decode()
 
@@ -105,7 +102,7 @@ class Sandbox:
             self.close()
         if not self._launcher:
             self.start()
-        self._before_a_run(2 * self._config.timeout_s)
+        self._on_run(2 * self._config.timeout_s)
 
     def _try(self, kind: str) -> str | None:
         """What is wrong with this kind, if anything."""
@@ -125,10 +122,8 @@ class Sandbox:
     def _launch(self, kind: str) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         start = f"import sys; sys.path.append({str(_HERE)!r}); import inside.launcher as it; it.main()"
-        limits = [
-            str(each) for each in (theirs.fileno(), kind, self._config.timeout_s, self._config.memory_mb)
-        ]
-        command = [sys.executable, "-P", "-B", "-X", "utf8", "-c", start, *limits]
+        arguments = map(str, (theirs.fileno(), kind, self._config.timeout_s, self._config.memory_mb))
+        command = [sys.executable, "-P", "-B", "-X", "utf8", "-c", start, *arguments]
         environment = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         environment |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
         with theirs:
@@ -184,13 +179,13 @@ def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
     return ends
 
 
-def _nowhere(owner: ExitStack) -> int:
+def _devnull(owner: ExitStack) -> int:
     file = os.open(os.devnull, os.O_RDWR)
     owner.callback(os.close, file)
     return file
 
 
-def _holding(text: str, owner: ExitStack) -> int:
+def _memory_file(text: str, owner: ExitStack) -> int:
     """A file and not a pipe, because programs ask for their input's size."""
     file = owner.enter_context(os.fdopen(os.memfd_create("job"), "w+b"))
     file.write(text.encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Taking away a process's powers, for good. Landlock decides what it may read, and seccomp all the rest."""
+"""Restricting a process irreversibly. Landlock limits what it may read, and seccomp its system calls."""
 
 import ctypes
 import errno
@@ -79,7 +79,7 @@ class Confinement:
             limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(name, (limit, limit))
         if self._filter:
-            # Give up root's powers, if we have them.
+            # Drop all capabilities, in case this process runs as root.
             _checked(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
             library, context = self._filter
             if failure := library.seccomp_load(context):

@@ -26,7 +26,7 @@ for _name in ("bisect", "collections", "copy", "functools", "heapq", "itertools"
 def run() -> int:
     with open(3, encoding="utf-8") as file:
         job = json.load(file)
-    _suit_contest_programs()
+    _patch_for_contest_programs()
     if "checks" in job:
         return _check(job["checks"])
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
@@ -40,8 +40,8 @@ def run() -> int:
     return _run_as_main(job["program"], job["as_a_tool"])
 
 
-def _suit_contest_programs() -> None:
-    """They ask for a deep stack by way of a limit or a thread. They have the stack, and can have neither."""
+def _patch_for_contest_programs() -> None:
+    """They call setrlimit or start a thread to get a deep stack. They have one already, so fake both."""
     warnings.simplefilter("ignore")
     sys.argv = ["solution.py"]
     sys.set_int_max_str_digits(0)
@@ -90,27 +90,23 @@ def _check(checks: dict[str, Any]) -> int:
     else:
         results = [program.find(checks["function"])(*arguments) for arguments in checks["inputs"]]
         # For many of its problems, APPS wraps every result in a list.
-        assert _alike(results, checks["outputs"]) or _alike([[each] for each in results], checks["outputs"])
+        wrapped = [[result] for result in results]
+        assert _alike(results, checks["outputs"]) or _alike(wrapped, checks["outputs"])
     assert program.calls
     os.write(6, PASSED)
     return 0
 
 
 def _alike(result: Any, expected: Any) -> bool:
-    """As far as JSON can tell them apart."""
+    """Equality, ignoring what JSON loses: a tuple matches a list, and keys are compared as text."""
     if isinstance(expected, list):
-        return (
-            isinstance(result, list | tuple)
-            and len(result) == len(expected)
-            and all(map(_alike, result, expected))
-        )
+        same_length = isinstance(result, list | tuple) and len(result) == len(expected)
+        return same_length and all(map(_alike, result, expected))
     if isinstance(expected, dict):
-        named = {str(key): value for key, value in result.items()} if isinstance(result, dict) else None
-        return (
-            named is not None
-            and named.keys() == expected.keys()
-            and all(_alike(named[key], expected[key]) for key in named)
-        )
+        if not isinstance(result, dict):
+            return False
+        named = {str(key): value for key, value in result.items()}
+        return named.keys() == expected.keys() and all(_alike(named[key], expected[key]) for key in named)
     if isinstance(expected, float) and isinstance(result, int | float):
         return math.isclose(result, expected, rel_tol=1e-6, abs_tol=1e-6)
     return bool(result == expected)

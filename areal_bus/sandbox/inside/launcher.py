@@ -26,15 +26,15 @@ def main() -> None:
         if not message:
             return
         if files:
-            reply = os.fork() or _become(confinement, files)
+            reply = os.fork() or _run_confined(confinement, files)
             for file in files:
                 os.close(file)
         else:
-            reply = _end(*json.loads(message))
+            reply = _wait_or_kill(*json.loads(message))
         control.send(json.dumps(reply).encode())
 
 
-def _become(confinement: Confinement, files: list[int]) -> NoReturn:
+def _run_confined(confinement: Confinement, files: list[int]) -> NoReturn:
     """The files become numbers 0, 1, 2 and so on, and no other stays open."""
     status = 1
     try:
@@ -48,9 +48,9 @@ def _become(confinement: Confinement, files: list[int]) -> NoReturn:
         os._exit(status)
 
 
-def _end(pid: int, patience_s: float) -> int:
+def _wait_or_kill(pid: int, timeout_s: float) -> int:
     """Its exit status, after killing it if it does not end in time."""
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
         if (left_s := deadline - time.monotonic()) > 0:
             signal.sigtimedwait([signal.SIGCHLD], left_s)

@@ -16,13 +16,18 @@ from typing import Any, NoReturn
 
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _FROM_TEXT: dict[str, Any] = {"complex": complex, "Decimal": Decimal, "Fraction": Fraction}
+
+
+def _call(function: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The result, and if that is None, the arguments too, since the function may have changed them."""
+    result = function(*arguments, **options)
+    return result, arguments if result is None else ()
+
+
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "get": getattr,
     "set": setattr,
-    "call": lambda function, given, options: (
-        result := function(*given, **options),
-        given if result is None else (),
-    ),
+    "call": _call,
     "item": lambda container, key: container[key],
     "list": list,
     "next": lambda iterator: list(islice(iterator, 1)),
@@ -33,21 +38,18 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def _encode(value: Any, handle_of: Callable[[Any], int]) -> Any:
-    if (
-        value is None
-        or isinstance(value, bool | float | str)
-        or (type(value) is int and abs(value) < 1 << 62)
-    ):
+    is_small_int = type(value) is int and abs(value) < 1 << 62
+    if value is None or isinstance(value, bool | float | str) or is_small_int:
         return value
     if isinstance(value, int):
         return ["int", hex(value)]
     if isinstance(value, bytes | bytearray):
         return ["bytes", value.hex()]
     if isinstance(value, dict):
-        return ["dict", [[_encode(each, handle_of) for each in pair] for pair in value.items()]]
+        return ["dict", [[_encode(item, handle_of) for item in pair] for pair in value.items()]]
     for name, kind in _CONTAINERS.items():
         if isinstance(value, kind):
-            return [name, [_encode(each, handle_of) for each in value]]
+            return [name, [_encode(item, handle_of) for item in value]]
     if type(value) in _FROM_TEXT.values():
         return [type(value).__name__, str(value)]
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
@@ -66,13 +68,13 @@ def _decode(data: Any, object_of: Callable[[int], Any]) -> Any:
         case ["handle", int(number)]:
             return object_of(number)
         case [name, list(items)]:
-            return _CONTAINERS[name](_decode(each, object_of) for each in items)
+            return _CONTAINERS[name](_decode(item, object_of) for item in items)
         case [name, str(text)]:
             return _FROM_TEXT[name](text)
     return data
 
 
-class _Line:
+class _Channel:
     def __init__(self) -> None:
         self._incoming, self._outgoing = os.fdopen(4, encoding="ascii"), os.fdopen(5, "w", encoding="ascii")
 
@@ -89,26 +91,26 @@ def _give_up() -> NoReturn:
 
 
 def serve(module: Any) -> None:
-    line, objects = _Line(), {0: module}
+    channel, objects = _Channel(), {0: module}
 
     def handle_of(value: Any) -> int:
         objects[id(value)] = value
         return id(value)
 
     while True:
-        operation, operands = line.receive()
+        operation, operands = channel.receive()
         try:
             result = _OPERATIONS[operation](*_decode(operands, objects.__getitem__))
-            line.send(["returned", _encode(result, handle_of)])
+            channel.send(["returned", _encode(result, handle_of)])
         except Exception as error:
-            kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
-            line.send(["raised", kind.__name__])
+            kind = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
+            channel.send(["raised", kind.__name__])
 
 
 class Caller:
     def __init__(self) -> None:
         self.calls = 0
-        self._line = _Line()
+        self._channel = _Channel()
         self._handles: dict[int, Handle] = {}
 
     def find(self, name: str) -> Any:
@@ -122,8 +124,8 @@ class Caller:
     def ask(self, operation: str, *operands: Any) -> Any:
         request = [operation, _encode(operands, lambda handle: vars(handle)["_number"])]
         try:
-            self._line.send(request)
-            outcome, data = self._line.receive()
+            self._channel.send(request)
+            outcome, data = self._channel.receive()
             if outcome == "returned":
                 return _decode(data, self._handle)
             error = getattr(builtins, data)
