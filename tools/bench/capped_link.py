@@ -53,7 +53,7 @@ def measure(rate: str | None) -> str:
         while generator.running and generator.out.count("\n") <= SWAPS:
             time.sleep(0.2)
         pauses, others = zip(*map(json.loads, generator.out.splitlines()[1:]), strict=True)
-        fetches = [float(each) for each in re.findall(r"fetch_s=(\S+)", generator.err)[1:]]
+        fetches = [float(seconds) for seconds in re.findall(r"fetch_s=(\S+)", generator.err)[1:]]
         size = (model / "model.safetensors").stat().st_size
     return (
         f"link {rate or 'free':>8}  {size / 1e6:.0f} MB pulled in {statistics.median(fetches):.2f} s  "
@@ -63,5 +63,5 @@ def measure(rate: str | None) -> str:
 
 
 if __name__ == "__main__":
-    for each in RATES:
-        print(measure(each), flush=True)
+    for rate in RATES:
+        print(measure(rate), flush=True)

@@ -29,4 +29,4 @@ def main(seeds: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main([int(each) for each in sys.argv[1:]] or list(range(7)))
+    main([int(seed) for seed in sys.argv[1:]] or list(range(7)))

@@ -14,4 +14,4 @@ def spread(values: Iterable[float], digits: int = 2) -> str:
 
 def ratios(above: Iterable[float], below: Iterable[float]) -> str:
     """Round by round, so that a drift in the machine's speed cancels."""
-    return spread(each / other for each, other in zip(above, below, strict=True))
+    return spread(top / bottom for top, bottom in zip(above, below, strict=True))

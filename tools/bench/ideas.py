@@ -43,7 +43,7 @@ ARMS = {
 def run_rate(run: Run, overrides: Sequence[str]) -> float:
     controller = run.controller(
         f"train={{steps: {STEPS}, batch_size: 4, lr: 0, micro_batch_tokens: {BUDGET}}}",
-        f"rollout={{max_new_tokens: {long_tail.LONGEST}, workflow: '{long_tail.__file__}:ramble'}}",
+        f"rollout={{max_new_tokens: {long_tail.LONGEST}, workflow: '{long_tail.__file__}:random_length'}}",
         "generator.max_concurrent=48",
         "keep.weights=2",
         *overrides,
@@ -67,19 +67,19 @@ def run_rate(run: Run, overrides: Sequence[str]) -> float:
 class FixedMicroBatches(Learner):
     """Unpadded too, with as many answers in each as the budget holds at the longest length."""
 
-    def plan(self, samples: Sequence[TrainingAnswer], step: int = 1) -> Plan:
+    def plan(self, answers: Sequence[TrainingAnswer], step: int = 1) -> Plan:
         size = BUDGET // (PROMPT + long_tail.LONGEST)
-        parts = [samples[start : start + size] for start in range(0, len(samples), size)]
-        return [Tokens([[each] for each in part], self._device) for part in parts]
+        parts = [answers[start : start + size] for start in range(0, len(answers), size)]
+        return [Tokens([[answer] for answer in part], self._device) for part in parts]
 
 
 def step_rate(learner: Learner) -> float:
     """Groups of one, so that sharing prompts takes no credit here."""
-    chance = random.Random(0)
-    lengths = [long_tail.draw_length(chance) for _ in range(64)]
-    answers = [Answer.of([5] * size, [-7.0] * size, [0] * size, chance.random()) for size in lengths]
+    rng = random.Random(0)
+    lengths = [long_tail.draw_length(rng) for _ in range(64)]
+    answers = [Answer.of([5] * size, [-7.0] * size, [0] * size, rng.random()) for size in lengths]
     began = time.monotonic()
-    learner.step([Group(raw_prompt_ids=pack_ids([4] * PROMPT), answers=[each]) for each in answers])
+    learner.step([Group(raw_prompt_ids=pack_ids([4] * PROMPT), answers=[answer]) for answer in answers])
     return sum(lengths) / (time.monotonic() - began)
 
 

@@ -40,18 +40,18 @@ def role_rate(run: Run, engine: str, overrides: Sequence[str]) -> float:
         run.worker("trainer"),
     ]
     tap = run.command("tap", run.folder.path, "--json")
-    until(lambda: tap.out and sum(each.ready for each in run.status().workers) == len(roles))
+    until(lambda: tap.out and sum(worker.ready for worker in run.status().workers) == len(roles))
     roles.append(run.worker("generator"))
     while tap.out.count('"GroupDone"') < TASKS:
         assert roles[-1].running, roles[-1].err
         time.sleep(0.5)
-    for each in (*roles, tap):
-        each.kill()
+    for process in (*roles, tap):
+        process.kill()
     events = read_rows(tap.out.rpartition("\n")[0])
     leases, groups = (
-        [each for each in events if each["event"] == kind] for kind in ("Generate", "GroupDone")
+        [event for event in events if event["event"] == kind] for kind in ("Generate", "GroupDone")
     )
-    return float(sum(each["tokens"] for each in groups) / (groups[-1]["time"] - leases[0]["time"]))
+    return float(sum(group["tokens"] for group in groups) / (groups[-1]["time"] - leases[0]["time"]))
 
 
 def bare_rate(settings: Path) -> float:
@@ -82,11 +82,11 @@ def bare_rate(settings: Path) -> float:
     ]
     began = time.monotonic()
     results = llm.generate(
-        [each for each in prompts for _ in range(ANSWERS)],
+        [prompt for prompt in prompts for _ in range(ANSWERS)],
         [SamplingParams(seed=seed, **common) for seed in seeds],
         use_tqdm=False,
     )
-    return sum(len(each.outputs[0].token_ids) for each in results) / (time.monotonic() - began)
+    return sum(len(result.outputs[0].token_ids) for result in results) / (time.monotonic() - began)
 
 
 def one_round(model: Path, overrides: Sequence[str] = ()) -> Iterator[tuple[str, float]]:

@@ -45,7 +45,7 @@ class Side:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def family(self) -> list[psutil.Process]:
+    def process_tree(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             root = psutil.Process(self._process.pid)
             return [root, *root.children(recursive=True)]
@@ -73,31 +73,31 @@ class Side:
             if self._process.poll() is not None and not condition():
                 raise RuntimeError(self._log.read_text()[-2000:])
             with suppress(psutil.Error):
-                self._note_usage(self.family())
+                self._note_usage(self.process_tree())
             time.sleep(0.2)
         return self.seconds
 
-    def _note_usage(self, family: list[psutil.Process]) -> None:
-        # Shared pages count once for each process, which is against us.
-        self.peak_bytes = max(self.peak_bytes, sum(each.memory_info().rss for each in family))
-        for each in family:
+    def _note_usage(self, processes: list[psutil.Process]) -> None:
+        # Shared pages count once for each process, which overstates our side's memory.
+        self.peak_bytes = max(self.peak_bytes, sum(process.memory_info().rss for process in processes))
+        for process in processes:
             with suppress(psutil.Error):
-                if words := each.cmdline():  # one that is ending has none
-                    trains = "trainer" in words if self._is_ours else each.pid == self._process.pid
-                    self._used[each.pid] = trains, sum(each.cpu_times()[:2])
+                if words := process.cmdline():  # one that is ending has none
+                    trains = "trainer" in words if self._is_ours else process.pid == self._process.pid
+                    self._used[process.pid] = trains, sum(process.cpu_times()[:2])
 
     def until_step(self, step: int, limit_s: float = math.inf) -> float:
         return self.until(lambda: len(self.steps()) >= step, limit_s)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Its clock stops too."""
-        family, since = self.family(), time.monotonic()
-        for each in family:
-            each.suspend()
+        """Suspend every process. The pause does not count in `seconds`."""
+        processes, since = self.process_tree(), time.monotonic()
+        for process in processes:
+            process.suspend()
         yield
-        for each in reversed(family):
-            each.resume()
+        for process in reversed(processes):
+            process.resume()
         self._began += time.monotonic() - since
 
     def processor_seconds(self) -> tuple[float, float]:
@@ -108,7 +108,7 @@ class Side:
     def bus_seconds(self) -> float:
         """Processor time of the whole controller, and of every other role's event loop and sockets."""
         ticks = 0
-        for process in self.family():
+        for process in self.process_tree():
             words = process.cmdline()
             for thread in Path(f"/proc/{process.pid}/task").iterdir() if "--role" in words else ():
                 with suppress(OSError):
@@ -118,9 +118,9 @@ class Side:
         return ticks / os.sysconf("SC_CLK_TCK")
 
     def end(self) -> None:
-        for each in self.family():
+        for process in self.process_tree():
             with suppress(psutil.Error):
-                each.kill()
+                process.kill()
         self._process.wait()
 
 

@@ -33,9 +33,9 @@ if __name__ == "__main__":
         for mark in MARKS:
             while not run.folder.status.exists() or run.status().version < mark + 10:
                 time.sleep(0.2)
-            for each in roles.values():
-                each.signal(signal.SIGSTOP)
-            processes = {role: psutil.Process(each.pid) for role, each in roles.items()}
+            for worker in roles.values():
+                worker.signal(signal.SIGSTOP)
+            processes = {role: psutil.Process(worker.pid) for role, worker in roles.items()}
             print(
                 f"step {mark}:",
                 *(
@@ -46,5 +46,5 @@ if __name__ == "__main__":
                 f"the rest {kilobytes(run.folder.path, False)} kB",
                 flush=True,
             )
-            for each in roles.values():
-                each.signal(signal.SIGCONT)
+            for worker in roles.values():
+                worker.signal(signal.SIGCONT)

@@ -52,7 +52,7 @@ def train(template: Run, case: Case) -> list[dict[str, Any]]:
 def table(curves: Curves) -> None:
     print("| η | Lag, mean and largest |", " | ".join(ARMS), "|\n|---|---|" + "---|" * len(ARMS))
     for bound in BOUNDS:
-        late = [row for (its, _, _), rows in curves.items() if its == bound for row in rows[bound:]]
+        late = [row for case, rows in curves.items() if case[0] == bound for row in rows[bound:]]
         lags = (
             statistics.fmean(row["staleness_mean"] for row in late),
             max(row["staleness_max"] for row in late),

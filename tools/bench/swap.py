@@ -49,8 +49,8 @@ async def measure(config: Config, prompts: list[list[int]], old: Path, new: Path
         start = engine.sampled_tokens
         answers = asyncio.gather(
             *(
-                engine.generate(ModelInput(each), Sampling(BEFORE + AFTER, seed=seed))
-                for seed, each in enumerate(prompts)
+                engine.generate(ModelInput(prompt), Sampling(BEFORE + AFTER, seed=seed))
+                for seed, prompt in enumerate(prompts)
             )
         )
         await seconds_to(engine, start + count * (BEFORE - 8))
@@ -69,10 +69,10 @@ async def measure(config: Config, prompts: list[list[int]], old: Path, new: Path
 def gap(prompts: list[list[int]], answers: list[Completion], weights: Path) -> float:
     model = plain_model(weights)
     gaps = [
-        (plain_logprobs(model, prompt, each.ids).numpy() - each.logprobs)[
-            np.array(each.versions) == 2 * ROUNDS
+        (plain_logprobs(model, prompt, answer.ids).numpy() - answer.logprobs)[
+            np.array(answer.versions) == 2 * ROUNDS
         ]
-        for prompt, each in list(zip(prompts, answers, strict=True))[::2]
+        for prompt, answer in list(zip(prompts, answers, strict=True))[::2]
     ]
     return float(np.abs(np.concatenate(gaps)).mean())
 

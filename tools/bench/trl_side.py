@@ -46,8 +46,8 @@ class Recorder(transformers.TrainerCallback):  # type: ignore[misc]
 if __name__ == "__main__":
     config, on_gpu = load_config(sys.argv[1]), torch.cuda.is_available()
     tasks = [
-        {"prompt": each["messages"], "answer": each["answer"]}
-        for each in DataSet(config.data.train, config).as_understood()
+        {"prompt": task["messages"], "answer": task["answer"]}
+        for task in DataSet(config.data.train, config).as_understood()
     ]
     settings = {
         "seed": config.seed,

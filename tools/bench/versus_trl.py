@@ -68,13 +68,13 @@ def fastest_setting(overrides: Sequence[str], is_async: bool) -> list[str]:
     The asynchronous trainer gets three times, because its steps differ in how many groups they discard.
     """
     changes, best, to_beat = ASYNC_CHANGES if is_async else CHANGES, list[str](), Timing(0, math.inf)
-    steps, patience = (2, 3) if is_async else (1, 2)
+    steps, time_factor = (2, 3) if is_async else (1, 2)
     for change in ([], *([name] for name in changes)):
         names = [*best, *change]
         print(",".join(names) or "fp32", end=": ", flush=True)
         trl = json.dumps(combined(names, changes))
         try:
-            found = timed(overrides, steps, trl, is_async, patience * to_beat.seconds)
+            found = timed(overrides, steps, trl, is_async, time_factor * to_beat.seconds)
         except TimeoutError as error:
             print(error, flush=True)
             continue
@@ -143,9 +143,9 @@ def time_to_target(overrides: Sequence[str], held_out: str, trl: str | None) -> 
 
 
 def learning(overrides: Sequence[str], held_out: str, trl: str) -> None:
-    chosen = [each for each in overrides if each.startswith("seed=")]
+    chosen = [setting for setting in overrides if setting.startswith("seed=")]
     seeds = [[*overrides, seed] for seed in chosen or ("seed=0", "seed=1", "seed=2")]
-    times = [[time_to_target(each, held_out, side) for side in (None, trl)] for each in seeds]
+    times = [[time_to_target(job, held_out, side) for side in (None, trl)] for job in seeds]
     ours, theirs = zip(*times, strict=True)
     print(f"seconds: ours {spread(ours, 0)}, TRL {spread(theirs, 0)}, ratio {ratios(theirs, ours)}")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tools.bench.gpu.job import SHAPES, Job
 from tools.bench.gpu.runner import Results, run_pieces
 
-# In order of importance, for a machine that is lent for a short time.
+# In order of importance, for a machine that is available for a short time.
 PIECES = {
     "tests": "tools.bench.gpu.checks:gpu_tests",
     "kernels": "tools.bench.gpu.checks:kernels",

@@ -23,15 +23,15 @@ def rates(job: Job, report: Report) -> None:
 
 
 async def measure(job: Job, report: Report, config: Config) -> None:
-    engine, chance = await load_engine(config, Path(config.model), job.on_gpu), random.Random(0)
+    engine, rng = await load_engine(config, Path(config.model), job.on_gpu), random.Random(0)
     vocabulary = range(job.shape.model["vocab_size"])
 
-    async def each_case() -> None:
+    async def measure_cases() -> None:
         for answers, context in job.shape.decoding:
-            prompts = [chance.choices(vocabulary, k=context) for _ in range(answers)]
+            prompts = [rng.choices(vocabulary, k=context) for _ in range(answers)]
             report.add(f"{answers} at once, after {context} tokens", await decode(engine, prompts))
 
-    await race(engine.run(), each_case())
+    await race(engine.run(), measure_cases())
 
 
 async def decode(engine: Engine, prompts: list[list[int]]) -> dict[str, float]:

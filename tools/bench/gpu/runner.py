@@ -109,8 +109,8 @@ def _run(function: str, job: Job, limit_s: float, log: Path, piece: dict[str, An
 
 def _end_descendants() -> None:
     deadline = time.monotonic() + 30  # a process that is stuck in the GPU's driver may never end
-    while (family := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in family:
+    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in descendants:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        psutil.wait_procs(family, timeout=1)
+        psutil.wait_procs(descendants, timeout=1)

@@ -100,7 +100,7 @@ def _bytes_by_buffer(accesses: Sequence[Any]) -> Iterator[str]:
     for access in accesses:
         if isinstance(access, MemoryDep) and access.name not in V.graph.removed_buffers:
             touched[access.name].add(access)
-    for name, its_accesses in touched.items():
-        counts = (sympy.prod(each.size) if each.is_indirect() else each.get_numel() for each in its_accesses)
+    for name, dependencies in touched.items():
+        counts = (sympy.prod(dep.size) if dep.is_indirect() else dep.get_numel() for dep in dependencies)
         values, whole = (pexpr(V.graph.sizevars.simplify(n)) for n in (sum(counts), V.graph.get_numel(name)))
         yield f"min({values}, {whole}) * {V.graph.get_dtype(name).itemsize}"

@@ -56,7 +56,7 @@ def model_trainer(config: Config, shape: dict[str, Any], workloads: Sequence[Wor
         learner = Learner(config, model, False, _OneOfMany(0, train.ranks))
         # DTensor works out an operator's sharding once, on fake tensors of full size that must not count.
         learner.optimizer.zero_grad(set_to_none=False)
-        parameters = sum(each.numel() for each in learner.pretrained.parameters())
+        parameters = sum(weight.numel() for weight in learner.pretrained.parameters())
         estimate = getattr(estimates, "trainer_bytes", None)
         meter.restart()
         resident = meter.live_bytes
@@ -67,7 +67,7 @@ def model_trainer(config: Config, shape: dict[str, Any], workloads: Sequence[Wor
             "resident_bytes": resident,
             "reserved_bytes": meter.peak_bytes,
             "estimated_bytes": estimate and estimate(config, model, parameters, on_gpu=True),
-            "workloads": [_model_workload(learner, config, meter, each) for each in workloads],
+            "workloads": [_model_workload(learner, config, meter, workload) for workload in workloads],
         }
 
 
@@ -105,7 +105,7 @@ def _useful_flops(model: Any, workload: Workload) -> float:
     """One forward and one backward pass. Nothing that is recomputed counts, nor masked attention."""
     shape = model.config
     looked_up = 0 if shape.tie_word_embeddings else model.get_input_embeddings().weight.numel()
-    multiplied = sum(each.numel() for each in model.parameters()) - looked_up
+    multiplied = sum(weight.numel() for weight in model.parameters()) - looked_up
     attention = 12 * shape.num_hidden_layers * shape.hidden_size * workload.attended_pairs
     return float(6 * multiplied * workload.tokens + attention)
 

@@ -72,7 +72,7 @@ class Meter(TorchDispatchMode):
 
     def _price(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         seconds = _moved_bytes(name, inputs, outputs) / BYTES_A_SECOND
-        part = "head" if any(self._vocabulary in each.shape for each in inputs + outputs) else "layers"
+        part = "head" if any(self._vocabulary in tensor.shape for tensor in inputs + outputs) else "layers"
         if name in _PRODUCTS:
             flops: float = 2 * outputs[0].numel() * inputs[-1].shape[-2]
             self._charge(f"{part}, products", max(seconds, flops / PRODUCT_FLOPS[outputs[0].dtype]))
@@ -102,4 +102,4 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         inputs = inputs[1:]
     elif name.endswith("_like") or name.startswith(("new_", "zero", "fill")):
         inputs = []
-    return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in inputs + outputs)
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in inputs + outputs)

@@ -31,8 +31,8 @@ def calibrate(job: Job) -> Job:
             low, high = (middle, high) if too_slow else (low, middle)
         return with_efficiency(high)
 
-    trains = fit(lambda each: replace(job, train_efficiency=each, decode_efficiency=1), 16)
-    return fit(lambda each: replace(trains, decode_efficiency=each), 0)
+    trains = fit(lambda efficiency: replace(job, train_efficiency=efficiency, decode_efficiency=1), 16)
+    return fit(lambda efficiency: replace(trains, decode_efficiency=efficiency), 0)
 
 
 def _rule(columns: int) -> str:

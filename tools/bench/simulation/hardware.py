@@ -28,11 +28,10 @@ class Job:
     decode_efficiency: float = 0.3
 
     def lengths(self, position: int) -> list[int]:
-        chance, half = random.Random(position), self.sigma / math.sqrt(2)
-        typical = chance.lognormvariate(math.log(self.median), half)
+        rng, half = random.Random(position), self.sigma / math.sqrt(2)
+        typical = rng.lognormvariate(math.log(self.median), half)
         return [
-            min(1 + int(typical * chance.lognormvariate(0, half)), self.longest)
-            for _ in range(self.group_size)
+            min(1 + int(typical * rng.lognormvariate(0, half)), self.longest) for _ in range(self.group_size)
         ]
 
     @property
@@ -64,7 +63,7 @@ class Engine:
 
     def remove(self, now: float, label: Any) -> None:
         self._catch_up(now)
-        self._answers = sorted(each for each in self._answers if each[2] != label)
+        self._answers = sorted(answer for answer in self._answers if answer[2] != label)
         self._starts = sum(start for _, start, _ in self._answers)
 
     def swap(self, now: float) -> float:
