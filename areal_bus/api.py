@@ -59,13 +59,12 @@ def train(
             _run(python_module("areal_bus", "train", file.name))
     folder = RunFolder(settings.output)
     is_finished = json.loads(folder.status.read_text())["state"] == "finished"
-    return Result(
-        folder.path, folder.final if is_finished else None, *map(stored_rows, (folder.metrics, folder.evals))
-    )
+    model = folder.final if is_finished else None
+    return Result(folder.path, model, stored_rows(folder.metrics), stored_rows(folder.evals))
 
 
 def _spec_of(function: Callable[..., Any]) -> str:
-    """Graders are other processes, which find it by its file and name."""
+    """The function as FILE.py:NAME, because graders run in other processes and must import it."""
     module, name = inspect.getmodule(function), getattr(function, "__name__", "")
     file = getattr(module, "__file__", None) or ""
     if not (file.endswith(".py") and Path(file).is_file() and callable(getattr(module, name, None))) or (
@@ -80,26 +79,26 @@ def _spec_of(function: Callable[..., Any]) -> str:
 
 @contextmanager
 def _signals_as_exits() -> Iterator[None]:
-    """Those that would end this process at once, and the run with it, before it has a checkpoint."""
-    endings = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    unhandled = [each for each in endings if signal.getsignal(each) == signal.SIG_DFL]
+    """Turn SIGTERM and SIGHUP into SystemExit. Unhandled, they would end the run without a checkpoint."""
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    unhandled = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
 
-    def leave(number: int, _: object) -> NoReturn:
-        for each in unhandled:
-            signal.signal(each, signal.SIG_IGN)
-        sys.exit(128 + number)
+    def exit_once(received: int, _: object) -> NoReturn:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_IGN)
+        sys.exit(128 + received)
 
-    for each in unhandled:
-        signal.signal(each, leave)
+    for number in unhandled:
+        signal.signal(number, exit_once)
     try:
         yield
     finally:
-        for each in unhandled:
-            signal.signal(each, signal.SIG_DFL)
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _run(command: list[str]) -> None:
-    """In a process of its own, because a notebook already has an event loop and signal handlers."""
+    """Train in a child process, because a notebook already has an event loop and signal handlers."""
     last_lines: deque[str] = deque(maxlen=200)
     interrupt: KeyboardInterrupt | None = None
     environment = child_environment({_INSIDE_A_RUN: "1", "PYTHONIOENCODING": "utf-8"})
@@ -131,6 +130,6 @@ def _run(command: list[str]) -> None:
     if interrupt:
         raise interrupt
     if process.returncode:
-        _, said, message = "".join(["\n", *last_lines]).partition("\nerror: ")
+        _, found, message = "".join(["\n", *last_lines]).partition("\nerror: ")
         kind = UserError if process.returncode == UserError.exit_status else RunFailed
-        raise kind(message.strip() if said else f"`areal-bus train` ended with status {process.returncode}.")
+        raise kind(message.strip() if found else f"`areal-bus train` ended with status {process.returncode}.")

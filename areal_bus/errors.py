@@ -14,15 +14,15 @@ class RunFailed(Exception):
 
 
 class Fatal(RunFailed):
-    """Starting this process again would not help."""
+    """A failure that restarting this process would not fix."""
 
 
 class StartOver(Exception):
-    """This trainer rank's team has broken up. It can join the next one only as a new process."""
+    """The trainer ranks' process group has broken up. This rank must restart to join the next one."""
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """The error that brought down a nest of task groups."""
+    """Unwrap the exception groups that nested task groups put around an error."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
@@ -30,8 +30,5 @@ def first_cause(error: BaseException) -> BaseException:
 
 def describe(error: BaseException) -> str:
     cause = first_cause(error)
-    return (
-        str(cause)
-        if isinstance(cause, UserError | RunFailed | StartOver)
-        else f"{type(cause).__name__}: {cause}"
-    )
+    is_ours = isinstance(cause, UserError | RunFailed | StartOver)
+    return str(cause) if is_ours else f"{type(cause).__name__}: {cause}"

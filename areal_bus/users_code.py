@@ -15,7 +15,7 @@ from areal_bus.errors import UserError, describe
 from areal_bus.records import Role
 from areal_bus.store.files import digest
 
-# Each setting that may name one, and the role that runs it.
+# Each setting that may name such a function, and the role that runs it.
 USERS_CODE: dict[tuple[str, str], Role] = {
     ("reward", "function"): "reward",
     ("rollout", "workflow"): "generator",
@@ -28,21 +28,21 @@ def is_users(spec: str) -> bool:
     return ":" in spec
 
 
-def pinned_spec(spec: str) -> str:
-    """The same function, named so that a process in another folder finds it."""
+def absolute_spec(spec: str) -> str:
+    """Rename a function so that a process in another working folder finds it too."""
     place, _, name = spec.rpartition(":")
     if place.endswith(".py"):
         return f"{Path(place).expanduser().resolve()}:{name}"
-    nearby = _module_file(Path.cwd(), place.split(".")) if place else None
-    return f"{nearby}:{name}" if nearby else spec
+    local_file = _module_file(Path.cwd(), place.split(".")) if place else None
+    return f"{local_file}:{name}" if local_file else spec
 
 
 def fingerprint(config: BaseModel, role: Role) -> str:
-    """Lets a worker tell that it has the controller's code. Runs none of it."""
+    """Hash the user's files for this role, without running them, to compare with the controller's."""
     digests = []
-    for (section, name), runner in USERS_CODE.items():
+    for (section, name), runs_in in USERS_CODE.items():
         value = getattr(getattr(config, section), name)
-        if value and runner == role:
+        if value and runs_in == role:
             specs = filter(is_users, [value] if isinstance(value, str) else value)
             digests += [digest(_file_of(spec, f"{section}.{name}")) for spec in specs]
     return " ".join(digests)
@@ -62,7 +62,7 @@ def load(spec: str, setting: str) -> Callable[..., Any]:
 
 
 def load_strictly(spec: str, setting: str) -> Callable[[Any], Any]:
-    """For a function whose failure a restart would only repeat."""
+    """Like `load`, but its exceptions become UserErrors, because a restart would only repeat them."""
     function = load(spec, setting)
 
     def call(argument: Any) -> Any:
@@ -82,7 +82,7 @@ def _file_of(spec: str, setting: str) -> Path:
             raise UserError(f"{setting}: {place}: no such file.")
         return Path(place)
     top, *inner = place.split(".")
-    # Of the top only, which imports nothing.
+    # Only the top-level name is looked up, because a dotted one would import its parents.
     found = importlib.util.find_spec(top) if top.isidentifier() else None
     if found and found.origin and not inner and Path(found.origin).is_file():
         return Path(found.origin)
@@ -94,15 +94,15 @@ def _file_of(spec: str, setting: str) -> Path:
 
 def _module_file(root: Path, parts: list[str]) -> Path | None:
     base = root.joinpath(*parts)
-    return next((each for each in (Path(f"{base}.py"), base / "__init__.py") if each.is_file()), None)
+    return next((file for file in (Path(f"{base}.py"), base / "__init__.py") if file.is_file()), None)
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Under its package's name if it is in one, so that its relative imports work."""
+    """Import a file, under its package's name if it is in one, so that its relative imports work."""
     root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").exists():
         root, parts = root.parent, [root.name, *parts]
-    sys.path += [each for each in dict.fromkeys((str(root), str(file.parent))) if each not in sys.path]
+    sys.path += [path for path in dict.fromkeys((str(root), str(file.parent))) if path not in sys.path]
     if root != file.parent and all(part.isidentifier() for part in parts):
         package = importlib.util.find_spec(parts[0])
         if package and package.origin == str(root / parts[0] / "__init__.py"):

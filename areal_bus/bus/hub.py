@@ -23,9 +23,9 @@ _EVERYWHERE = ("*", "0.0.0.0")
 
 
 class Hub:
-    """A door for questions, a broadcast socket, two inlets, and an outlet for each worker.
+    """Sockets for queries, broadcasts, workers' signals and results, and one to send each worker its work.
 
-    Results have an inlet of their own, so that a heartbeat never queues behind megabytes of tokens.
+    Results have a socket of their own, so that a heartbeat never queues behind megabytes of tokens.
     """
 
     def __init__(self, sockets: Sockets, run: str, bind: Address, former_ports: Mapping[str, int]) -> None:
@@ -36,7 +36,7 @@ class Hub:
         self._former_ports = former_ports
         self._is_tapped = False
         self._summaries = itertools.count()
-        self._outlets: dict[str, tuple[Outlet, int]] = {}
+        self._work_queues: dict[str, tuple[Outlet, int]] = {}
         try:
             # ZeroMQ binds to numbers and interfaces, not to host names.
             self._bind = bind if bind.host in _EVERYWHERE else Address(socket.gethostbyname(bind.host), 0)
@@ -51,30 +51,30 @@ class Hub:
         self.address = Address(host, self.ports[QUERY_PORT])
 
     async def serve(
-        self, answer: Callable[[str, Event], Event], handle: Callable[[str, Event], None]
+        self, reply_to: Callable[[str, Event], Event], handle: Callable[[str, Event], None]
     ) -> NoReturn:
         """Both callbacks take the sender and the event, and raise BadEvent for one that is out of place."""
         await for_ever(
             self._sockets.authenticate(),
-            self._answer_queries(answer),
-            self._notice_taps(),
+            self._reply_to_queries(reply_to),
+            self._watch_for_taps(),
             self._receive(self._signals, handle),
             self._receive(self._results, handle),
         )
 
     def open_outlet(self, worker: str) -> int:
-        if worker not in self._outlets:
-            pusher, port = self._sockets.bind(zmq.PUSH, self._bind.at(0), queue=64)
-            self._outlets[worker] = Outlet(pusher), port
-        return self._outlets[worker][1]
+        if worker not in self._work_queues:
+            push_socket, port = self._sockets.bind(zmq.PUSH, self._bind.at(0), queue=64)
+            self._work_queues[worker] = Outlet(push_socket), port
+        return self._work_queues[worker][1]
 
     def close_outlet(self, worker: str) -> None:
-        if outlet := self._outlets.pop(worker, None):
-            outlet[0].socket.close()
+        if worker in self._work_queues:
+            self._work_queues.pop(worker)[0].socket.close()
 
     def send(self, worker: str, event: Event) -> None:
-        if worker in self._outlets:
-            self._outlets[worker][0].post(encode(self._run, NAME, event))
+        if worker in self._work_queues:
+            self._work_queues[worker][0].post(encode(self._run, NAME, event))
             self._tell_the_tap(event, NAME, worker)
 
     def broadcast(self, event: Event) -> None:
@@ -91,13 +91,13 @@ class Hub:
             listener, self.ports[name] = self._sockets.bind(kind, self._bind.at(0), queue)
         return listener
 
-    async def _answer_queries(self, answer: Callable[[str, Event], Event]) -> None:
+    async def _reply_to_queries(self, reply_to: Callable[[str, Event], Event]) -> None:
         async for client, *frames in messages(self._queries):
             try:
                 run, sender, query = decode(frames[-1])
                 if run not in (ANY_RUN, self._run):
                     raise BadEvent("it belongs to another run")
-                reply = answer(sender, query)
+                reply = reply_to(sender, query)
                 if not isinstance(query, AskStatus):
                     self._tell_the_tap(query, sender, NAME)
             except BadEvent as error:
@@ -105,8 +105,8 @@ class Hub:
                 reply = Refused(reason=f"the message was rejected, because {error}")
             await self._queries.send_multipart([client, encode(self._run, NAME, reply)])
 
-    async def _receive(self, inlet: Socket, handle: Callable[[str, Event], None]) -> None:
-        async for frames in messages(inlet):
+    async def _receive(self, pull_socket: Socket, handle: Callable[[str, Event], None]) -> None:
+        async for frames in messages(pull_socket):
             try:
                 _, sender, event = decode(frames[-1], self._run)
                 self._tell_the_tap(event, sender, NAME)
@@ -114,8 +114,8 @@ class Hub:
             except BadEvent as error:
                 self._reject(error)
 
-    async def _notice_taps(self) -> None:
-        """ZeroMQ tells us of a topic's first subscriber, and when its last has gone."""
+    async def _watch_for_taps(self) -> None:
+        """Summaries are sent only while a tap listens. XPUB reports a topic's first and last subscriber."""
         async for change, *_ in messages(self._broadcasts):
             if change[1:] == TAP_TOPIC:
                 self._is_tapped = bool(change[0])

@@ -4,8 +4,7 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NoReturn, Self
 
 import structlog
@@ -27,7 +26,7 @@ from areal_bus.system.meter import Meter
 from areal_bus.system.threads import for_ever, race
 
 log = structlog.get_logger()
-_MISSED_HEARTBEATS = 5  # before a worker knocks at the door again
+_MISSED_HEARTBEATS = 5  # before a worker joins again
 
 
 class Link:
@@ -48,7 +47,7 @@ class Link:
         self._role = role
         self.device = device
         self._heartbeat: Callable[[], Heartbeat] = Heartbeat
-        self._outlets: dict[str, Outlet] = {}
+        self._send_queues: dict[str, Outlet] = {}
         self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold
         self._unanswered: dict[str, tuple[Request, asyncio.Future[Reply]]] = {}
         self._policy: PolicyVersion | None = None
@@ -88,7 +87,9 @@ class Link:
                 goodbye = events.Goodbye(error=describe(cause), fatal=isinstance(cause, DiskFull))
             raise
         finally:
-            self._say_goodbye(goodbye)
+            self.send(goodbye)
+            if queue := self._send_queues.get("signals"):
+                queue.socket.close(linger=500)
         log.info("run ended", state=ending.state)
         if ending.state == "failed":
             raise Fatal(f"the run failed: {ending.error}")
@@ -100,22 +101,22 @@ class Link:
     def send(self, event: Event) -> None:
         """Send once, with no promise that it arrives."""
         bulky = isinstance(event, events.GroupDone | events.Grade)
-        if outlet := self._outlets.get("results" if bulky else "signals"):
-            outlet.post(encode(self.run, self.name, event))
+        if queue := self._send_queues.get("results" if bulky else "signals"):
+            queue.post(encode(self.run, self.name, event))
 
     def send_heartbeat(self) -> None:
         self.send(self._heartbeat().model_copy(update={"seconds": self.meter.read()}))
 
     async def request(self, request: Request) -> Reply:
-        """Send, ever more rarely, until the reply comes."""
+        """Resend the request, at growing intervals, until the reply comes."""
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._unanswered[request.key] = request, reply
-        patience_s = _MISSED_HEARTBEATS * self.config.bus.heartbeat_s
+        retry_s = _MISSED_HEARTBEATS * self.config.bus.heartbeat_s
         try:
             while not reply.done():
                 self.send(request)
-                await asyncio.wait([reply], timeout=patience_s)
-                patience_s = min(2 * patience_s, self.config.bus.lease_s)
+                await asyncio.wait([reply], timeout=retry_s)
+                retry_s = min(2 * retry_s, self.config.bus.lease_s)
             return reply.result()
         finally:
             del self._unanswered[request.key]
@@ -125,7 +126,7 @@ class Link:
             yield await self._work.get()
 
     async def policy(self, newer_than: int = -1) -> PolicyVersion:
-        """The latest announcement. Versions that came and went meanwhile are skipped."""
+        """Wait for a newer version, and return the latest. Any that came in between are skipped."""
         while self._policy is None or self._policy.version <= newer_than:
             self._policy_heard.clear()
             await self._policy_heard.wait()
@@ -139,30 +140,27 @@ class Link:
             device=self.device,
             incarnation=self.incarnation,
         )
-        answer = await ask_until_answered(
+        reply = await ask_until_answered(
             self.sockets, self.address, join, timeout_s, run=self.run, sender=self.name
         )
-        assert isinstance(answer.event, Welcome)
+        assert isinstance(reply.event, Welcome)
         if self.run != ANY_RUN:
-            _require_the_same_settings(self.welcome, answer.event)
-        self.run, self.welcome, self._heard_at = answer.run, answer.event, time.monotonic()
+            _require_the_same_settings(self.welcome, reply.event)
+        self.run, self.welcome, self._heard_at = reply.run, reply.event, time.monotonic()
         self.config = Config.model_validate_json(self.welcome.config_json)
 
     async def _stay_connected(self) -> RunEnded:
         while True:
-            with self._connected() as (broadcasts, work):
-                ending = await race(self._listen(broadcasts), self._listen(work), self._send_heartbeats())
-            if ending:
+            if ending := await self._connect_and_listen():
                 return ending
             log.warning("lost touch with the controller; joining again")
             await self._join(self.config.bus.controller_timeout_s)
 
-    @contextmanager
-    def _connected(self) -> Iterator[tuple[Socket, Socket]]:
+    async def _connect_and_listen(self) -> RunEnded | None:
         at = {name: self.address.at(port) for name, port in self.welcome.ports.items()}
-        for outlet in self._outlets.values():
-            outlet.socket.close()
-        self._outlets = {
+        for queue in self._send_queues.values():
+            queue.socket.close()
+        self._send_queues = {
             "signals": Outlet(self.sockets.connect(zmq.PUSH, at["signals"])),
             "results": Outlet(self.sockets.connect(zmq.PUSH, at["results"], BULK_QUEUE)),
         }
@@ -172,7 +170,7 @@ class Link:
             self.sockets.subscribe(at["broadcasts"], WORKERS_TOPIC) as broadcasts,
             self.sockets.connect(zmq.PULL, at["work"]) as work,
         ):
-            yield broadcasts, work
+            return await race(self._listen(broadcasts), self._listen(work), self._send_heartbeats())
 
     async def _send_heartbeats(self) -> None:
         """Returns when the controller has gone quiet."""
@@ -185,20 +183,19 @@ class Link:
             missed = missed + 1 if heard_at == self._heard_at else 0
 
     async def _watch_progress(self) -> NoReturn:
-        """A wedged engine still sends heartbeats, and would get the next work too."""
+        """Fail if work stops advancing. A stuck engine still sends heartbeats, and would get more work."""
         bus, progress, stalled_s = self.config.bus, 0, 0.0
         while stalled_s <= bus.stall_s:
             await asyncio.sleep(bus.heartbeat_s)
             heartbeat = self._heartbeat()
-            stalled_s = (
-                stalled_s + bus.heartbeat_s if heartbeat.leases and heartbeat.progress == progress else 0.0
-            )
+            is_stalled = heartbeat.leases and heartbeat.progress == progress
+            stalled_s = stalled_s + bus.heartbeat_s if is_stalled else 0.0
             progress = heartbeat.progress
         raise RunFailed(f"this worker's work has not advanced for bus.stall_s = {bus.stall_s:g} s.")
 
-    async def _listen(self, inlet: Socket) -> RunEnded | None:
+    async def _listen(self, source: Socket) -> RunEnded | None:
         """Returns None when the controller asks us to join again."""
-        async for frames in messages(inlet):
+        async for frames in messages(source):
             try:
                 event = decode(frames[-1], self.run).event
             except BadEvent as error:
@@ -224,15 +221,10 @@ class Link:
                     self._work.put_nowait(event)
         return None
 
-    def _say_goodbye(self, goodbye: events.Goodbye) -> None:
-        self.send(goodbye)
-        if signals := self._outlets.get("signals"):
-            signals.socket.close(linger=500)
-
 
 def _require_the_same_settings(old: Welcome, new: Welcome) -> None:
-    """A loaded engine or optimizer keeps its settings, so it must not go on beside others with new ones."""
-    before, after = (Config.model_validate_json(each.config_json) for each in (old, new))
+    """Refuse changed settings: a loaded engine or optimizer would go on using the old ones."""
+    before, after = (Config.model_validate_json(welcome.config_json) for welcome in (old, new))
     changed = [name for name in changes(before, after) if not name.startswith(CONTROLLER_ONLY)]
     if old.code_fingerprints != new.code_fingerprints:
         changed.append("your own code")

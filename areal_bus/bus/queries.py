@@ -1,4 +1,4 @@
-"""Asking a controller one query at its address."""
+"""Sending one query to a controller, and waiting for its reply."""
 
 import asyncio
 import math
@@ -33,7 +33,7 @@ async def ask(
     sender: str = "client",
     timeout_s: float = 5.0,
 ) -> Envelope:
-    """The controller's answer. Raises TimeoutError if none comes, and UserError if it refuses."""
+    """The controller's reply. Raises TimeoutError if none comes, and UserError if it refuses."""
     with sockets.client(zmq.DEALER) as socket, socket.get_monitor_socket(_REJECTIONS) as monitor:
         try:
             socket.connect(str(address))
@@ -45,38 +45,33 @@ async def ask(
         finally:
             socket.disable_monitor()
     try:
-        answer = decode(frame)
+        reply = decode(frame)
     except BadEvent as error:
         raise UserError(f"cannot understand the controller at {address}: {error}.") from None
-    if isinstance(answer.event, Refused):
-        kind = StartOver if answer.event.start_over else UserError
-        raise kind(f"the controller at {address} refused: {answer.event.reason}.")
-    return answer
+    if isinstance(reply.event, Refused):
+        kind = StartOver if reply.event.start_over else UserError
+        raise kind(f"the controller at {address} refused: {reply.event.reason}.")
+    return reply
 
 
 async def ask_status(
     sockets: Sockets, address: Address, query: Event | None = None, *, run: str = ANY_RUN
 ) -> Status:
-    answer = (await ask(sockets, address, query or AskStatus(), run=run)).event
-    assert isinstance(answer, Status)
-    return answer
+    reply = (await ask(sockets, address, query or AskStatus(), run=run)).event
+    assert isinstance(reply, Status)
+    return reply
 
 
 async def ask_until_answered(
-    sockets: Sockets,
-    address: Address,
-    query: Event,
-    patience_s: float,
-    *,
-    run: str = ANY_RUN,
-    sender: str = "client",
+    sockets: Sockets, address: Address, query: Event, max_wait_s: float, **options: str
 ) -> Envelope:
-    timeout_s = min(5, patience_s)
-    for _ in range(math.ceil(patience_s / timeout_s)):
+    """Repeat `ask`, with its `run` and `sender` in `options`, until the controller is there to reply."""
+    timeout_s = min(5, max_wait_s)
+    for _ in range(math.ceil(max_wait_s / timeout_s)):
         with suppress(TimeoutError):
-            return await ask(sockets, address, query, run=run, sender=sender, timeout_s=timeout_s)
+            return await ask(sockets, address, query, timeout_s=timeout_s, **options)
         log.info("waiting for the controller", address=str(address))
-    raise Fatal(f"no controller has answered at {address} for {patience_s:g} s.")
+    raise Fatal(f"no controller has answered at {address} for {max_wait_s:g} s.")
 
 
 async def _receive(socket: Socket) -> bytes:

@@ -58,8 +58,8 @@ class Sockets:
         self._context = zmq.asyncio.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.set(zmq.MAX_SOCKETS, 16384)
-        self._requests_to_enter = self._context.socket(zmq.REP)
-        self._requests_to_enter.bind("inproc://zeromq.zap.01")
+        self._auth_requests = self._context.socket(zmq.REP)
+        self._auth_requests.bind("inproc://zeromq.zap.01")
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +71,7 @@ class Sockets:
         """The socket and its port. The system picks a free port as it binds, so there is no race."""
         socket = self._socket(kind, queue)
         socket.curve_server = True
-        socket.backlog = 4096  # a whole fleet may connect at once
+        socket.backlog = 4096  # all workers may connect at once
         socket.zap_domain = b"areal-bus"  # without a domain, CURVE lets in any client key
         try:
             socket.bind(str(address))
@@ -96,19 +96,19 @@ class Sockets:
         return socket
 
     async def authenticate(self) -> NoReturn:
-        """Answer ZeroMQ's questions about who may connect. Nobody gets in unless this runs."""
+        """Serve ZeroMQ's authentication requests (ZAP). Nobody can connect unless this runs."""
         known = z85.decode(self._key.public)
         while True:
-            request = await self._requests_to_enter.recv_multipart()
+            request = await self._auth_requests.recv_multipart()
             version, sequence, _, _, _, mechanism, *credentials = request
             allowed = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], known)
             status_code = b"200" if allowed else b"400"
-            await self._requests_to_enter.send_multipart([version, sequence, status_code, b"", b"", b""])
+            await self._auth_requests.send_multipart([version, sequence, status_code, b"", b"", b""])
 
     def _socket(self, kind: int, queue: int) -> Socket:
         socket = self._context.socket(kind)
         socket.curve_secretkey = self._key.secret
-        # ZeroMQ hangs up on a longer frame without a word. Up to here, the codec rejects and counts it.
+        # ZeroMQ silently disconnects on a longer frame. A shorter one reaches the codec, which reports it.
         socket.maxmsgsize = 4 * MAX_EVENT_BYTES
         socket.sndhwm = socket.rcvhwm = queue
         socket.immediate = kind == zmq.PUSH  # or it would go on queueing for a dead peer
@@ -116,7 +116,7 @@ class Sockets:
 
 
 class Outlet:
-    """Sends in order without waiting. Past a backlog of bytes it drops, and the bus's retries take over."""
+    """Sends frames in order, without waiting. If too many bytes are queued it drops, and retries recover."""
 
     def __init__(self, socket: Socket) -> None:
         self.socket = socket
@@ -143,13 +143,13 @@ async def messages(socket: Socket) -> AsyncIterator[list[bytes]]:
     while True:
         yield await socket.recv_multipart()
         for _ in range(_BURST):
-            if not (frames := _already_there(socket)):
+            if not (frames := _receive_if_ready(socket)):
                 break
             yield frames
         await asyncio.sleep(0)  # recv does not yield while messages are ready, which starves other tasks
 
 
-def _already_there(socket: Socket) -> list[bytes]:
+def _receive_if_ready(socket: Socket) -> list[bytes]:
     frames: list[bytes] = []
     with suppress(zmq.Again):
         while not frames or socket.get(zmq.RCVMORE):

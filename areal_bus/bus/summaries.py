@@ -56,11 +56,9 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
 
 def _prompt(prompt_json: str) -> str:
     prompt = json.loads(prompt_json)
-    return (
-        prompt
-        if isinstance(prompt, str)
-        else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
-    )
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
 
 
 def _abridged(text: str) -> str:

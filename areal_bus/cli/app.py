@@ -51,7 +51,7 @@ def exit_status(arguments: list[str] | None) -> int:
         return 130
     except Exception as error:
         cause = first_cause(error)
-        if isinstance(cause, BrokenPipeError):  # the reader, such as `head`, has seen enough
+        if isinstance(cause, BrokenPipeError):  # the reader, such as `head`, has closed the pipe
             return 128 + signal.SIGPIPE
         if not isinstance(cause, UserError | RunFailed):
             print(printable("".join(traceback.format_exception(cause))), end="", file=sys.stderr)

@@ -12,16 +12,12 @@ from areal_bus.controller.resuming import changed_settings, is_finished, resume_
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import stored_rows
 
-ConfigArgument = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a recipe.")
-]
+ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a recipe's name.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as train.steps=40."),
 ]
-ConfigOption = Annotated[
-    str | None, typer.Option("--config", help="A YAML file or a recipe to take settings from.")
-]
+ConfigOption = Annotated[str | None, typer.Option(help="Take settings from this YAML file or recipe.")]
 
 
 def optional_config(source: str | None, overrides: list[str]) -> Config:

@@ -42,14 +42,8 @@ def config_warnings(config: Config) -> Iterator[str]:
     yield from (f"warning: {advice}" for _, advice in missing_trackers(config))
 
 
-def try_the_algorithm(config: Config) -> None:
-    for name in ("advantage", "loss"):
-        if users_code.is_users(spec := getattr(config.algorithm.resolved, name)):
-            users_code.load(spec, f"algorithm.{name}")
-
-
 async def try_reward(inputs: Inputs) -> str:
-    """Grade the first tasks' own reference answers, in a real grader. It tries the sandbox too."""
+    """Grade the references of the first tasks in a real grader, which also tests the sandbox."""
     pool = GraderPool(inputs.config, inputs.needs_sandbox, size=1)
 
     async def grade_references() -> str:
@@ -77,17 +71,17 @@ def _reference_response(row: dict[str, Any]) -> str:
         if tests_of(row):
             programs = structured(value_of(row, "canonical_solution", "code", "solutions", "solution") or "")
             return str(programs[0] if isinstance(programs, list) and programs else programs)
-        return "".join(f"\\boxed{{{each}}}" for each in references(row.get("answer"))[:1])
+        return "".join(f"\\boxed{{{reference}}}" for reference in references(row.get("answer"))[:1])
     return ""
 
 
 def init(recipe: Annotated[str, typer.Argument(metavar="RECIPE")], overrides: Overrides = None) -> None:
-    """Print a recipe with every setting explained, to save and edit."""
+    """Print a ready-made config to save and edit. Every setting is explained in a comment."""
     print(commented(read_config(recipe, overrides or [])), end="")
 
 
 def check(source: ConfigArgument, overrides: Overrides = None) -> None:
-    """Validate the config, data, model and reward, and estimate memory and disk, without training."""
+    """Check a config without training. It tests the data, model and reward, and estimates memory and disk."""
     config = load_config(source, overrides or [])
     if config.cluster.node_count > 1 or config.cluster.gpus_per_node:
         plan = plan_cluster(config)
@@ -96,7 +90,9 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
         gpus = visible_gpus()
         choices, on_gpu = local_plan(config, gpus)[1], bool(gpus)
     inputs = gather_inputs(config)
-    try_the_algorithm(config)
+    for name in ("advantage", "loss"):
+        if users_code.is_users(spec := getattr(config.algorithm.resolved, name)):
+            users_code.load(spec, f"algorithm.{name}")
     reward = uvloop.run(try_reward(inputs))
     sizes = {"train": inputs.train_set, **inputs.eval_sets}
     print("data: " + ", ".join(f"{len(tasks)} tasks in {name}" for name, tasks in sizes.items()))

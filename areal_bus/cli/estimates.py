@@ -39,11 +39,11 @@ class _Shape(NamedTuple):
 
 
 def trainer_bytes(config: Config, model: Path, parameters: int, on_gpu: bool) -> float:
-    """One rank's tensors at their peak, in the largest micro-batch."""
+    """The peak memory of one rank's tensors, in the largest micro-batch. `width` is bytes per value."""
     train, shape, width = config.train, _Shape.of(model), _bytes_per_value(config, model, on_gpu)
     tokens = max(train.micro_batch_tokens, context_tokens(config, model))
     recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
-    # Weights, gradients and Adam's two moments, all in fp32; and the reference's weights.
+    # Weights, gradients and Adam's two moments, all in fp32; and the KL penalty's initial model.
     per_weight = (4 if config.lora.rank else 16) + (4 if config.algorithm.resolved.kl_penalty else 0)
     head = shape.vocabulary * shape.hidden
     embeddings = head * (1 if shape.is_tied else 2)
@@ -68,7 +68,7 @@ def trainer_bytes(config: Config, model: Path, parameters: int, on_gpu: bool) ->
 def _activation_bytes(
     shape: _Shape, width: int, recomputes: bool, is_compiled: bool, is_sharded: bool
 ) -> tuple[int, int]:
-    """For a token: what each layer keeps for the backward pass, and what one layer adds during it."""
+    """Bytes per token: what each layer keeps for the backward pass, and what one layer adds during it."""
     layer_input = shape.hidden * (width if is_sharded else 4)
     if is_compiled:
         products = (2 * shape.inner + shape.hidden + shape.query_size + 2 * shape.key_size) * width
@@ -100,7 +100,7 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
         return min(setting, train.steps) if isinstance(setting, int) else train.steps
 
     held_by_evaluation = config.buffer_size // train.batch_size if config.data.eval else 0
-    # With final/ and the one being written.
+    # The last two are final/ and the version that is being written.
     versions = max(kept(config.keep.weights), held_by_evaluation + 1) + 2
     weights = versions * parameters * width
     rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer

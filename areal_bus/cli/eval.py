@@ -1,4 +1,4 @@
-"""`areal-bus eval`: a run's evaluation with no run, in this one process."""
+"""`areal-bus eval`: evaluating a model as a run would, but in this one process."""
 
 import asyncio
 import os
@@ -28,15 +28,14 @@ log = structlog.get_logger()
 
 
 async def evaluate(inputs: Inputs) -> None:
-    """With the seeds of a run's evaluation at step 0."""
+    """Print a line for each held-out set. The seeds are those of a run's evaluation at step 0."""
     config = inputs.config
     gpus = visible_gpus()[: config.generator.tensor_parallel]
     gpus_per_process("generator", config, gpus)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     pool = GraderPool(config, inputs.needs_sandbox)
-    evaluations = Evaluations(
-        {name: len(each) for name, each in inputs.eval_sets.items()}, config.eval.samples
-    )
+    sizes = {name: len(tasks) for name, tasks in inputs.eval_sets.items()}
+    evaluations = Evaluations(sizes, config.eval.samples)
     evaluations.open((0, name) for name in inputs.eval_sets)
 
     async def answer_tasks(services: RolloutServices) -> None:
@@ -45,7 +44,7 @@ async def evaluate(inputs: Inputs) -> None:
             task = inputs.eval_sets[eval_task.set][eval_task.row]
             work = Generate(lease=eval_task.lease, task=task, answers=config.eval.samples, evaluation=True)
             answers = (await roll_out(services, work)).group.answers
-            if error := next((each.error for each in answers if each.error), None):
+            if error := next((answer.error for answer in answers if answer.error), None):
                 log.warning("grading failed", row=eval_task.row, error=error.strip().splitlines()[-1])
             if result := evaluations.record(eval_task, [answer.score for answer in answers]):
                 del result["step"]
@@ -56,9 +55,8 @@ async def evaluate(inputs: Inputs) -> None:
         chat = await in_thread(Chat, inputs.model, config.data)
         async with open_workflow(config.rollout.workflow) as workflow, asyncio.TaskGroup() as tasks:
             engine = await load_engine(config, inputs.model, bool(gpus))
-            services = RolloutServices(
-                config, engine, chat, workflow, context_tokens(config, inputs.model), pool.grade
-            )
+            context = context_tokens(config, inputs.model)
+            services = RolloutServices(config, engine, chat, workflow, context, pool.grade)
             decoding = tasks.create_task(engine.run())
             at_once = config.generator.max_concurrent // config.eval.samples
             await asyncio.wait([tasks.create_task(answer_tasks(services)) for _ in range(at_once)])
@@ -70,10 +68,10 @@ async def evaluate(inputs: Inputs) -> None:
 def eval(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")],
     overrides: Overrides = None,
-    data: Annotated[str | None, typer.Option(metavar="FILE", help="Default: the config's data.eval.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="The tasks. Default: data.eval.")] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Print a model's accuracy and pass@k, as a run's evaluation would."""
+    """Measure a model's accuracy and pass@k. The method is that of a run's evaluations."""
     given = [*(overrides or []), f"model={model}", *([f"data.eval={data}"] if data else [])]
     settings = optional_config(config, given)
     if not settings.data.eval:

@@ -1,15 +1,14 @@
-"""`areal-bus data` and `areal-bus grade`: trying a file and a reward, with no run."""
+"""`areal-bus data` and `areal-bus grade`: trying out a data file and a reward without training."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 import uvloop
 
 from areal_bus import users_code
 from areal_bus.cli.arguments import ConfigOption, Overrides, optional_config, print_json
-from areal_bus.config.paths import pinned_source
+from areal_bus.config.paths import absolute_source
 from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config
 from areal_bus.data.columns import PROMPT_KEYS, lookup, quoted, value_of
@@ -18,17 +17,17 @@ from areal_bus.data.layouts import as_messages, find_target
 from areal_bus.data.references import BadRow
 from areal_bus.data.rows import Row, read_rows
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.events import Grade
+from areal_bus.events import Grade, Score
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rewards.reasoning import opens_reasoning
 from areal_bus.system.devices import cores
 from areal_bus.system.threads import race
 
-File = Annotated[str, typer.Argument(metavar="FILE", help="Anything that data.train may name.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A file, or any other value of data.train.")]
 
 
-async def grade_rows(source: str, config: Config, show: Callable[[dict[str, Any]], None]) -> None:
-    """Every row is checked before the first is graded."""
+async def grade_rows(source: str, config: Config) -> None:
+    """Print each row with its reward. Every row is checked before the first is graded."""
     graders = built_in_graders(config.reward)
     jobs = [(row.columns, *_request(row, config, graders)) for row in read_rows(source, config.data)]
     if not jobs:
@@ -36,17 +35,18 @@ async def grade_rows(source: str, config: Config, show: Callable[[dict[str, Any]
     needs_sandbox = bool(graders - {"math"}) and any(is_code for _, _, is_code in jobs)
     pool = GraderPool(config, needs_sandbox, config.reward.processes or min(cores(), len(jobs) // 8 + 1))
 
-    async def grade_all() -> None:
+    async def grade_all() -> list[Score]:
         async with asyncio.TaskGroup() as tasks:
             scores = [tasks.create_task(pool.grade(request)) for _, request, _ in jobs]
             for (columns, _, _), pending in zip(jobs, scores, strict=True):
                 score = await pending
-                extras = {
-                    name: value for name, value in (("rewards", score.parts), ("error", score.error)) if value
-                }
-                show(columns | {"reward": score.reward} | extras)
+                extras = [("rewards", score.parts), ("error", score.error)]
+                print_json(columns | {"reward": score.reward} | {key: item for key, item in extras if item})
+        return [task.result() for task in scores]
 
-    await race(pool.run(), grade_all())
+    scores = await race(pool.run(), grade_all())
+    if all(score.reward is None and score.error for score in scores):
+        raise RunFailed(f"no row could be graded. The last error was:\n{scores[-1].error}")
 
 
 def _request(row: Row, config: Config, graders: frozenset[str]) -> tuple[Grade, bool]:
@@ -73,8 +73,8 @@ def _request(row: Row, config: Config, graders: frozenset[str]) -> tuple[Grade, 
 
 
 def data(file: File, overrides: Overrides = None, config: ConfigOption = None) -> None:
-    """Print each task as it is understood, as JSON Lines."""
-    for task in DataSet(pinned_source(file), optional_config(config, overrides or [])).as_understood():
+    """Show how a data file is read. Prints each task as a line of JSON."""
+    for task in DataSet(absolute_source(file), optional_config(config, overrides or [])).as_understood():
         print_json(task)
 
 
@@ -84,17 +84,8 @@ def grade(
     reward: Annotated[str | None, typer.Option(help="math, code, FILE.py:NAME or module:NAME.")] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Print each row, in order, with the reward for its response."""
-    settings = optional_config(
-        config, [*(overrides or []), *([f"reward.function={reward}"] if reward else [])]
-    )
-    users_code.fingerprint(settings, "reward")
-    errors = []
-
-    def show(row: dict[str, Any]) -> None:
-        errors.append(row["error"] if row["reward"] is None else None)
-        print_json(row)
-
-    uvloop.run(grade_rows(pinned_source(file), settings, show))
-    if all(errors):
-        raise RunFailed(f"no row could be graded. The last error was:\n{errors[-1]}")
+    """Score responses that you already have. Prints each row with the reward for its "response" column."""
+    given = [*(overrides or []), *([f"reward.function={reward}"] if reward else [])]
+    settings = optional_config(config, given)
+    users_code.fingerprint(settings, "reward")  # fails early if a file is missing
+    uvloop.run(grade_rows(absolute_source(file), settings))

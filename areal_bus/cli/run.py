@@ -37,7 +37,7 @@ from areal_bus.system.devices import (
     use_expandable_segments,
     visible_gpus,
 )
-from areal_bus.system.processes import exit_if_wedged, python_module, start_over
+from areal_bus.system.processes import exit_if_loop_hangs, python_module, start_over
 from areal_bus.system.signals import StopSignals
 from areal_bus.system.threads import race
 
@@ -49,63 +49,68 @@ def role_main(role: Role) -> Callable[..., Coroutine[Any, Any, None]]:
     return main
 
 
-async def run_controller(inputs: Inputs, bind: Address) -> int:
+async def run_controller(inputs: Inputs, bind: Address) -> int | None:
     signals = StopSignals()
-
-    async def serve() -> int:
-        await role_main("controller")(inputs, bind, signals.asked)
-        return 0
-
-    return await race(signals.until_insisted(), serve(), exit_if_wedged(inputs.config.bus.stall_s))
+    controller = role_main("controller")(inputs, bind, signals.requested)
+    return await race(signals.until_forced(), controller, exit_if_loop_hangs(inputs.config.bus.stall_s))
 
 
-async def keep_controller(config: Config, arguments: Sequence[str], bind: Address) -> int:
+async def supervise_controller(config: Config, arguments: Sequence[str], bind: Address) -> int:
     signals = StopSignals()
     supervisor = Supervisor(config, signals, log.warning)
 
-    async def keep() -> int:
-        return _exit_status(await supervisor.keep_controller(arguments, bind))
+    async def supervise() -> int:
+        return _exit_status(await supervisor.supervise_controller(arguments, bind))
 
-    return await race(keep(), _pass_on(signals, supervisor))
+    return await race(supervise(), _forward_signals(signals, supervisor))
 
 
 async def run_worker(
     role: Role, gpus: str | None, workers: int, controller: Address | None, restart: bool
 ) -> int:
-    """`gpus` is as the user gave it. On CPUs, `workers` processes start."""
+    """Run one worker in this process, or supervise several. `gpus` is the text of --gpus."""
     visible = [] if role == "reward" or gpus == "none" else visible_gpus()
     chosen = None if gpus is None else select_gpus(gpus, visible)
     if workers > 1 and (chosen or (chosen is None and visible)):
         raise UserError("--workers is for CPUs. Add --gpus none, or let --gpus say how many start.")
 
     signals = StopSignals()
-    found: tuple[Address, Config] | int = await race(_find_the_run(controller), signals.until_asked())
+    found: tuple[Address, Config] | int = await race(_find_the_run(controller), signals.until_requested())
     if isinstance(found, int):
         return found
     address, config = found
     default = visible[: config.generator.tensor_parallel if role == "generator" else 1]
-    shares = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
-    if len(shares) == 1 and not restart:
-        return await _work(role, shares[0], address, signals)
-    threads = given_threads() or max(cores() // len(shares), 1)
+    gpu_lists = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
+    if len(gpu_lists) == 1 and not restart:
+        return await _work(role, gpu_lists[0], address, signals)
+    threads = given_threads() or max(cores() // len(gpu_lists), 1)
     supervisor = Supervisor(config, signals, log.warning)
 
-    async def keep() -> int:
+    async def supervise() -> int:
         with Sockets(read_key()) as sockets:
-            placements = [Placement(role, share, threads) for share in shares]
-            return max(
-                map(_exit_status, await supervisor.keep_workers(placements, sockets, address, restart))
-            )
+            placements = [Placement(role, own_gpus, threads) for own_gpus in gpu_lists]
+            children = await supervisor.supervise_workers(placements, sockets, address, restart)
+        return max(map(_exit_status, children))
 
-    return await race(keep(), _pass_on(signals, supervisor))
+    return await race(supervise(), _forward_signals(signals, supervisor))
 
 
 async def _find_the_run(given: Address | None) -> tuple[Address, Config]:
-    address = await _find_controller(given)
+    """Roles start in any order, so wait for the controller, and for the key that it creates."""
+    max_wait_s = BusConfig().controller_timeout_s
+    deadline, logged = time.monotonic() + max_wait_s, None
+    while not ((address := given or local_controller()) and key_file().exists()):
+        missing = f"the bus key at {key_file()}" if address else "a controller on this machine"
+        if missing != logged:
+            log.info(f"waiting for {missing}")
+            logged = missing
+        if time.monotonic() > deadline:
+            raise Fatal(f"gave up waiting for {missing} after {max_wait_s:g} s.")
+        await asyncio.sleep(0.2)
     with Sockets(read_key()) as sockets:
-        answer = await ask_until_answered(sockets, address, AskConfig(), BusConfig().controller_timeout_s)
-    assert isinstance(answer.event, Settings)
-    return address, Config.model_validate_json(answer.event.config_json)
+        reply = await ask_until_answered(sockets, address, AskConfig(), max_wait_s)
+    assert isinstance(reply.event, Settings)
+    return address, Config.model_validate_json(reply.event.config_json)
 
 
 async def _work(role: Role, gpus: Sequence[str], address: Address, signals: StopSignals) -> int:
@@ -120,21 +125,21 @@ async def _work(role: Role, gpus: Sequence[str], address: Address, signals: Stop
     async def serve(sockets: Sockets) -> int:
         nonlocal link
         link = await Link.join(sockets, address, role, f"cuda:{','.join(gpus)}" if gpus else "cpu")
-        await race(role_main(role)(link), exit_if_wedged(link.config.bus.stall_s))
+        await race(role_main(role)(link), exit_if_loop_hangs(link.config.bus.stall_s))
         return 0
 
-    async def obey_signals() -> int:
-        await signals.until_asked()
+    async def stop_on_signals() -> int:
+        await signals.until_requested()
         if role == "trainer" and link and link.is_ready:
             log.info("leaving after this step, with a checkpoint")
             link.leaving = True
             link.send_heartbeat()
-            await signals.until_insisted()
+            await signals.until_forced()
         return signals.exit_status
 
     try:
         with Sockets(read_key()) as sockets:
-            return await race(serve(sockets), obey_signals())
+            return await race(serve(sockets), stop_on_signals())
     except Exception as error:
         if not isinstance(first_cause(error), StartOver):
             raise
@@ -144,10 +149,10 @@ async def _work(role: Role, gpus: Sequence[str], address: Address, signals: Stop
         start_over(python_module("areal_bus", "run", "--role", role, "--controller", str(address)))
 
 
-async def _pass_on(signals: StopSignals, supervisor: Supervisor) -> int:
-    await signals.until_asked()
+async def _forward_signals(signals: StopSignals, supervisor: Supervisor) -> int:
+    await signals.until_requested()
     supervisor.terminate()
-    return await signals.until_insisted()
+    return await signals.until_forced()
 
 
 def _exit_status(child: Child) -> int:
@@ -156,44 +161,30 @@ def _exit_status(child: Child) -> int:
     return 128 - child.status if child.status < 0 else child.status
 
 
-async def _find_controller(given: Address | None) -> Address:
-    """Roles start in any order, so neither the controller nor the key that it makes need be there yet."""
-    patience_s = BusConfig().controller_timeout_s
-    deadline, said = time.monotonic() + patience_s, None
-    while not ((address := given or local_controller()) and key_file().exists()):
-        missing = f"the bus key at {key_file()}" if address else "a controller on this machine"
-        if said != (said := missing):
-            log.info(f"waiting for {missing}")
-        if time.monotonic() > deadline:
-            raise Fatal(f"gave up waiting for {missing} after {patience_s:g} s.")
-        await asyncio.sleep(0.2)
-    return address
-
-
 def run(
-    role: Annotated[Role, typer.Option(help="Which role this process takes.")],
+    role: Annotated[Role, typer.Option(help="The role that this process takes in the run.")],
     overrides: Overrides = None,
     config: Annotated[str | None, typer.Option(help="For the controller: a YAML file or a recipe.")] = None,
     bind: Annotated[
         str | None,
-        typer.Option(help="For the controller: tcp://HOST:PORT. Default: a free port on loopback."),
+        typer.Option(help="For the controller: listen at tcp://HOST:PORT. Default: a free loopback port."),
     ] = None,
     controller: Annotated[
         str | None,
         typer.Option(
-            envvar="AREAL_BUS_CONTROLLER", help="tcp://HOST:PORT. Default: the run on this machine."
+            envvar="AREAL_BUS_CONTROLLER", help="For a worker: tcp://HOST:PORT. Default: the local run."
         ),
     ] = None,
     gpus: Annotated[
-        str | None, typer.Option(help="Such as 0-3, 0,2 or none. Default: the first visible GPU, if any.")
+        str | None, typer.Option(help="GPUs to use, such as 0-3, 0,2 or none. Default: the first, if any.")
     ] = None,
-    workers: Annotated[int, typer.Option(min=1, help="How many to start on CPUs.")] = 1,
+    workers: Annotated[int, typer.Option(min=1, help="How many processes to start, on CPUs.")] = 1,
     reward_cpus: Annotated[
-        int, typer.Option(min=0, help="This many of the machine's CPUs are for reward workers alone.")
+        int, typer.Option(min=0, help="Reserve this many of the machine's CPUs for reward workers.")
     ] = 0,
-    restart: Annotated[bool, typer.Option("--restart", help="Start it again if it dies or freezes.")] = False,
+    restart: Annotated[bool, typer.Option("--restart", help="Restart it if it dies or freezes.")] = False,
 ) -> None:
-    """Run one role. Roles start in any order."""
+    """Start one role of a run by hand. Roles may start in any order."""
     if gpus and role in ("controller", "reward"):
         raise UserError(f"--gpus is for generators and the trainer, not for the {role} role.")
     set_aside_cpus(role, reward_cpus)
@@ -205,12 +196,11 @@ def run(
         address, settings = Address.parse(bind) if bind else LOOPBACK, load_config(config, overrides or [])
         if restart:
             arguments = ["--config", config, "--", *(overrides or [])]
-            raise typer.Exit(uvloop.run(keep_controller(settings, arguments, address)))
+            raise typer.Exit(uvloop.run(supervise_controller(settings, arguments, address)))
         RunFolder(settings.output).require_no_controller()
         inputs = gather_inputs(settings)
-        raise typer.Exit(
-            0 if already_finished(inputs.config) else uvloop.run(run_controller(inputs, address))
-        )
+        status = None if already_finished(inputs.config) else uvloop.run(run_controller(inputs, address))
+        raise typer.Exit(status or 0)
     if config or bind or overrides:
         raise UserError(
             f"--config, --bind and settings go to the controller, which passes them to each {role}."

@@ -12,7 +12,7 @@ from areal_bus.cli.check import config_warnings
 from areal_bus.config.load import load_config
 from areal_bus.controller.resuming import gather_inputs
 from areal_bus.launch.cluster import plan_cluster
-from areal_bus.launch.local import LocalRun
+from areal_bus.launch.local import run_locally
 from areal_bus.launch.placement import local_plan
 from areal_bus.launch.slurm import SlurmJob
 from areal_bus.launch.tmux import TmuxSession
@@ -22,7 +22,7 @@ from areal_bus.system.devices import visible_gpus
 
 
 def train(source: ConfigArgument, overrides: Overrides = None) -> None:
-    """Run every role on this machine. The same command resumes a run."""
+    """Train a model on this machine. Run the same command again to resume."""
     config = load_config(source, overrides or [])
     folder = RunFolder(config.output)
     folder.require_no_controller()
@@ -30,19 +30,15 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
     gather_inputs(config)
     if not already_finished(config):
         with Progress(folder, config.train.steps) as progress:
-            for line in (
-                *resume_lines(config),
-                *choices,
-                *config_warnings(config),
-                f"run folder: {folder.path}",
-            ):
+            for line in (*resume_lines(config), *choices, *config_warnings(config)):
                 progress.say(line)
-            local = LocalRun(config, placements, progress)
-            status = uvloop.run(local.run(["--config", source, "--", *(overrides or [])]))
+            progress.say(f"run folder: {folder.path}")
+            arguments = ["--config", source, "--", *(overrides or [])]
+            status, exit_status = uvloop.run(run_locally(config, placements, progress, arguments))
         if not status or status.state != "finished":
             where = f" at step {status.version}" if status else ""
             print(f"Stopped{where}. The same command resumes the run.", file=sys.stderr)
-            raise typer.Exit(local.signals.exit_status)
+            raise typer.Exit(exit_status)
     print(*result_lines(folder), sep="\n")
 
 
@@ -50,12 +46,10 @@ def launch(
     launcher: Annotated[Literal["tmux", "slurm"], typer.Argument(metavar="tmux|slurm")],
     source: ConfigArgument,
     overrides: Overrides = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print what would run, and start nothing.")
-    ] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Return when the run ends, with its status.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the scripts, and start nothing.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the run, and exit with its status.")] = False,
 ) -> None:
-    """Start every role over the machines in the config's cluster section. The same command resumes."""
+    """Train on a cluster. The config's cluster section names the machines. Run it again to resume."""
     plan = plan_cluster(load_config(source, overrides or []))
     job = SlurmJob(plan) if launcher == "slurm" else TmuxSession(plan)
     print(*plan.describe(), *config_warnings(plan.config), sep="\n", file=sys.stderr)

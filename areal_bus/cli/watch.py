@@ -30,7 +30,7 @@ def status(
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep a live view until the run ends.")] = False,
 ) -> None:
-    """Show a run's state and workers, what it waits for, and which role holds it back."""
+    """Show a run's progress and workers. It also says what the run waits for, and which role is slowest."""
     target = Target.parse(run, await_a_start=watch)
 
     async def show() -> None:
@@ -48,20 +48,22 @@ def status(
 
 def tap(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, tcp://HOST:PORT or a recording.")],
-    event: Annotated[list[str] | None, typer.Option(help="Only these, such as StepDone,GroupDone.")] = None,
-    role: Annotated[list[str] | None, typer.Option(help="Only what these roles send or get.")] = None,
+    event: Annotated[
+        list[str] | None, typer.Option(help="Only these events, such as StepDone,Score.")
+    ] = None,
+    role: Annotated[list[str] | None, typer.Option(help="Only events to or from these roles.")] = None,
     group: Annotated[
-        str | None, typer.Option(help='Follow a lease, such as g12.0, to its step. "next" takes the next.')
+        str | None, typer.Option(help='Follow one group until it is trained: an id such as g12.0, or "next".')
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Leave out heartbeats, acks and repeats.")] = False,
     answers: Annotated[bool, typer.Option("--answers", help="Show prompts and answers as text.")] = False,
     as_json: AsJson = False,
     record: Annotated[Path | None, typer.Option(help="Also write every event to this new file.")] = None,
     speed: Annotated[
-        float | None, typer.Option(min=0.001, help="For a recording: 1 is real time. Default: no pauses.")
+        float | None, typer.Option(min=0.001, help="A recording's speed: 1 is real time. Default: no pauses.")
     ] = None,
 ) -> None:
-    """Print a live run's events until it ends, or a recording's."""
+    """Print the events between a run's processes. It follows a live run, or plays a recording."""
     wanted, printer = Filter(event or [], role or [], group, quiet), Printer(as_json, answers)
     if (path := Path(run).expanduser()).exists() and not path.is_dir():
         events = replayed(path, speed)
@@ -92,7 +94,7 @@ def report(
         Path | None, typer.Option(help="Default: report.html or comparison.html, in the first run's folder.")
     ] = None,
 ) -> None:
-    """Write a run's curves, timeline and sample answers as one HTML file."""
+    """Write an HTML report on one or more runs. It has curves, a timeline and sample answers."""
     from areal_bus.observe.report.page import write_report  # matplotlib would slow every other command
 
     folders = [RunFolder.existing(run) for run in runs]
@@ -104,11 +106,11 @@ def report(
 def stop(
     run: Run, error: Annotated[str | None, typer.Option(help="End it as failed, for this reason.")] = None
 ) -> None:
-    """Checkpoint after the current step, and end every role."""
+    """Stop a run after its current step, with a checkpoint."""
     print(*status_lines(uvloop.run(stop_run(Target.parse(run), error))), sep="\n")
 
 
 def rollouts(run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:
-    """Print the stored answers as JSON Lines."""
+    """Print a run's stored answers as JSON Lines."""
     for row in answer_rows(RunFolder.existing(run)):
         print(json.dumps(row))

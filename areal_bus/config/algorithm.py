@@ -1,4 +1,4 @@
-"""The algorithm's options, and the presets that are nothing but values for them."""
+"""The algorithm's options, and the presets, which are only sets of values for them."""
 
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -13,7 +13,7 @@ ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 
 
 class Algorithm(NamedTuple):
-    """Every option with its value. `AlgorithmConfig` says what each means."""
+    """Every option's final value, from the preset or the user. `AlgorithmConfig` explains them."""
 
     reward_bias: float = 0.0
     reward_scale: float = 1.0
@@ -68,57 +68,62 @@ PRESETS: dict[Preset, Algorithm] = {
 
 class AlgorithmConfig(Section):
     preset: Preset = "grpo"
-    """areal, grpo, dr_grpo, dapo, gspo, cispo, rloo, ppo or staleness_ppo. It fills in each null below."""
+    """The algorithm: `areal`, `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `ppo` or `staleness_ppo`.
+    It gives a value to each option in this section that is left `null`."""
     reward_bias: float | None = None
-    """Added to each reward, before scaling."""
+    """A constant that is added to each reward, before scaling."""
     reward_scale: PositiveFloat | None = None
-    """Multiplies each reward."""
+    """A factor that multiplies each reward."""
     overlong_penalty: NonNegativeFloat | None = None
-    """Taken from the reward of an answer that reaches rollout.max_new_tokens."""
+    """A length penalty, taken in full from the reward of an answer that reaches `rollout.max_new_tokens`."""
     overlong_share: Proportion | None = None
-    """The last share of that length, over which the penalty rises from 0."""
+    """The penalty rises linearly from 0 over this last share of `rollout.max_new_tokens`."""
     refill: bool | None = None
-    """Whether a group whose rewards are all equal is dropped, and another task takes its place."""
+    """Whether to drop a group whose rewards are all equal and sample another task, as DAPO does."""
     advantage: Annotated[str, one_of(*extensions.names("advantage"), USERS_FILE)] | None = None
-    """The baseline: group, batch, leave_one_out, gae (a learned value head) or FILE.py:NAME."""
+    """The baseline: `group` or `batch` mean, `leave_one_out`, `gae` (a value head), or `FILE.py:NAME`."""
     normalise: bool | None = None
-    """Whether advantages are divided by the standard deviation."""
+    """Whether advantages are divided by their standard deviation."""
     loss: Annotated[str, one_of("ppo", "cispo", USERS_FILE)] | None = None
-    """ppo clips the objective, and cispo only the ratio that weighs it. Or FILE.py:NAME."""
+    """`ppo` is the clipped objective, `cispo` clips only the importance ratio. Or your own `FILE.py:NAME`."""
     ratio: Ratio | None = None
-    """Each token's own, the product over its answer, or answer_mean, the geometric mean."""
+    """The ratio to clip: per `token`, its product over the `answer`, or `answer_mean`, the geometric mean."""
     clip: PositiveFloat | None = None
-    """PPO's epsilon."""
+    """PPO's epsilon: the ratio is clipped to between `1 - clip` and `1 + clip_high`."""
     clip_high: PositiveFloat | None = None
-    """Epsilon on the upper side. If the preset has none either, it is clip."""
+    """Epsilon for the upper bound. If the preset does not set it either, it equals `clip`."""
     average: Average | None = None
-    """Over each token, each answer, or a constant: as if every answer had the longest length."""
+    """How the loss is averaged: over all tokens (`token`), within each answer and then over answers
+    (`answer`), or as if every answer had the maximum length (`constant`)."""
     correction: Literal["decoupled", "naive"] | None = None
-    """decoupled clips around the proximal policy and weighs by the behaviour's. naive clips around that."""
+    """How stale data is handled. `decoupled` (the AReaL paper's method) clips against the weights at the
+    start of the step, and corrects for the older ones that sampled. `naive` is standard PPO."""
     proximal: Literal["recompute", "interpolate"] | None = None
-    """recompute takes a forward pass. interpolate estimates it from the behaviour's and today's logprobs."""
+    """How `decoupled` gets log-probabilities for the start of the step. `recompute` runs a forward pass.
+    `interpolate` saves that pass by estimating them from the sampled and the current ones."""
     weight_per: Ratio | None = None
-    """The behaviour weight's unit, with the same choices as ratio."""
+    """How the behaviour weight, the importance weight by which `decoupled` corrects for stale data, is
+    computed: per `token`, `answer` or `answer_mean`, as for `ratio`."""
     weight_cap: Annotated[float, Field(ge=1)] | None = None
-    """A larger behaviour weight is lowered to this. No preset has one."""
+    """A larger behaviour weight is lowered to this. No preset sets it."""
     weight_mask: Annotated[float, Field(gt=1)] | None = None
-    """A behaviour weight above this, or below its inverse, becomes 0. No preset has one."""
+    """A behaviour weight above this, or below its inverse, becomes 0. No preset sets it."""
     clip_decay: Proportion | None = None
-    """The clip range is multiplied by max(clip_floor, clip_decay ^ lag). 1 keeps it fixed."""
+    """Narrows the clip range for stale tokens, by the factor `clip_decay ^ lag`. 1 keeps the range fixed."""
     clip_floor: Proportion | None = None
-    """The least share of the clip range that lag leaves."""
+    """The smallest factor to which `clip_decay` may narrow the clip range."""
     entropy_bonus: NonNegativeFloat | None = None
-    """The weight of each token's entropy in the objective."""
+    """The coefficient of the entropy bonus."""
     kl_penalty: NonNegativeFloat | None = None
-    """The weight of the divergence from the initial model, which the trainer then holds too."""
+    """The coefficient of the KL divergence from the initial model. The trainer then holds that model too."""
     gamma: ZeroToOne | None = None
-    """GAE's discount per token."""
+    """GAE's discount factor, per token."""
     gae_lambda: ZeroToOne | None = None
     """GAE's lambda."""
     value_weight: PositiveFloat | None = None
-    """The weight of the value loss."""
+    """The coefficient of the value loss."""
     value_clip: PositiveFloat | None = None
-    """How far a value gains from moving in one step."""
+    """The range of PPO's value clipping, around the value at the start of the step."""
     value_lr: NonNegativeFloat | None = None
     """The value head's learning rate, at its peak."""
 
@@ -130,7 +135,7 @@ class AlgorithmConfig(Section):
         return self.model_dump(exclude={"preset"}, exclude_none=True)
 
     @model_validator(mode="after")
-    def _none_is_switched_off(self) -> Self:
+    def _refuse_options_with_no_effect(self) -> Self:
         chosen = self.resolved
         for names, has_effect, needed in (
             (
@@ -143,8 +148,8 @@ class AlgorithmConfig(Section):
             ("clip_floor", chosen.clip_decay < 1, "clip_decay below 1"),
             ("overlong_share", chosen.overlong_penalty > 0, "overlong_penalty above 0"),
         ):
-            if not has_effect and (idle := self._given().keys() & names.split()):
-                raise ValueError(f"algorithm.{min(idle)} would have no effect: it needs algorithm.{needed}")
+            if not has_effect and (given := self._given().keys() & names.split()):
+                raise ValueError(f"algorithm.{min(given)} would have no effect: it needs algorithm.{needed}")
         if chosen.weight_cap and chosen.weight_mask and chosen.weight_cap >= chosen.weight_mask:
             raise ValueError(
                 "algorithm.weight_cap would have no effect: it must be below algorithm.weight_mask"

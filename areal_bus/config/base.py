@@ -1,19 +1,19 @@
-"""What all sections of settings are made of."""
+"""The base class and the value types that the sections of settings share."""
 
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
 
 
-def _not_a_truth_value(value: object) -> object:
+def _refuse_booleans(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
     return value
 
 
 USERS_FILE = "FILE.py:NAME"
-Count = Annotated[int, BeforeValidator(_not_a_truth_value), Field(gt=0, lt=1 << 31)]
-Whole = Annotated[NonNegativeInt, BeforeValidator(_not_a_truth_value), Field(lt=1 << 63)]
+Count = Annotated[int, BeforeValidator(_refuse_booleans), Field(gt=0, lt=1 << 31)]
+Whole = Annotated[NonNegativeInt, BeforeValidator(_refuse_booleans), Field(lt=1 << 63)]
 Proportion = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]

@@ -1,4 +1,4 @@
-"""From a YAML file or recipe and `key=value` overrides to a checked config."""
+"""Loading and validating a config: a YAML file or a recipe, with `key=value` overrides."""
 
 import difflib
 import json
@@ -12,12 +12,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from areal_bus.config.base import Section
-from areal_bus.config.paths import pinned_source
+from areal_bus.config.paths import absolute_source
 from areal_bus.config.schema import Config
 from areal_bus.config.yaml_text import MAX_CHARACTERS, parse_yaml, tidied
 from areal_bus.errors import UserError
 from areal_bus.store.text import open_text
-from areal_bus.users_code import USERS_CODE, pinned_spec
+from areal_bus.users_code import USERS_CODE, absolute_spec
 
 _ALWAYS_TEXT = ("data.system_prompt", "data.prompt_template")
 _FREE_FORM = ("generator.vllm.", "data.chat_template_args.")  # settings whose types the schema does not know
@@ -29,11 +29,11 @@ def recipes() -> dict[str, Path]:
 
 
 def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
-    """From a YAML file, a recipe's name or the settings themselves. Paths start from the working folder."""
+    """Load a YAML file, a recipe or a mapping of settings. Relative paths start from the working folder."""
     if not isinstance(source, str | Path | Mapping | Config):
         raise UserError(f"the config is {source!r}. Give a YAML file, a recipe's name or a mapping.")
     is_list = isinstance(overrides, Sequence) and not isinstance(overrides, str)
-    if not is_list or not all(isinstance(each, str) for each in overrides):
+    if not is_list or not all(isinstance(item, str) for item in overrides):
         raise UserError('overrides are a list of "key=value", such as ["train.steps=40"].')
     if isinstance(source, str | Path):
         return _with_absolute_paths(read_config(source, overrides))
@@ -42,7 +42,7 @@ def load_config(source: str | Path | Mapping[str, Any] | Config, overrides: Sequ
         settings = json.loads(json.dumps(given, default=os.fspath))  # a copy, with its paths as text
     except TypeError:
         raise UserError("settings: each must be text, a path, a number, a list or a mapping.") from None
-    return _with_absolute_paths(_checked(settings, overrides, "settings"))
+    return _with_absolute_paths(_validated(settings, overrides, "settings"))
 
 
 def read_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -58,18 +58,18 @@ def read_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     # A section whose lines are all commented out reads as null.
     settings = {key: {} if value is None and _is_section(key) else value for key, value in settings.items()}
     settings.setdefault("output", f"runs/{path.stem}")
-    return _checked(settings, overrides, str(source))
+    return _validated(settings, overrides, str(source))
 
 
 def default_config(overrides: Sequence[str]) -> Config:
-    """For the commands that need neither a file of settings nor, perhaps, a model."""
+    """The defaults, for commands that run without a config file and may need no model."""
     settings = {"model": "unused", "output": "unused", "data": {"train": "builtin:word_problems/train"}}
-    return _with_absolute_paths(_checked(settings, overrides, "settings"))
+    return _with_absolute_paths(_validated(settings, overrides, "settings"))
 
 
-def _checked(settings: dict[str, Any], overrides: Sequence[str], source: str) -> Config:
+def _validated(settings: dict[str, Any], overrides: Sequence[str], source: str) -> Config:
     for override in overrides:
-        _apply(override, settings)
+        _apply_override(override, settings)
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -87,7 +87,7 @@ def _is_section(key: str) -> bool:
     return any(name.startswith(f"{key}.") for name in setting_names())
 
 
-def _apply(override: str, settings: dict[str, Any]) -> None:
+def _apply_override(override: str, settings: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f'"{override}" is not a setting. Write key=value, such as train.steps=40.')
@@ -127,46 +127,42 @@ def _explain(errors: list[ErrorDetails]) -> str:
     if error["type"] == "model_type":
         return f"{key} is a section of settings, not {error['input']!r}."
     # A setting with several forms has one error for each.
-    wishes = [
+    expectations = [
         other["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
         for other in errors
         if other["loc"][:2] == error["loc"][:2]
     ]
-    return f"{key} is {error['input']!r}, but {', or '.join(dict.fromkeys(wishes))}."
+    return f"{key} is {error['input']!r}, but {', or '.join(dict.fromkeys(expectations))}."
 
 
 def _nearest(unknown: str) -> str:
-    def likeness(name: str) -> float:
+    def similarity(name: str) -> float:
         whole = difflib.SequenceMatcher(None, unknown.lower(), name).ratio()
         last = difflib.SequenceMatcher(None, unknown.lower().split(".")[-1], name.split(".")[-1]).ratio()
         return whole + last
 
-    return max(setting_names(), key=likeness)
+    return max(setting_names(), key=similarity)
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    """Workers start in other folders than the controller."""
-
-    def absolute(path: str) -> str:
-        return str(Path(path).expanduser().resolve())
-
+    """Make every path absolute, because workers may start in another folder than the controller."""
     settings = config.model_dump()
-    settings["output"] = absolute(config.output)
-    if Path(config.model).expanduser().exists():
-        settings["model"] = absolute(config.model)
+    settings["output"] = str(Path(config.output).expanduser().resolve())
+    if (model := Path(config.model).expanduser()).exists():
+        settings["model"] = str(model.resolve())
     data = settings["data"]
-    data["train"] = _each(pinned_source, data["train"])
+    data["train"] = _map_names(absolute_source, data["train"])
     if isinstance(data["eval"], dict):
-        data["eval"] = {name: _each(pinned_source, sources) for name, sources in data["eval"].items()}
+        data["eval"] = {name: _map_names(absolute_source, sources) for name, sources in data["eval"].items()}
     elif data["eval"]:
-        data["eval"] = _each(pinned_source, data["eval"])
+        data["eval"] = _map_names(absolute_source, data["eval"])
     for section, name in USERS_CODE:
         if settings[section][name]:
-            settings[section][name] = _each(pinned_spec, settings[section][name])
+            settings[section][name] = _map_names(absolute_spec, settings[section][name])
     return Config.model_validate(settings)
 
 
-def _each(function: Callable[[str], str], value: Any) -> Any:
+def _map_names(function: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
         return {function(key): weight for key, weight in value.items()}
-    return [function(each) for each in value] if isinstance(value, list) else function(value)
+    return [function(item) for item in value] if isinstance(value, list) else function(value)

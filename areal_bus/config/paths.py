@@ -13,8 +13,8 @@ def names_a_task_source(source: str) -> bool:
     return source.startswith(tuple(f"{name}:" for name in extensions.names("task source")))
 
 
-def pinned_source(source: str) -> str:
-    """The same data, named so that a process in another folder finds it."""
+def absolute_source(source: str) -> str:
+    """Rename a data source so that a process in another working folder finds it too."""
     if names_a_task_source(source):
         return source
     path = Path(source).expanduser()

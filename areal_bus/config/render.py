@@ -1,10 +1,12 @@
-"""Configs as text: commented for editing, and compared for resuming."""
+"""Configs as commented YAML, and as flat mappings to compare or to share."""
 
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
+from pydantic_core import to_jsonable_python
 
 from areal_bus.config.base import Section
 
@@ -33,7 +35,7 @@ def _lines(section: Section, indent: str) -> Iterator[str]:
             yield f"\n{name}:"
             yield from _lines(inner, indent + "  ")
         else:
-            yield f"{indent}# {type(section).model_fields[name].description}"
+            yield textwrap.indent(str(type(section).model_fields[name].description), f"{indent}# ")
             yield f"{indent}{name}: {_inline(value)}"
 
 
@@ -42,25 +44,19 @@ def _inline(value: object) -> str:
     return in_a_list.strip()[1:-1]
 
 
+def _flattened(section: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section:
+        yield from _flattened(value, f"{name}.") if isinstance(value, Section) else [(prefix + name, value)]
+
+
 def changes(old: Section, new: Section) -> dict[str, tuple[Any, Any]]:
-    """Each setting that differs, with its old and new value."""
-    found: dict[str, tuple[Any, Any]] = {}
-    for name in type(new).model_fields:
-        before, after = getattr(old, name), getattr(new, name)
-        if isinstance(after, Section):
-            found |= {f"{name}.{inner}": pair for inner, pair in changes(before, after).items()}
-        elif before != after:
-            found[name] = (before, after)
-    return found
+    """Each setting that differs, by its dotted name, with its old and new value."""
+    before = dict(_flattened(old))
+    return {name: (before[name], value) for name, value in _flattened(new) if before[name] != value}
 
 
 def shareable(config: Section) -> dict[str, Any]:
-    """Each setting by its dotted name, but for the cluster's and vLLM's credentials."""
-    found: dict[str, Any] = {}
-    for name, value in config.model_dump(mode="json", exclude={"cluster"}).items():
-        if isinstance(getattr(config, name), Section):
-            found |= {f"{name}.{inner}": each for inner, each in value.items()}
-        else:
-            found[name] = value
-    options = found["generator.vllm"].items()
-    return found | {"generator.vllm": {name: each for name, each in options if not _SECRET.search(name)}}
+    """Each setting by its dotted name, without the cluster section and vLLM's options that hold secrets."""
+    settings = {name: value for name, value in _flattened(config) if not name.startswith("cluster.")}
+    vllm = {name: value for name, value in settings["generator.vllm"].items() if not _SECRET.search(name)}
+    return dict(to_jsonable_python(settings | {"generator.vllm": vllm}))

@@ -1,4 +1,4 @@
-"""What `reward.function` names, told without loading it."""
+"""The names in `reward.function`, examined without importing the functions."""
 
 from areal_bus.config.schema import RewardConfig
 from areal_bus.errors import UserError
@@ -18,7 +18,7 @@ def built_in_graders(config: RewardConfig) -> frozenset[str]:
 
 
 def short_names(config: RewardConfig) -> dict[str, str]:
-    """What each function is called in the metrics. Those that would clash keep their file's name too."""
+    """Each function's name in the metrics. Two of the same name are told apart by their files."""
     names = [spec.rpartition(":")[2] for spec in config.weights]
     return {
         spec: name if names.count(name) == 1 else "/".join(spec.split("/")[-2:])

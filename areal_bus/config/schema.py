@@ -1,14 +1,8 @@
-"""Every setting, with the sentence that `areal-bus init` prints beside it."""
+"""Every setting. Its docstring is printed by `areal-bus init` and in docs/configuration.md."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    StrictBool,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, StrictBool, model_validator
 
 from areal_bus import extensions
 from areal_bus.config.algorithm import AlgorithmConfig
@@ -16,37 +10,35 @@ from areal_bus.config.base import Beta, Count, Proportion, Section, Sources, Tex
 from areal_bus.records import BYTES_PER_TOKEN, Precision
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
-# Settings that a controller may come back with while its workers run on.
+# Settings that only the controller reads, so it may restart with new values while its workers keep running.
 CONTROLLER_ONLY = (
     *("data.train", "data.eval", "staleness.", "buffer.", "keep.", "cluster.", "recovery.", "track."),
     *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
 )
-
-
 Stragglers = Literal["wait", "drop", "keep"]
 
 
 class DataConfig(Section):
     train: Sources
-    """A file, folder, pattern, Hugging Face name or builtin:word_problems/train, or a list of them."""
+    """Training tasks: a file, folder, glob, Hugging Face name or `builtin:word_problems/train`, or a list."""
     eval: Sources | dict[str, Sources] | None = None
-    """Held-out tasks: one set, several as {name: set}, or null for no evaluation."""
+    """Held-out tasks, named like `data.train`. Give several sets as `{name: set}`, or `null` for none."""
     prompt_key: Text | None = None
-    """The column with the question or the chat messages. null looks for the usual names."""
+    """The column with the question or the chat messages. `null` looks for the usual column names."""
     answer_key: Text | None = None
-    """The column with the reference answer. null looks for the usual names."""
+    """The column with the reference, the correct answer. `null` looks for the usual column names."""
     system_prompt: Text | None = None
-    """A system message for every task, in place of any that it has."""
+    """A system message for every task. It replaces any that the task already has."""
     prompt_template: Text | None = None
-    """Text around the question, which it names as {prompt}. It may name other columns in the same way."""
+    """Text to put around each question. `{prompt}` is the question, and `{COLUMN}` any other column."""
     chat_template: bool = True
-    """Whether to apply the model's chat template, if it has one, to prompts that do not have one yet."""
+    """Whether to apply the model's chat template, if it has one, to prompts not yet formatted with it."""
     chat_template_args: dict[str, Any] = Field(default_factory=dict)
-    """Arguments for the chat template, such as {enable_thinking: false}."""
+    """Arguments for the chat template, such as `{enable_thinking: false}`."""
     decimal_comma: bool | None = None
-    """Whether a table's 3,5 is three and a half. null says so where semicolons part the columns."""
+    """Whether `3,5` in a CSV file means 3.5. `null` assumes so if semicolons separate the columns."""
     shuffle: bool = True
-    """Whether each epoch takes the training tasks in a new seeded order."""
+    """Whether to shuffle the training tasks for each epoch. The order depends on `seed`."""
 
     @property
     def eval_sets(self) -> dict[str, str | list[str]]:
@@ -55,28 +47,29 @@ class DataConfig(Section):
 
 class EvalConfig(Section):
     every: Count | None = 10
-    """Steps between evaluations. There is always one at the start and one at the end."""
+    """Steps between evaluations. The first and the final weights are always evaluated."""
     samples: Count = 1
-    """Answers per task: the k of avg@k and pass@k."""
+    """Answers to sample for each held-out task: the k of avg@k and pass@k."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy. null takes rollout.temperature."""
+    """The sampling temperature in evaluations. 0 is greedy, and `null` uses `rollout.temperature`."""
     top_p: Proportion = 1.0
-    """Sample only from the likeliest tokens that together have this probability."""
+    """Top-p (nucleus) sampling in evaluations. 1 samples from all tokens."""
     max_new_tokens: Count | None = None
-    """The longest answer. null takes rollout.max_new_tokens."""
+    """The most tokens in an evaluation's answer. `null` uses `rollout.max_new_tokens`."""
 
 
 class RewardConfig(Section):
     function: Sources | Annotated[dict[Text, float], Field(min_length=1)] = "auto"
-    """math, code, auto (by the row), FILE.py:NAME or module:NAME. Several as {function: weight}."""
+    """What scores an answer: `math`, `code`, `auto` (either, as each row needs), or your own function as
+    `FILE.py:NAME` or `module:NAME`. For a weighted sum, give `{function: weight}`."""
     truncated: Literal["grade", "wrong", "mask"] = "grade"
-    """For an answer cut off at the length limit: grade it, score it 0, or leave it out of the loss."""
+    """An answer cut off at the length limit is graded (`grade`), gets 0 (`wrong`) or is left out (`mask`)."""
     workers: Count = 1
-    """Reward workers to start. A launcher starts at least one on each node that generates."""
+    """Reward workers to start. `areal-bus launch` starts at least one on each node that generates."""
     processes: Count | None = None
-    """Graders in each reward worker. null takes one for every four cores, from 1 to 16."""
+    """Grading processes in each reward worker. `null` starts one for every four cores, from 1 to 16."""
     timeout_s: PositiveFloat = 10.0
-    """A grader that takes longer over one answer is killed, and that answer is left out."""
+    """Seconds allowed for grading one answer. After that the grader is killed, and the answer left out."""
 
     @property
     def weights(self) -> dict[str, float]:
@@ -87,85 +80,89 @@ class RewardConfig(Section):
 
 class SandboxConfig(Section):
     kind: Literal["auto", "landlock", "bubblewrap", "none"] = "auto"
-    """What confines the model's programs. auto takes the first that works. none lets them do anything."""
+    """What confines the programs that the model writes: `landlock`, `bubblewrap`, or `auto` for the first
+    that works here. `none` lets them do anything that you can."""
     timeout_s: PositiveFloat = 10.0
-    """Processor time for one run of a program. It is also ended after twice as long on the clock."""
+    """CPU seconds for one run of a program. It is also killed after twice as long in wall-clock time."""
     memory_mb: Annotated[int, Field(ge=64)] = 1024
-    """Its address space."""
+    """The most memory (address space) that a program may use, in MB."""
     output_mb: PositiveFloat = 16.0
-    """What it may print."""
+    """The most that a program may print, in MB."""
 
 
 class RolloutConfig(Section):
     group_size: Count = 8
-    """Answers to each task."""
+    """Answers to sample for each task. Together they make a group."""
     max_new_tokens: Count = 512
-    """The longest answer, over all of its turns and the feedback between them."""
+    """The most tokens in an answer, counting all of its turns and the feedback between them."""
     max_prompt_tokens: Count = 1024
-    """Tasks with longer prompts are counted and skipped."""
+    """The most tokens in a prompt. Tasks with longer prompts are skipped, and counted."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
-    """Applied by the generator and the trainer alike."""
+    """The sampling temperature. The trainer uses it too, when it computes log-probabilities."""
     workflow: Text = "single_turn"
-    """single_turn, retry, python_tool, or your own coroutine as FILE.py:NAME or module:NAME."""
+    """How an episode runs: `single_turn`, `retry`, `python_tool`, or your `FILE.py:NAME` or `module:NAME`."""
     max_turns: Count = 3
-    """The most times that the model speaks in retry and python_tool."""
+    """The most turns that the model gets in the `retry` and `python_tool` workflows."""
     max_turn_tokens: Count | None = None
-    """The longest turn. null leaves each all that remains of max_new_tokens."""
+    """The most tokens in one turn. `null` lets a turn use all that is left of `rollout.max_new_tokens`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _samples_from_every_token(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (cut := given.keys() & {"top_p", "top_k", "min_p"}):
+    def _refuse_truncated_sampling(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (keys := given.keys() & {"top_p", "top_k", "min_p"}):
             raise ValueError(
-                f"rollout.{min(cut)} is refused: the trainer scores tokens under the whole distribution, so "
-                "truncated sampling would bias every ratio. Lower rollout.temperature, or set eval.top_p"
+                f"rollout.{min(keys)} is refused: the trainer scores tokens under the whole distribution, "
+                "so truncated sampling would bias every ratio. Lower rollout.temperature, or set eval.top_p"
             )
         return given
 
 
 class StalenessConfig(Section):
     max: Whole | None = 2
-    """The paper's eta: the most lag that a token may have. 0 is synchronous, null is no bound."""
+    """The most lag allowed (the AReaL paper's eta). A token's lag is the number of steps finished between
+    sampling it and training on it. 0 is synchronous training, and `null` sets no bound."""
     stragglers: Stragglers = "wait"
-    """For a group that would exceed it: wait for it, drop it, or keep it and train on it late."""
+    """If a slow group would exceed that lag: `wait` for it, `drop` it, or `keep` it and train on it late."""
 
 
 class BufferConfig(Section):
     size: Count | None = None
-    """The most groups outstanding. null takes what staleness.max admits, or 16 batches if that is null."""
+    """The most groups that may be in generation or waiting for training. `null` is `staleness.max` + 1
+    batches, or 16 batches if lag has no bound."""
     max_consecutive_drops: Count = 200
-    """The run fails once this many groups in a row cannot be trained on."""
+    """The run fails once this many groups in a row have been dropped instead of trained on."""
 
 
 class GeneratorConfig(Section):
     engine: Annotated[str, one_of("auto", *extensions.names("engine"))] = "auto"
-    """auto takes vllm on a GPU where it is installed, and torch otherwise."""
+    """The inference engine. `auto` uses `vllm` on a GPU if it is installed, and `torch` otherwise."""
     workers: Count | None = None
-    """Generators to start. null fills the GPUs that do not train, and starts at least one."""
+    """Generator processes to start. `null` fills the GPUs that do not train, and starts at least one."""
     tensor_parallel: Count = 1
     """GPUs that each generator spreads its model over. More than one needs vLLM."""
     max_concurrent: Count = 256
     """The most answers that one generator works on at once."""
     swap: Literal["recompute", "keep_cache", "drain"] = "recompute"
-    """At a new version, running answers get new caches, keep their old ones, or finish first."""
+    """What happens to unfinished answers when new weights arrive. `recompute` rebuilds their KV caches with
+    the new weights, `keep_cache` goes on with the old caches, and `drain` lets them finish first."""
     int8: bool = False
-    """Whether the torch engine multiplies in 8 bits, on a CPU. A behaviour weight corrects the mismatch."""
+    """Whether the torch engine computes in int8, on a CPU. The behaviour weight corrects for the error."""
     gpu_memory: Proportion = 0.9
-    """The share of a GPU's free memory that the engine takes, after a trainer on it has taken its own."""
+    """The share of a GPU's free memory that the engine takes. A trainer on the same GPU allocates first."""
     vllm: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments for vLLM, such as {enforce_eager: true}. Those that training needs are refused."""
+    """More arguments for vLLM, such as `{enforce_eager: true}`. Any that would break training is refused."""
 
 
 class LoraConfig(Section):
     rank: Count | None = None
-    """Train adapters of this rank, and leave the model's own weights as they are. null trains them all."""
+    """The rank of the LoRA adapters to train, with the model frozen. `null` trains all its weights."""
     alpha: PositiveFloat | None = None
-    """An adapter's output is scaled by alpha / rank. null takes twice the rank."""
+    """An adapter's output is scaled by `alpha / rank`. `null` is twice the rank."""
     targets: Sources | None = None
-    """The linear layers to adapt, such as [q_proj, v_proj]. null takes all but the output head."""
+    """The linear layers to adapt, such as `[q_proj, v_proj]`. `null` adapts all but the output head."""
 
     @model_validator(mode="after")
-    def _is_on_if_tuned(self) -> Self:
+    def _require_a_rank(self) -> Self:
         if not self.rank and (self.alpha or self.targets):
             raise ValueError("lora.alpha and lora.targets need lora.rank")
         return self
@@ -173,19 +170,19 @@ class LoraConfig(Section):
 
 class TrainConfig(Section):
     steps: Count = 100
-    """Batches to train on. Raise it to continue a finished run."""
+    """Training steps. Each trains on one batch and publishes new weights. Raise it to continue a run."""
     batch_size: Count = 16
     """Groups in a batch."""
     minibatches: Count = 1
-    """Optimizer updates in a step."""
+    """Minibatches that a batch is split into. Each makes one optimizer update."""
     lr: NonNegativeFloat = 1e-6
     """AdamW's learning rate, at its peak."""
     warmup_steps: Whole = 0
-    """Steps over which it rises to that in a straight line."""
+    """Steps over which the learning rate rises linearly to `train.lr`."""
     lr_decay: Literal["none", "linear", "cosine"] = "none"
-    """How it falls from then until the last step."""
+    """How the learning rate falls from the warm-up's end to the last step: `none`, `linear` or `cosine`."""
     final_lr_share: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of lr that it falls towards."""
+    """The learning rate that the decay falls towards, as a share of `train.lr`."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's betas."""
     eps: PositiveFloat = 1e-8
@@ -193,55 +190,56 @@ class TrainConfig(Section):
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
-    """Longer gradients are scaled down to this norm."""
+    """Gradient clipping: a gradient with a larger norm is scaled down to this."""
     micro_batch_tokens: Count = 4096
-    """The token budget of one forward pass. It changes memory and speed, never the gradient."""
+    """Tokens packed into one forward pass. It changes memory use and speed, but never the gradient."""
     logits_chunk_tokens: Count = 1024
-    """Tokens whose logits exist at one time."""
+    """Tokens whose logits are computed at one time. Lower it to save memory."""
     activation_checkpointing: bool | None = None
-    """Whether to recompute each layer in the backward pass. null does so on GPUs."""
+    """Whether to save memory by recomputing each layer in the backward pass. `null` does so on GPUs."""
     compile: bool = True
-    """Whether a trainer on a GPU compiles each layer and the output head. It takes a minute at first."""
+    """Whether a trainer on a GPU compiles each layer and the output head, which delays the start a minute."""
     checkpoint_every: Count = 50
     """Steps between checkpoints. There is also one when the run stops or finishes."""
     skip_steps: list[Count] = Field(default_factory=list)
-    """Steps whose batch is not trained on. Each still makes a version."""
+    """Steps whose batch is not trained on, such as `[41, 42]`. Each still counts as a step."""
     ranks: Count = 1
-    """Trainer processes, over all nodes. At 1, a launcher works it out from cluster.generator_share."""
+    """Trainer processes over all nodes. At 1, `areal-bus launch` sets it by `cluster.generator_share`."""
 
 
 class WeightsConfig(Section):
     transport: Literal["auto", "disk", "network"] = "auto"
-    """How generators get each version. auto reads the run folder where it is visible, or else pulls."""
+    """How generators get new weights: from the run folder (`disk`) or by download (`network`). `auto` reads
+    the run folder if the generator can see it."""
     cache: Text | None = None
-    """A folder on each generator's own machine for pulled versions. null takes the temporary folder."""
+    """A folder on each generator's machine for downloaded weights. `null` uses the temporary folder."""
     deltas: bool = True
-    """Whether to pull the lossless difference from the previous version, where that is smaller."""
+    """Whether to download only the lossless difference from the previous weights, when that is smaller."""
 
 
 class KeepConfig(Section):
     rollouts: Count | Literal["all"] = 20
-    """Recent steps whose answers stay in the run folder, or all."""
+    """How many of the latest steps keep their answers in the run folder, or `all`."""
     weights: Count | Literal["all"] = 2
-    """Recent versions that stay in the run folder, or all."""
+    """How many of the latest versions of the weights stay in the run folder, or `all`."""
 
 
 class TrackConfig(Section):
     tensorboard: bool = False
-    """Whether metrics also go to trackers/tensorboard in the run folder. Needs the [tensorboard] extra."""
+    """Whether to write metrics to `trackers/tensorboard` in the run folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None
-    """A Weights & Biases project, or ENTITY/PROJECT, to send them to. Needs the [wandb] extra."""
+    """A Weights & Biases project, or `ENTITY/PROJECT`, to send metrics to. Needs the `wandb` extra."""
 
 
 class BusConfig(Section):
     heartbeat_s: PositiveFloat = 1.0
-    """Time between heartbeats."""
+    """Seconds between the heartbeats by which the controller and the workers show that they are alive."""
     lease_s: PositiveFloat = 30.0
-    """Work goes elsewhere when its worker has not confirmed it for this long."""
+    """Work is given to another worker when its own has not confirmed it for this many seconds."""
     stall_s: PositiveFloat = 900.0
-    """A worker that holds work and makes no progress for this long exits, to be started again."""
+    """A worker whose work makes no progress for this many seconds exits, so that it can be restarted."""
     controller_timeout_s: PositiveFloat = 600.0
-    """A worker exits when its controller has been away for this long."""
+    """A worker exits when it has not reached the controller for this many seconds."""
 
     @property
     def silent_after_s(self) -> float:
@@ -250,40 +248,42 @@ class BusConfig(Section):
 
 class RecoveryConfig(Section):
     max_restarts: Whole = 5
-    """How often a process is started again while the run makes no progress. After that the run fails."""
+    """How many times a process is restarted while the run makes no progress. After that the run fails."""
     backoff_s: NonNegativeFloat = 1.0
-    """The pause before the first such restart. It doubles each time, up to a minute."""
+    """Seconds to wait before the first such restart. The wait doubles each time, up to a minute."""
     max_attempts: Count = 3
-    """A task is dropped once this many workers died with it. As many crashes at one step fail the run."""
+    """A task is dropped after this many workers have died while running it. The run fails after this many
+    trainer crashes in one step."""
     report_stall_s: PositiveFloat = 120.0
-    """With no step for this long, the controller logs who waits for what."""
+    """After this many seconds without a step, the controller logs what the run is waiting for."""
 
 
 class ClusterConfig(Section):
     nodes: Count | None = None
-    """Machines that `launch` uses. null takes all of hosts, or else one."""
+    """Machines that `areal-bus launch` uses. `null` uses all of `cluster.hosts`, or one if that is empty."""
     gpus_per_node: Whole = 0
-    """GPUs to use on each. 0 runs on CPUs."""
+    """GPUs to use on each machine. 0 runs on CPUs."""
     generator_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
     """The share of the GPUs that generate. The rest train."""
     reward_cpus: Count = 2
     """CPUs that each reward worker has to itself."""
     hosts: list[Text] = Field(default_factory=list)
-    """For tmux: machines to reach by ssh. Empty means this machine."""
+    """For tmux: the machines to reach by ssh. An empty list means this machine."""
     ssh: Text = "ssh"
-    """The command that reaches a host, with any options."""
+    """For tmux: the ssh command that reaches a host, with any options."""
     setup: str | list[str] = Field(default_factory=list)
-    """Shell lines to run first, such as module load."""
+    """Shell lines to run before the roles start, such as `module load cuda`."""
     wrap: str | list[str] = ""
-    """A prefix for each role's command, such as a container's: shell text, or a list of arguments."""
+    """A prefix for each role's command, such as one that enters a container: shell text, or a list."""
     python: Text | None = None
-    """The interpreter on the nodes, inside wrap. null takes the one that launches."""
+    """The Python interpreter on the nodes, inside `cluster.wrap`. `null` uses the one you launch with."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default_factory=dict)
-    """Environment variables for every role, taken literally."""
+    """Environment variables for every role. The shell does not expand their values."""
     sbatch: dict[Annotated[str, Field(pattern=r"^-*[A-Za-z][\w-]*$")], StrictBool | str | None] = Field(
         default_factory=dict
     )
-    """Options for sbatch, such as {partition: gpu, time: "24:00:00"}. true is a flag, null drops ours."""
+    """For SLURM: options for sbatch, such as `{partition: gpu, time: "24:00:00"}`. `true` passes a flag with
+    no value, and `null` removes an option that areal-bus would set."""
 
     @property
     def node_count(self) -> int:
@@ -292,13 +292,14 @@ class ClusterConfig(Section):
 
 class Config(Section):
     model: Text
-    """A Hugging Face hub name or a folder."""
+    """The model to train: a Hugging Face hub name or a folder."""
     output: Text
-    """The run folder. A run that is already there is resumed."""
+    """The run folder, for weights, metrics and logs. If it already holds a run, that run is resumed."""
     seed: Whole = 0
-    """Seeds the data order and sampling."""
+    """The seed for the order of the tasks and for sampling."""
     dtype: Precision = "auto"
-    """The precision of computing and of published weights. auto takes the fastest, for the whole run."""
+    """The precision of computation and of the generators' weights: `float32` or `bfloat16`. `auto` picks
+    the faster at the start, and keeps it for the whole run."""
     data: DataConfig
     eval: EvalConfig = EvalConfig()
     reward: RewardConfig = RewardConfig()
@@ -335,7 +336,7 @@ class Config(Section):
         return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)
 
     @model_validator(mode="after")
-    def _settings_agree(self) -> Self:
+    def _refuse_contradictions(self) -> Self:
         answers = max(self.rollout.group_size, self.eval.samples)
         if answers > self.generator.max_concurrent:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Reading YAML as people mean it, and within limits."""
+"""Parsing YAML without YAML 1.1's surprises, and with limits on its size."""
 
 import re
 from typing import Any
@@ -24,7 +24,7 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(None, None, f'"{key.value}" is given twice', key.start_mark)
                 seen.add(key.value)
                 if key.value == "env" and isinstance(value, yaml.MappingNode):
-                    for _, setting in value.value:  # as written: 1.10 is not 1.1, nor is "on" true
+                    for _, setting in value.value:  # stays text: 1.10 is not 1.1, nor is "on" true
                         if isinstance(setting, yaml.ScalarNode):
                             setting.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
@@ -49,7 +49,7 @@ def parse_yaml(text: str, place: str) -> Any:
         raise UserError(f"{place}: longer than the limit of {MAX_CHARACTERS} characters for a config.")
     try:
         _require_within_limits(text, place)
-        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{place}{line}: not valid YAML: {error.problem}.") from None
@@ -61,15 +61,15 @@ def parse_yaml(text: str, place: str) -> Any:
 
 
 def tidied(text: str) -> str:
-    """A file's text without what copying and editors add: a fence, tabs to indent, no-break spaces."""
+    """Undo what pasting and editors add: a Markdown fence, tabs as indentation and no-break spaces."""
     text = re.sub(r"(?m)^([ \t\xa0]*[\w.-]+:)\xa0", r"\1 ", without_a_fence(text))
-    if re.search(r"(?m)^ +\S", text):  # beside spaces, a tab's width is anybody's guess
+    if re.search(r"(?m)^ +\S", text):  # if some lines are indented with spaces, a tab's width is unknown
         return text
     return re.sub(r"(?m)^[\t\xa0]+", lambda found: " " * len(found[0]), text)
 
 
 def _require_within_limits(text: str, place: str) -> None:
-    """From the parser's events, before anything is built: a few aliases can stand for billions of values."""
+    """Count the parser's events before building anything: a few aliases can expand to billions of values."""
     count, sizes = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _Loader):

@@ -22,7 +22,7 @@ _TAIL_BYTES = 16384
 
 
 class Child:
-    """Its output passes through us, so we have its last words even when the disk is full."""
+    """Its output passes through this process, so that we can report its error even if the disk is full."""
 
     def __init__(self, name: str, process: Process, log: Path | None) -> None:
         self.name = name
@@ -46,7 +46,7 @@ class Child:
         return self.process.returncode or 0
 
     @property
-    def is_worth_restarting(self) -> bool:
+    def should_restart(self) -> bool:
         return self.status not in (0, UserError.exit_status, DO_NOT_RESTART)
 
     @property
@@ -57,7 +57,7 @@ class Child:
             return f"was killed by {signal.Signals(-self.status).name}"
         return f"exited with status {self.status}"
 
-    def last_words(self) -> str:
+    def failure_message(self) -> str:
         """Its own error message if it gave one, or else how it ended and the end of its output."""
         tail = "\n" + self._tail.decode(errors="replace").strip()
         if self.status > 0 and "\nerror: " in tail:
@@ -71,7 +71,7 @@ class Child:
                 self.process.terminate()
 
     async def watch(self, bus: BusConfig) -> None:
-        """Returns when it has ended, with all that it started. Cancelling this kills it."""
+        """Wait until it ends, and then kill whatever it started. Cancelling this kills it too."""
         copying = asyncio.create_task(self._copy_output())
         try:
             await race(self.process.wait(), self._kill_if_frozen(bus))

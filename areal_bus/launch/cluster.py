@@ -23,25 +23,28 @@ class NodeRole(NamedTuple):
 class ClusterPlan(NamedTuple):
     """The controller runs on node 0, and the trainer on the first nodes."""
 
-    config: Config  # with the counts that were worked out
+    config: Config  # with train.ranks and reward.processes filled in
     shares: list[NodeRole]
 
-    def alike(self) -> Iterator[list[NodeRole]]:
-        """Runs of neighbouring nodes that do the same."""
-        for _, run in groupby(
-            enumerate(self.shares),
-            key=lambda pair: (pair[1]._replace(node=0), pair[1].node - pair[0]),
-        ):
-            yield [share for _, share in run]
+    def role_ranges(self) -> Iterator[list[NodeRole]]:
+        """The roles, grouped where consecutive nodes run the same one in the same way."""
+        ranges = groupby(enumerate(self.shares), lambda pair: pair[1]._replace(node=pair[1].node - pair[0]))
+        return ([node_role for _, node_role in pairs] for _, pairs in ranges)
+
+    def processes(self, node: int, *roles: Role) -> int:
+        return sum(entry.processes for entry in self.shares if entry.node == node and entry.role in roles)
+
+    def reward_cpus(self, node: int) -> int:
+        return self.processes(node, "reward") * self.config.cluster.reward_cpus
 
     def describe(self) -> list[str]:
         lines = []
-        for first, *others in self.alike():
+        for first, *others in self.role_ranges():
             nodes = f"each of nodes {first.node}-{others[-1].node}" if others else f"node {first.node}"
             gpus = f", GPUs {span(first.gpus)}" if first.gpus else ""
             lines.append(f"{first.role}: {first.processes} on {nodes}{gpus}")
-        cluster, used = self.config.cluster, {(each.node, gpu) for each in self.shares for gpu in each.gpus}
-        if idle := cluster.node_count * cluster.gpus_per_node - len(used):
+        used = {(entry.node, gpu) for entry in self.shares for gpu in entry.gpus}
+        if idle := self.config.cluster.node_count * self.config.cluster.gpus_per_node - len(used):
             lines.append(
                 f"warning: {idle} GPUs stay idle. See train.ranks, generator.workers and tensor_parallel."
             )
@@ -54,21 +57,23 @@ def span(numbers: range) -> str:
 
 def plan_cluster(config: Config) -> ClusterPlan:
     check_temperatures(config, config.cluster.gpus_per_node > 0)
-    shares = list(_on_gpus(config) if config.cluster.gpus_per_node else _on_cpus(config))
-    generating = [share.node for share in shares if share.role == "generator"]
-    graders = max(config.reward.workers, len(generating))
-    shares += _dealt("reward", [generating[index % len(generating)] for index in range(graders)])
+    roles = list(_on_gpus(config) if config.cluster.gpus_per_node else _on_cpus(config))
+    generating = [entry.node for entry in roles if entry.role == "generator"]
+    reward_workers = max(config.reward.workers, len(generating))
+    roles += _counted_by_node(
+        "reward", [generating[index % len(generating)] for index in range(reward_workers)]
+    )
     settings = config.model_dump()
-    settings["train"]["ranks"] = sum(share.processes for share in shares if share.role == "trainer")
+    settings["train"]["ranks"] = sum(entry.processes for entry in roles if entry.role == "trainer")
     settings["reward"]["processes"] = config.reward.processes or config.cluster.reward_cpus
-    return ClusterPlan(Config.model_validate(settings), shares)
+    return ClusterPlan(Config.model_validate(settings), roles)
 
 
 def _on_cpus(config: Config) -> Iterator[NodeRole]:
     nodes, ranks = config.cluster.node_count, config.train.ranks
     generators = config.generator.workers or max(nodes - ranks, 1)
-    yield from _dealt("trainer", [index % nodes for index in range(ranks)])
-    yield from _dealt("generator", [(ranks + index) % nodes for index in range(generators)])
+    yield from _counted_by_node("trainer", [index % nodes for index in range(ranks)])
+    yield from _counted_by_node("generator", [(ranks + index) % nodes for index in range(generators)])
 
 
 def _on_gpus(config: Config) -> Iterator[NodeRole]:
@@ -98,5 +103,5 @@ def _on_gpus(config: Config) -> Iterator[NodeRole]:
             yield NodeRole("generator", node, count, range(per_node - count * size, per_node))
 
 
-def _dealt(role: Role, nodes: list[int]) -> Iterator[NodeRole]:
+def _counted_by_node(role: Role, nodes: list[int]) -> Iterator[NodeRole]:
     return (NodeRole(role, node, count) for node, count in sorted(Counter(nodes).items()))

@@ -14,11 +14,11 @@ log = structlog.get_logger()
 
 
 def may_allocate(status: Status, host: str, device: str) -> bool:
-    """Until every rank has joined, nobody knows whether one will want our GPUs."""
+    """Whether the trainer ranks on our GPUs have their memory. That is unknown until all have joined."""
     ranks = [worker for worker in status.workers if worker.role == "trainer"]
     ours = device.removeprefix("cuda:").split(",")
     return len(ranks) >= status.ranks and not any(
-        not each.ready and each.host == host and each.device.removeprefix("cuda:") in ours for each in ranks
+        not rank.ready and rank.host == host and rank.device.removeprefix("cuda:") in ours for rank in ranks
     )
 
 

@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
 
 def gpus_per_process(role: Role, config: Config, gpus: Sequence[str]) -> list[Sequence[str]]:
-    """One entry for each engine or rank that these GPUs make."""
+    """Split the GPUs among processes: one list for each generator or trainer rank."""
     size = config.generator.tensor_parallel if role == "generator" else 1
     if len(gpus) % size:
         raise UserError(
@@ -46,7 +46,7 @@ def gpus_per_process(role: Role, config: Config, gpus: Sequence[str]) -> list[Se
 
 
 def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Placement]:
-    """The workers that `train` starts. The trainer takes the last GPUs, and shares if there is no other."""
+    """Place the workers of `train`. The trainer takes the last GPUs, and shares them if none are left."""
     ranks, size = config.train.ranks, config.generator.tensor_parallel
     if gpus and ranks > len(gpus):
         raise UserError(
@@ -73,19 +73,19 @@ def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Pl
 
 
 def describe_placements(config: Config, placements: Sequence[Placement]) -> list[str]:
-    ranks = [each for each in placements if each.role == "trainer"]
-    training = {gpu for each in ranks for gpu in each.gpus}
+    ranks = [placement for placement in placements if placement.role == "trainer"]
+    training = {gpu for rank in ranks for gpu in rank.gpus}
     lines = []
-    for each in placements:
-        if each.role == "generator":
-            shared = ", with the memory that the trainer leaves" if training & set(each.gpus) else ""
-            engine = choose_engine(config.generator, bool(each.gpus))
-            lines.append(f"generator: {engine} engine on {each.describe()}{shared}")
-    return [*lines, *(f"trainer: on {each.describe()}" for each in ranks)]
+    for placement in placements:
+        if placement.role == "generator":
+            shared = ", with the memory that the trainer leaves" if training & set(placement.gpus) else ""
+            engine = choose_engine(config.generator, bool(placement.gpus))
+            lines.append(f"generator: {engine} engine on {placement.describe()}{shared}")
+    return [*lines, *(f"trainer: on {rank.describe()}" for rank in ranks)]
 
 
 def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], list[str]]:
-    """What `train` would start here, and the lines that say so."""
+    """The workers that `train` would start on this machine, and lines that describe them."""
     placements = place_roles(config, gpus, cores())
     notes = describe_placements(config, placements)
     check_temperatures(config, bool(gpus))

@@ -19,7 +19,7 @@ class Shell:
     def __init__(self, config: Config) -> None:
         self.folder = RunFolder(config.output)
         self._config = config
-        # Of its own, so that a job that waits in a queue is not changed by a later launch.
+        # Each launch gets its own folder, so that a later one cannot change a job that is still queued.
         self.files = self.folder.launch / os.urandom(3).hex()
 
     def write(self, scripts: dict[str, str]) -> None:
@@ -28,7 +28,7 @@ class Shell:
             write_atomically(self.files / name, text)
 
     def preamble(self) -> list[str]:
-        """Ends the shell if a line of `setup` fails."""
+        """The lines that come before any role's command. They exit the shell if a line of `setup` fails."""
         cluster = self._config.cluster
         setup = [cluster.setup] if isinstance(cluster.setup, str) else cluster.setup
         checked = [f"{lines}\n(exit $?)" for lines in setup]  # set -e alone overlooks a failed `a && b`
@@ -47,21 +47,20 @@ class Shell:
         ours = join([cluster.python or sys.executable, "-P", "-m", "areal_bus", *arguments])
         return f"{wrap.strip()} {ours}".lstrip()
 
-    def controller(self, everywhere: bool, *options: str) -> str:
-        bind = "tcp://*:*" if everywhere else "tcp://127.0.0.1:*"
+    def controller(self, on_all_interfaces: bool, *options: str) -> str:
+        bind = "tcp://*:*" if on_all_interfaces else "tcp://127.0.0.1:*"
         config = str(self.files / "config.yaml")
         return self.command(
             "run", "--role", "controller", "--config", config, "--bind", bind, "--restart", *options
         )
 
-    def worker(self, share: NodeRole, *options: str) -> str:
-        """Finds its controller in `$address`."""
-        devices = ["--gpus", span(share.gpus) if share.gpus else "none"] if share.role != "reward" else []
-        count = ["--workers", str(share.processes)] if share.processes > 1 and not share.gpus else []
-        return (
-            self.command("run", "--role", share.role, *devices, *count, "--restart", *options)
-            + ' --controller "$address"'
-        )
+    def worker(self, node_role: NodeRole, *options: str) -> str:
+        """A worker's command line. It takes the controller's address from the shell variable `address`."""
+        role, _, processes, gpus = node_role
+        devices = ["--gpus", span(gpus) if gpus else "none"] if role != "reward" else []
+        count = ["--workers", str(processes)] if processes > 1 and not gpus else []
+        command = self.command("run", "--role", role, *devices, *count, "--restart", *options)
+        return f'{command} --controller "$address"'
 
 
 def require_program(name: str, advice: str) -> None:

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from shlex import quote
 
@@ -13,8 +12,8 @@ from areal_bus.launch.shell import Shell, require_program
 
 _SCRIPT = "job.sbatch"
 _WARNING_S = 600
-# A default of ours gives way to any option that asks for the same thing.
-_RIVALS = {"exclusive": ("cpus-per", "oversubscribe"), "mem": ("mem-per",), "gres": ("gpus",)}
+# Each of these defaults is left out if the user gives an option that starts with one of its prefixes.
+_CONFLICTING_OPTIONS = {"exclusive": ("cpus-per", "oversubscribe"), "mem": ("mem-per",), "gres": ("gpus",)}
 
 
 class SlurmJob:
@@ -92,8 +91,8 @@ class SlurmJob:
             "requeue": "no-requeue" not in given,
             "signal": f"B:USR1@{_warning_s(given.get('time') or given.get('t'))}",
         }
-        for name, rivals in _RIVALS.items():
-            if any(option.startswith(rivals) for option, value in given.items() if value):
+        for name, prefixes in _CONFLICTING_OPTIONS.items():
+            if any(option.startswith(prefixes) for option, value in given.items() if value):
                 del ours[name]
         for name, value in (ours | given).items():
             flag = f"-{name}" if len(name) == 1 else f"--{name}"
@@ -116,39 +115,38 @@ class SlurmJob:
         yield "unset SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK"
         yield from self._require_cpus()
         shares_one_gpu = self._cluster.node_count * self._cluster.gpus_per_node == 1
-        for alike in self._plan.alike():
-            share, count = alike[0], len(alike)
+        for role_range in self._plan.role_ranges():
+            first, count = role_range[0], len(role_range)
             options = [
-                f"--job-name={share.role} --nodes={count} --ntasks={count}",
-                f'--nodelist="$(IFS=,; echo "${{nodes[*]:{share.node}:{count}}}")"',
+                f"--job-name={first.role} --nodes={count} --ntasks={count}",
+                f'--nodelist="$(IFS=,; echo "${{nodes[*]:{first.node}:{count}}}")"',
                 # Without --exact and its own --gres, a step would wait for the others to end.
-                f"--exact --mem=0 --cpus-per-task={self._cpus(alike)} --kill-on-bad-exit=1",
-                f"--gres=gpu:{len(share.gpus)}" if share.gpus else "--gres=none",
-                *(["--overlap"] if share.gpus and shares_one_gpu else []),
+                f"--exact --mem=0 --cpus-per-task={self._cpus(role_range)} --kill-on-bad-exit=1",
+                f"--gres=gpu:{len(first.gpus)}" if first.gpus else "--gres=none",
+                *(["--overlap"] if first.gpus and shares_one_gpu else []),
                 "--open-mode=append --output="
-                + quote(f"{str(self._shell.folder.logs).replace('%', '%%')}/{share.role}-%N.log"),
+                + quote(f"{str(self._shell.folder.logs).replace('%', '%%')}/{first.role}-%N.log"),
             ]
             # SLURM numbers a step's own GPUs from 0.
-            worker = self._shell.worker(share._replace(gpus=range(len(share.gpus))))
-            failure = f'stop --error "a {share.role} step exited with status $?. See its log."'
+            worker = self._shell.worker(first._replace(gpus=range(len(first.gpus))))
+            failure = f'stop --error "a {first.role} step exited with status $?. See its log."'
             yield f"{{ srun {' '.join(options)} \\\n    {worker} ||\n  {failure}; }} &"
 
     def _require_cpus(self) -> Iterator[str]:
         reason = "the job's $cores cores on a node are too few for its roles. Lower cluster.reward_cpus."
-        for grading, computing in sorted({self._load(node) for node in range(self._cluster.node_count)}):
+        for grading, computing in sorted(set(map(self._load, range(self._cluster.node_count)))):
             yield f'((cores >= {_in_cores(grading)} + {computing})) || {{ stop --error "{reason}"; exit 2; }}'
 
-    def _cpus(self, alike: list[NodeRole]) -> str:
-        """Reward workers get a fixed number, and the other processes share the rest evenly."""
-        if alike[0].role == "reward":
-            return f"$(({_in_cores(alike[0].processes * self._cluster.reward_cpus)} * threads))"
-        grading, computing = map(max, zip(*(self._load(share.node) for share in alike), strict=True))
-        return f"$(((cores - {_in_cores(grading)}) * {alike[0].processes} / {computing} * threads))"
+    def _cpus(self, role_range: list[NodeRole]) -> str:
+        """Reward workers get a fixed number of CPUs, and the other processes split the rest evenly."""
+        if role_range[0].role == "reward":
+            return f"$(({_in_cores(self._plan.reward_cpus(role_range[0].node))} * threads))"
+        grading, computing = map(max, zip(*(self._load(entry.node) for entry in role_range), strict=True))
+        return f"$(((cores - {_in_cores(grading)}) * {role_range[0].processes} / {computing} * threads))"
 
     def _load(self, node: int) -> tuple[int, int]:
-        """The node's CPUs for grading, and its other processes."""
-        counts = Counter({each.role: each.processes for each in self._plan.shares if each.node == node})
-        return counts["reward"] * self._cluster.reward_cpus, counts["generator"] + counts["trainer"]
+        """The node's CPUs for grading, and its number of generator and trainer processes."""
+        return self._plan.reward_cpus(node), self._plan.processes(node, "generator", "trainer")
 
 
 def _in_cores(cpus: int) -> str:
@@ -156,10 +154,10 @@ def _in_cores(cpus: int) -> str:
 
 
 def _warning_s(time_limit: object) -> int:
-    """Time to finish a step and checkpoint. It must leave a short job most of its time."""
+    """How long before the time limit to start stopping, with a checkpoint. At most a quarter of the limit."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", str(time_limit))
     if not match or match[1]:
         return _WARNING_S
-    first, second, third = (int(each or 0) for each in match.groups()[1:])
+    first, second, third = (int(part or 0) for part in match.groups()[1:])
     seconds = 3600 * first + 60 * second + third if match[4] else 60 * first + second
     return min(seconds // 4, _WARNING_S) or _WARNING_S

@@ -13,7 +13,7 @@ from areal_bus.errors import RunFailed, UserError
 from areal_bus.launch.cluster import ClusterPlan
 from areal_bus.launch.shell import Shell, require_program
 
-_FAREWELL_S = 3  # for workers to exit by themselves before their windows close
+_EXIT_GRACE_S = 3  # for workers to exit by themselves before their windows close
 
 
 class TmuxSession:
@@ -73,19 +73,19 @@ class TmuxSession:
             "controller": [
                 self._logged("controller", self._on(0, controller)),
                 f"status=$?; echo $status >{exit_file}.new; mv {exit_file}.new {exit_file}",
-                f'((status)) || {{ sleep {_FAREWELL_S}; tmux kill-session -t "$TMUX_PANE"; }}',
+                f'((status)) || {{ sleep {_EXIT_GRACE_S}; tmux kill-session -t "$TMUX_PANE"; }}',
                 "exit $status",
             ]
         }
-        for share in self._plan.shares:
-            name = f"{share.role}-{share.node}" if self._cluster.node_count > 1 else share.role
-            worker = shell.worker(share, *self._cpu_options(share.node))
-            if not share.gpus and share.role != "reward":
-                worker = f"{self._thread_limit(share.node)}; {worker}"
+        for node_role in self._plan.shares:
+            name = f"{node_role.role}-{node_role.node}" if self._cluster.node_count > 1 else node_role.role
+            worker = shell.worker(node_role, *self._cpu_options(node_role.node))
+            if not node_role.gpus and node_role.role != "reward":
+                worker = f"{self._thread_limit(node_role.node)}; {worker}"
             stop = shell.command("stop", "--error", f"the {name} window failed. See its log.") + ' "$address"'
             windows[name] = [
                 *self._await_the_controller(),
-                self._logged(name, self._on(share.node, worker)) + " && exit",
+                self._logged(name, self._on(node_role.node, worker)) + " && exit",
                 f"[[ -e {exit_file} ]] || {self._on(0, stop)}",
                 "exit 1",
             ]
@@ -106,7 +106,7 @@ class TmuxSession:
         ]
 
     def _first_host(self) -> str | None:
-        """Its name or number behind any ssh alias, unless only ssh can make sense of that."""
+        """The first host's real name behind any ssh alias, or None if other machines could not use it."""
         if not self._cluster.hosts:
             return None
         try:
@@ -132,20 +132,12 @@ class TmuxSession:
         return f"{command} 2>&1 | tee -ai {quote(str(self._shell.folder.logs / f'{name}.log'))}"
 
     def _cpu_options(self, node: int) -> list[str]:
-        return ["--reward-cpus", str(cpus)] if (cpus := self._reward_cpus(node)) else []
-
-    def _reward_cpus(self, node: int) -> int:
-        workers = sum(
-            each.processes for each in self._plan.shares if (each.node, each.role) == (node, "reward")
-        )
-        return workers * self._cluster.reward_cpus
+        return ["--reward-cpus", str(cpus)] if (cpus := self._plan.reward_cpus(node)) else []
 
     def _thread_limit(self, node: int) -> str:
-        sharing = sum(
-            each.processes for each in self._plan.shares if each.node == node and each.role != "reward"
-        )
-        each = f"($(getconf _NPROCESSORS_ONLN) - {self._reward_cpus(node)}) / {sharing}"
-        return f"n=$(({each})); export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-$((n > 0 ? n : 1))}}"
+        processes = self._plan.processes(node, "generator", "trainer")
+        threads = f"($(getconf _NPROCESSORS_ONLN) - {self._plan.reward_cpus(node)}) / {processes}"
+        return f"n=$(({threads})); export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-$((n > 0 ? n : 1))}}"
 
 
 def _has_session(target: str) -> bool:

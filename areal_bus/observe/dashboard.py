@@ -22,14 +22,12 @@ _ERROR_LINES = 6  # of a traceback, while the screen is live
 
 
 async def watch(statuses: AsyncIterator[Status]) -> None:
-    """Leaves the last view in the terminal. Off a terminal, it prints one for each step."""
+    """Show a live view, and leave its last state on the screen. Without a terminal, print one per step."""
     screen, status = console(), await anext(statuses)
     if screen.is_terminal and status.state not in ENDED:
         try:
-            with Live(
-                Dashboard(status, fitted=True), console=screen, screen=True, auto_refresh=False
-            ) as live:
-                live.refresh()
+            with Live(console=screen, screen=True, auto_refresh=False) as live:
+                live.update(Dashboard(status, fitted=True), refresh=True)
                 async for status in statuses:
                     live.update(Dashboard(status, fitted=True), refresh=True)
         finally:
@@ -38,7 +36,8 @@ async def watch(statuses: AsyncIterator[Status]) -> None:
     screen.print(Dashboard(status))
     async for latest in statuses:
         if (latest.state, latest.version) != (status.state, status.version):
-            screen.print("", Dashboard(status := latest))
+            screen.print("", Dashboard(latest))
+            status = latest
 
 
 class Dashboard:
@@ -50,9 +49,8 @@ class Dashboard:
         top = Table.grid()
         state = (status.state, _STATE_STYLES.get(status.state, "yellow"))
         name = (one_line(status.output), "bold")
-        top.add_row(
-            Text.assemble(name, "  ", state, f"  step {status.version} of {status.steps}", overflow="fold")
-        )
+        step = f"step {status.version} of {status.steps}"
+        top.add_row(Text.assemble(name, "  ", state, "  ", step, overflow="fold"))
         top.add_row()
         top.add_row(_gauges(status, bar_width=min(width // 4, 40)))
         top.add_row()
@@ -98,17 +96,19 @@ def _gauges(status: Status, bar_width: int) -> Table:
 
 
 def _workers(status: Status, room: int, width: int) -> Iterator[Text]:
-    """Those that are silent or loading come first, so that a small screen does not hide them."""
+    """The table of workers. Silent and loading ones come first, so that a small screen still shows them."""
 
-    def is_heard(worker: WorkerStatus) -> bool:
+    def is_responding(worker: WorkerStatus) -> bool:
         return worker.silent_s <= status.silent_after_s
 
-    workers = sorted(status.workers, key=lambda each: (is_heard(each), each.ready, each.role == "generator"))
+    workers = sorted(
+        status.workers, key=lambda worker: (is_responding(worker), worker.ready, worker.role == "generator")
+    )
     shown = workers if len(workers) <= room else workers[: max(room - 1, 0)]
     heading, *lines = worker_table(shown, widest_cell=max(width - 66, 12))
     yield Text(heading, "dim", no_wrap=True, overflow="ellipsis")
     for worker, line in zip(shown, lines, strict=True):
-        text = Text(line, "" if is_heard(worker) else "red", no_wrap=True, overflow="ellipsis")
+        text = Text(line, "" if is_responding(worker) else "red", no_wrap=True, overflow="ellipsis")
         text.stylize(ROLE_COLOURS[worker.role], 0, len(worker.role))
         yield text
     if hidden := len(workers) - len(shown):
@@ -121,6 +121,6 @@ def _sparkline(values: Sequence[float], low: float, high: float) -> str:
 
 
 def _bar(full: float, half: float, width: int, colour: str) -> Text:
-    """Its parts differ in shape, so that it reads without colour too."""
+    """A bar with a solid and a shaded part, which can be told apart without colour."""
     solid, shaded = (min(round(share * width), width) for share in (full, full + half))
     return Text.assemble(("█" * solid + "▒" * (shaded - solid), colour), ("·" * (width - shaded), "dim"))

@@ -14,7 +14,7 @@ from areal_bus.schedule.evaluation import first_comparable
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import Follower, stored_rows
 
-_RECENT_STEPS = 10  # that the rate is taken over
+_RECENT_STEPS = 10  # over which the speed is averaged
 _LONG_WAIT_S = 60.0
 
 
@@ -27,7 +27,7 @@ class Progress:
         self._warned: set[str] = set()
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS + 1)
         self._console = console(stderr=True)
-        self._spoke_at = time.monotonic()
+        self._printed_at = time.monotonic()
         self._bar = bars.Progress(
             bars.SpinnerColumn(),
             bars.BarColumn(20),
@@ -48,7 +48,7 @@ class Progress:
             self._bar.stop()
 
     def say(self, line: str) -> None:
-        self._spoke_at = time.monotonic()
+        self._printed_at = time.monotonic()
         self._console.print(printable(line), soft_wrap=True)
 
     def update(self, status: Status) -> None:
@@ -58,7 +58,7 @@ class Progress:
         for warning in sorted(set(status.warnings) - self._warned):
             self._warned.add(warning)
             self.say(f"warning: {warning}")
-        if not self._console.is_terminal and time.monotonic() - self._spoke_at > _LONG_WAIT_S:
+        if not self._console.is_terminal and time.monotonic() - self._printed_at > _LONG_WAIT_S:
             self.say(doing)
 
     def catch_up(self) -> None:
@@ -75,16 +75,16 @@ class Progress:
         else:
             seconds, counted = row["wait_s"] + row["train_s"] + row["publish_s"], [row]
         seconds = max(seconds, 1e-3)
-        rate = sum(each["response_tokens"] for each in counted) / seconds
+        rate = sum(step["response_tokens"] for step in counted) / seconds
         # The first step's time is mostly start-up.
         left = duration((self._steps - row["step"]) * seconds / len(counted)) if since else "?"
-        troubles = {"grading errors": row["grading_errors"], "updates skipped": row["skipped_updates"]} | {
+        problems = {"grading errors": row["grading_errors"], "updates skipped": row["skipped_updates"]} | {
             f"groups {fate}": count for fate, count in row["dropped"].items()
         }
         return (
             f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  reward {row['reward_mean']:.3f}  "
             f"{rate:.0f} tokens/s  lag {row['staleness_max']}  {left} left"
-        ) + "".join(f"  {count} {name}" for name, count in troubles.items() if count)
+        ) + "".join(f"  {count} {name}" for name, count in problems.items() if count)
 
 
 def result_lines(folder: RunFolder) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import structlog
@@ -19,7 +19,7 @@ _KIND = "areal-bus tap"
 
 
 async def recorded(events: AsyncIterator[Summary], path: Path) -> AsyncIterator[Summary]:
-    """Passes each event on once it is in the file. With no event, no file is made."""
+    """Write each event to the file, and then yield it. The file is created with the first event."""
     if path.exists():
         raise UserError(f"--record {path}: it exists already. Name a new file.")
     with ExitStack() as stack:
@@ -62,11 +62,9 @@ def _read(path: Path) -> Iterator[Summary]:
 
 
 def _require_a_header(line: str, path: Path) -> None:
-    try:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
         header = json.loads(line)
         if header["recording"] == _KIND:
             require_format(header["format"], FORMAT, path)
             return
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
     raise UserError(f"{path}: not a recording. `areal-bus tap RUN --record FILE` makes one.")

@@ -17,13 +17,13 @@ from areal_bus.events import AskStatus, Event, Status, Stop
 from areal_bus.store.folder import RunFolder
 
 ENDED = ("stopped", "finished", "failed", "crashed")
-_PATIENCE_S = 90.0  # longer than a supervisor's longest pause
+_RESTART_WAIT_S = 90.0  # longer than a supervisor's longest pause
 _START_S = 20.0  # for a run that was started a moment ago to read its inputs
 log = structlog.get_logger()
 
 
 class Target(NamedTuple):
-    """What a user means by RUN."""
+    """The RUN argument of a command: a run folder, a controller's address, or both."""
 
     folder: RunFolder | None
     given_address: Address | None
@@ -46,7 +46,7 @@ class Target(NamedTuple):
         return Address.parse(recorded)
 
     async def ask(self, query: Event) -> Status:
-        """From the controller if it lives, and otherwise as the run left it."""
+        """The controller's reply if it is alive, and otherwise the status stored in the run folder."""
         folder = self.folder
         if not folder or folder.has_controller():
             try:
@@ -81,27 +81,26 @@ def stored_status(folder: RunFolder, may_be_live: bool = False) -> Status:
 
 
 async def statuses(target: Target) -> AsyncIterator[Status]:
-    """Twice a second, until the run ends. A controller that dies meanwhile gets time to be restarted."""
+    """Yield the status twice a second until the run ends. A controller that dies gets time to restart."""
     status = await target.ask(AskStatus())
     yield status
     folder, heard_at = RunFolder(status.output), time.monotonic()
     if folder.holds_a_run() and folder.info().ports == status.ports:
-        target = Target(folder, target.given_address)  # which will still say how the run ended
+        target = Target(folder, target.given_address)  # the folder can tell how the run ended
     is_over = status.state in ENDED
     while not is_over:
         await asyncio.sleep(0.5)
         try:
             status = await target.ask(AskStatus())
         except RunFailed:
-            if time.monotonic() - heard_at > _PATIENCE_S:
+            if time.monotonic() - heard_at > _RESTART_WAIT_S:
                 raise
             status = status.model_copy(update={"waiting_for": "the controller, which does not answer"})
         else:
             heard_at = heard_at if status.state == "crashed" else time.monotonic()
         yield status
-        is_over = (
-            time.monotonic() - heard_at > _PATIENCE_S if status.state == "crashed" else status.state in ENDED
-        )
+        may_restart = status.state == "crashed" and time.monotonic() - heard_at <= _RESTART_WAIT_S
+        is_over = status.state in ENDED and not may_restart
 
 
 async def stop_run(target: Target, error: str | None) -> Status:

@@ -16,27 +16,28 @@ def status_lines(status: Status) -> Iterator[str]:
 
 
 def remarks(status: Status) -> list[tuple[str, str]]:
-    said = [
+    labelled = [
         ("error:", status.error),
         *(("warning:", warning) for warning in status.warnings),
         ("waiting for", status.waiting_for),
         ("verdict:", status.verdict.advice if status.verdict else None),
     ]
-    return [(label, printable(text)) for label, text in said if text]
+    return [(label, printable(text)) for label, text in labelled if text]
 
 
 def worker_table(workers: Sequence[WorkerStatus], widest_cell: int = 100) -> list[str]:
     rows = [["ROLE", "HOST", "PID", "DEVICE", "VERSION", "LOAD", "BUSY", "HEARD"]]
-    for each in workers:
-        version = "loading" if not each.ready else "-" if each.version is None else each.version
-        load = f"{each.load}/{each.capacity}" if each.capacity or each.load else "-"
-        busy = "-" if each.busy is None else f"{each.busy:.0%}"
-        cells = each.role, each.host, each.pid, each.device, version, load, busy, f"{each.silent_s} s ago"
+    for worker in workers:
+        version = "loading" if not worker.ready else "-" if worker.version is None else worker.version
+        load = f"{worker.load}/{worker.capacity}" if worker.capacity or worker.load else "-"
+        busy = "-" if worker.busy is None else f"{worker.busy:.0%}"
+        heard = f"{worker.silent_s} s ago"
+        cells = worker.role, worker.host, worker.pid, worker.device, version, load, busy, heard
         rows.append([_shortened(one_line(str(cell)), widest_cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _shortened(cell: str, width: int) -> str:
-    """From the middle, because hosts differ at either end."""
+    """Cut out the middle, because host names may differ at either end."""
     return cell if len(cell) <= width else f"{cell[: (width - 1) // 2]}…{cell[-(width // 2) :]}"

@@ -16,31 +16,31 @@ _REMEMBERED_REQUESTS = 100_000
 
 
 class Filter:
-    """An event must pass each test that was asked for."""
+    """Passes an event only if it matches every option that was given."""
 
     def __init__(self, events: Sequence[str], roles: Sequence[str], group: str | None, quiet: bool) -> None:
-        self._events = _named("--event", events, EVENT_TYPES)
-        self._roles = _named("--role", roles, get_args(Role))
-        self._trail = Trail(group) if group is not None else None
+        self._events = _parse_names("--event", events, EVENT_TYPES)
+        self._roles = _parse_names("--role", roles, get_args(Role))
+        self._trace = GroupTrace(group) if group is not None else None
         self._quiet = quiet or group is not None
         self._requests: OrderedDict[tuple[object, ...], None] = OrderedDict()
         self._last_broadcasts: dict[str, object] = {}
 
     @property
     def is_exhausted(self) -> bool:
-        return bool(self._trail and self._trail.has_ended)
+        return bool(self._trace and self._trace.has_ended)
 
     def passes(self, summary: Summary) -> bool:
-        if self._trail and not self._trail.includes(summary):
+        if self._trace and not self._trace.includes(summary):
             return False
-        if self._quiet and self._says_nothing_new(summary):
+        if self._quiet and self._is_noise(summary):
             return False
         roles = {name.partition("-")[0] for name in (summary.source, summary.target)}
         return (not self._events or summary.event in self._events) and (
             not self._roles or bool(roles & {"all", *self._roles})
         )
 
-    def _says_nothing_new(self, summary: Summary) -> bool:
+    def _is_noise(self, summary: Summary) -> bool:
         if summary.event in _REPEATED:
             before = self._last_broadcasts.get(summary.event)
             self._last_broadcasts[summary.event] = summary.fields
@@ -58,8 +58,8 @@ class Filter:
         return False
 
 
-class Trail:
-    """One group, through any retries, from its prompt to the step that trains on it."""
+class GroupTrace:
+    """Selects the events of one group, through any retries, from its prompt to the step that trains on it."""
 
     def __init__(self, group: str) -> None:
         if not re.fullmatch(r"next|g\d+(\.\d+)?|e\d+\..+", group):
@@ -89,14 +89,12 @@ def _without_attempt(lease: str) -> str:
     return lease.rpartition(".")[0]
 
 
-def _named(option: str, given: Sequence[str], known: Collection[str]) -> set[str]:
+def _parse_names(option: str, given: Sequence[str], known: Collection[str]) -> set[str]:
     spellings = {name.lower(): name for name in known}
-    names = [name.strip() for each in given for name in each.split(",")]
+    names = [name.strip() for text in given for name in text.split(",")]
     for name in names:
         if name.lower() not in spellings:
             nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
-            advice = (
-                f"Did you mean {spellings[nearest[0]]}?" if nearest else f"Choose from {', '.join(known)}."
-            )
-            raise UserError(f'{option}: there is no "{name}". {advice}')
+            hint = f"Did you mean {spellings[nearest[0]]}?" if nearest else f"Choose from {', '.join(known)}."
+            raise UserError(f'{option}: there is no "{name}". {hint}')
     return {spellings[name.lower()] for name in names}

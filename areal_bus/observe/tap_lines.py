@@ -11,9 +11,8 @@ from areal_bus.observe.terminal import ROLE_COLOURS, console
 from areal_bus.observe.text import one_line, printable
 
 _CLOCK, _EVENT, _PEER = 13, 16, 20  # columns' widths
-_LEAST_ROOM = 50  # for fields beside those; with less, they go on under the event's name
-_COLOURS: dict[str, str] = {str(role): colour for role, colour in ROLE_COLOURS.items()}
-_ALARMS = ("error", "discarded", "dropped")
+_MIN_FIELDS_WIDTH = 50  # with less room beside those columns, fields wrap under the event's name
+_RED_FIELDS = ("error", "discarded", "dropped")
 
 
 class Printer:
@@ -32,12 +31,12 @@ class Printer:
                 self._console.print(Padding(Text(printable(text), "italic"), (0, 0, 0, _CLOCK), expand=False))
         else:
             line = _head(summary).plain + " ".join(field.plain for field in _fields(summary))
-            passage = [" " * _CLOCK + each for each in printable(text or "").splitlines()]
-            print(line.rstrip(), *passage, sep="\n", flush=True)
+            indented = [" " * _CLOCK + part for part in printable(text or "").splitlines()]
+            print(line.rstrip(), *indented, sep="\n", flush=True)
 
     def _wrapped(self, head: Text, fields: list[Text]) -> Text:
         width, lines = self._console.width, [head]
-        indent = head.cell_len if width - head.cell_len >= _LEAST_ROOM else _CLOCK
+        indent = head.cell_len if width - head.cell_len >= _MIN_FIELDS_WIDTH else _CLOCK
         for field in fields:
             if lines[-1].cell_len + field.cell_len > width and lines[-1].cell_len > indent:
                 lines.append(Text(" " * indent))
@@ -53,7 +52,7 @@ def _head(summary: Summary) -> Text:
     role, *rest = one_line(peer).split("-")
     label = f"{arrow} {role}/{rest[-2]}" if len(rest) > 2 else f"{arrow} {one_line(peer)}"
     clock = time.strftime("%H:%M:%S", time.localtime(summary.time)) + f".{int(summary.time % 1 * 1000):03}"
-    colour = _COLOURS.get(role, _COLOURS["controller"])
+    colour = ROLE_COLOURS.get(role, ROLE_COLOURS["controller"])
     return Text.assemble(
         (clock.ljust(_CLOCK), "dim"),
         (one_line(summary.event).ljust(_EVENT), f"bold {colour}"),
@@ -62,14 +61,10 @@ def _head(summary: Summary) -> Text:
 
 
 def _fields(summary: Summary) -> list[Text]:
-    return [
-        Text.assemble(
-            (f"{one_line(name)}=", "dim"),
-            (
-                f"{value:.4g}" if isinstance(value, float) else one_line(str(value)),
-                "red" if name in _ALARMS else "",
-            ),
-        )
-        for name, value in summary.fields.items()
-        if value is not None
-    ]
+    fields = []
+    for name, value in summary.fields.items():
+        if value is not None:
+            shown = f"{value:.4g}" if isinstance(value, float) else one_line(str(value))
+            style = "red" if name in _RED_FIELDS else ""
+            fields.append(Text.assemble((f"{one_line(name)}=", "dim"), (shown, style)))
+    return fields

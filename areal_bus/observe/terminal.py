@@ -1,17 +1,10 @@
-"""What all live views have in common."""
+"""The console and the colours that all live views share."""
 
 from rich.console import Console
 
-from areal_bus.records import Role
-
-ROLE_COLOURS: dict[Role, str] = {
-    "controller": "blue",
-    "generator": "cyan",
-    "reward": "yellow",
-    "trainer": "magenta",
-}
+ROLE_COLOURS = {"controller": "blue", "generator": "cyan", "reward": "yellow", "trainer": "magenta"}
 
 
 def console(stderr: bool = False) -> Console:
-    """It reads nothing in the text as markup, and heeds NO_COLOR."""
+    """A console that treats no text as markup, and respects NO_COLOR."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)

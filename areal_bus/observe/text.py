@@ -7,12 +7,12 @@ _HARMLESS = "\n\t\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
 def printable(text: str) -> str:
-    """With each character that could steer a terminal written out, as \\x1b is."""
+    """Escape every character that could control a terminal, for example as \\x1b."""
     if text.isprintable():
         return text
     return "".join(
-        ascii(each)[1:-1] if each not in _HARMLESS and unicodedata.category(each) in _UNSAFE else each
-        for each in text
+        ascii(char)[1:-1] if char not in _HARMLESS and unicodedata.category(char) in _UNSAFE else char
+        for char in text
     )
 
 

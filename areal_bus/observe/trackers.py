@@ -1,10 +1,10 @@
-"""A tracker's process. It copies a run's metrics, from where the last one left off, until its input ends."""
+"""A tracker's process. It copies the run's metrics that have not been sent yet, until its stdin closes."""
 
 import json
 import select
 import sys
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from areal_bus.config.load import read_config
 from areal_bus.config.render import shareable
@@ -17,20 +17,14 @@ from areal_bus.system.processes import die_with_parent
 _POLL_S = 1.0
 
 
-class Tracker(Protocol):
-    def __init__(self, folder: RunFolder) -> None: ...
-    def log(self, step: int, figures: dict[str, float]) -> None: ...
-    def close(self) -> None: ...
-
-
 class TensorBoard:
     def __init__(self, folder: RunFolder) -> None:
         from tensorboard.summary import Writer
 
         self._writer = Writer(str(folder.trackers / "tensorboard"))
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        for name, value in scalars.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
@@ -53,23 +47,24 @@ class WeightsAndBiases:
             dir=folder.trackers,
         )
         self._run.config.update(shareable(config), allow_val_change=True)
-        # Its own step may only rise, and an evaluation ends after later steps have.
+        # wandb's own step may only rise, but an evaluation can finish after later training steps.
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        self._run.log({"step": step, **figures})
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        self._run.log({"step": step, **scalars})
 
     def close(self) -> None:
         self._run.finish()
 
 
+Tracker = TensorBoard | WeightsAndBiases
 TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
-def figures(row: JsonObject, prefix: str) -> Iterator[tuple[str, float]]:
+def scalars(row: JsonObject, prefix: str) -> Iterator[tuple[str, float]]:
     for name, value in row.items():
         if isinstance(value, dict):
-            yield from figures(value, f"{name}/")
+            yield from scalars(value, f"{name}/")
         elif isinstance(value, int | float) and name != "step":
             yield (name if "/" in name else prefix + name), value
 
@@ -78,7 +73,8 @@ def copy_metrics(name: str, folder: RunFolder) -> None:
     folder.trackers.mkdir(exist_ok=True)
     tracker, bookmark = TRACKERS[name](folder), folder.bookmark(name)
     sent: dict[str, Any] = json.loads(bookmark.read_text()) if bookmark.exists() else {}
-    if sent.get("destination") != (destination := getattr(read_config(folder.config).track, name)):
+    destination = getattr(read_config(folder.config).track, name)
+    if sent.get("destination") != destination:
         sent = {"destination": destination}
     followers, is_last = (Follower(folder.metrics), Follower(folder.evals)), False
     while not is_last:
@@ -87,7 +83,7 @@ def copy_metrics(name: str, folder: RunFolder) -> None:
         for row in rows:
             prefix = f"eval/{row['set']}/" if "set" in row else "train/"
             if row["step"] > sent.get(prefix, -1):
-                tracker.log(row["step"], dict(figures(row, prefix)))
+                tracker.log(row["step"], dict(scalars(row, prefix)))
                 sent[prefix] = row["step"]
         if rows:
             write_atomically(bookmark, json.dumps(sent))

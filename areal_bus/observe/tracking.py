@@ -22,7 +22,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 600.0
 
 
 def missing_trackers(config: Config) -> Iterator[tuple[str, str]]:
-    """Each that is switched on and cannot run, with what to do about it."""
+    """Each tracker that is switched on but not installed, with advice for the user."""
     for name, is_on in config.track:
         if is_on and not importlib.util.find_spec(name):
             yield name, f"track.{name} does nothing until you install it: pip install {name}"
@@ -42,33 +42,33 @@ class Tracking:
     async def run(self) -> NoReturn:
         for warning in self.warnings:
             log.warning(warning)
-        await for_ever(*map(self._keep, sorted(self._unfinished)))
+        await for_ever(*map(self._supervise, sorted(self._unfinished)))
 
     async def finish(self) -> bool:
-        """Whether that changed the warnings."""
+        """Give the trackers time to catch up. Returns whether the warnings have changed."""
         before = self.warnings
         self._ending.set()
         if self._unfinished:
-            await _at_most(LAST_CALL_S, self._all_finished)
+            await _wait_at_most(LAST_CALL_S, self._all_finished)
         for name in self._unfinished:
             self._warn(name, f"it had not caught up {LAST_CALL_S:g} s after the run's end")
         return self.warnings != before
 
-    async def _keep(self, name: str) -> None:
-        """One that has failed gets a last try when the run ends."""
+    async def _supervise(self, name: str) -> None:
+        """Restart a tracker that fails, with back-off. It gets one last try when the run ends."""
         pause_s = _FIRST_PAUSE_S
         while True:
             is_last_try = self._ending.is_set()
             if await self._track(name) or is_last_try:
                 break
-            await _at_most(pause_s, self._ending)
+            await _wait_at_most(pause_s, self._ending)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
         self._unfinished.remove(name)
         if not self._unfinished:
             self._all_finished.set()
 
     async def _track(self, name: str) -> bool:
-        """Whether it sent everything."""
+        """Run the tracker's process once. Returns whether it sent everything."""
         command = python_module("areal_bus.observe.trackers", name, str(self._folder.path))
         log_file = self._folder.logs / f"{name}.log"
         try:
@@ -78,9 +78,8 @@ class Tracking:
             self._warn(name, describe(error))
             return False
         try:
-            status = await race(
-                process.wait(), self._tell_of_the_end(process), for_ever(self._notice_recovery(name))
-            )
+            noticing = for_ever(self._notice_recovery(name))
+            status = await race(process.wait(), self._close_stdin_at_the_end(process), noticing)
         finally:
             signal_group(process, signal.SIGKILL)
         if status:
@@ -90,7 +89,7 @@ class Tracking:
         return not status
 
     async def _notice_recovery(self, name: str) -> None:
-        """A tracker that works moves its bookmark."""
+        """Withdraw the tracker's warning once it updates its bookmark, which shows that it works again."""
 
         def moved_at() -> int | None:
             with suppress(OSError):
@@ -103,7 +102,7 @@ class Tracking:
             if await in_thread(moved_at) != before:
                 self._failures.pop(name, None)
 
-    async def _tell_of_the_end(self, process: Process) -> int:
+    async def _close_stdin_at_the_end(self, process: Process) -> int:
         await self._ending.wait()
         assert process.stdin
         process.stdin.close()
@@ -114,6 +113,6 @@ class Tracking:
         log.warning(self._failures[name])
 
 
-async def _at_most(seconds: float, event: asyncio.Event) -> None:
+async def _wait_at_most(seconds: float, event: asyncio.Event) -> None:
     with suppress(TimeoutError):
         await asyncio.wait_for(event.wait(), seconds)

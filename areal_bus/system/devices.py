@@ -14,7 +14,7 @@ from areal_bus.errors import UserError
 from areal_bus.records import Role
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-# Every torch reads the first, which would override a user's setting of the others.
+# Every version of torch reads the first, so setting it would override a user's setting of the others.
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 THREADS_ALONE = "AREAL_BUS_THREADS_ALONE"
 
@@ -29,7 +29,7 @@ def given_threads() -> int | None:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and then faults the next one in page by page."""
+    """Make glibc keep freed memory. Otherwise each large tensor is page-faulted in again from the kernel."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
@@ -40,13 +40,13 @@ def keep_freed_memory() -> None:
 
 
 def use_expandable_segments() -> None:
-    """Micro-batches differ in size, which fragments CUDA's fixed segments. Call it before importing torch."""
+    """Keep micro-batches of varying size from fragmenting CUDA's memory. Call it before importing torch."""
     if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
         os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
 
 
 def ask_torch(expression: str) -> str:
-    """Asked of a child, so that this process need not import torch, and can still choose its devices."""
+    """Evaluate it in a child process, so that this one need not import torch and can still choose GPUs."""
     probe = [sys.executable, "-P", "-c", f"import torch; print({expression})"]
     return subprocess.run(probe, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
 
@@ -63,9 +63,9 @@ def select_gpus(wanted: str, visible: Sequence[str]) -> list[str]:
     """`wanted` counts within the visible GPUs, so it never reaches past what a scheduler granted."""
     if wanted == "none":
         return []
-    spans = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part.strip()) for part in wanted.split(",")]
-    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
-    indices = [index for each in ranges for index in each]
+    matches = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part.strip()) for part in wanted.split(",")]
+    ranges = [range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0) for ends in matches]
+    indices = [index for span in ranges for index in span]
     if not all(ranges) or len(set(indices)) < len(indices):
         raise UserError(f"--gpus {wanted}: name each GPU once, as in 0-3 or 0,2, or say none.")
     if not visible:

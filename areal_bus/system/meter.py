@@ -9,45 +9,46 @@ from typing import get_args
 from areal_bus.records import Activity
 
 _BY_PRECEDENCE: tuple[Activity, ...] = get_args(Activity)
-_ONE_BATCH: tuple[Activity, ...] = ("evaluating", "generating")  # which share its time by their answers
+# These are decoded in one batch, so its time is split by their numbers of answers.
+_ONE_BATCH: tuple[Activity, ...] = ("evaluating", "generating")
 
 
 class Meter:
-    """Its seconds add up to its age. With four `hands`, one piece of work takes a quarter of each second."""
+    """Splits elapsed time among activities. At a `concurrency` of 4, one job counts for a quarter of it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.concurrency = 1
-        self._clock, self._settled_at = clock, clock()
-        self._under_way: Counter[Activity] = Counter()
+        self._clock, self._updated_at = clock, clock()
+        self._running: Counter[Activity] = Counter()
         self._seconds: defaultdict[Activity, float] = defaultdict(float)
 
     @contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
-        self._settle()
-        self._under_way[activity] += 1
+        self._update()
+        self._running[activity] += 1
         try:
             yield
         finally:
-            self._settle()
-            self._under_way[activity] -= 1
+            self._update()
+            self._running[activity] -= 1
 
     def read(self) -> dict[Activity, float]:
-        self._settle()
+        self._update()
         return dict(self._seconds)
 
-    def _settle(self) -> None:
+    def _update(self) -> None:
         now, free = self._clock(), self.concurrency
         for activity in _BY_PRECEDENCE:
-            if taken := free if activity == "idle" else min(self._under_way[activity], free):
-                self._credit(activity, (now - self._settled_at) * taken / self.concurrency)
+            if taken := free if activity == "idle" else min(self._running[activity], free):
+                self._add(activity, (now - self._updated_at) * taken / self.concurrency)
                 free -= taken
-        self._settled_at = now
+        self._updated_at = now
 
-    def _credit(self, activity: Activity, seconds: float) -> None:
+    def _add(self, activity: Activity, seconds: float) -> None:
         if activity not in _ONE_BATCH:
             self._seconds[activity] += seconds
             return
-        answers = sum(self._under_way[each] for each in _ONE_BATCH)
-        for each in _ONE_BATCH:
-            if count := self._under_way[each]:
-                self._seconds[each] += seconds * count / answers
+        answers = sum(self._running[kind] for kind in _ONE_BATCH)
+        for kind in _ONE_BATCH:
+            if count := self._running[kind]:
+                self._seconds[kind] += seconds * count / answers

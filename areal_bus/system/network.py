@@ -20,5 +20,5 @@ def interface_towards(host: str) -> str:
     return next(
         name
         for name, addresses in psutil.net_if_addrs().items()
-        if any(each.address == ours for each in addresses)
+        if any(entry.address == ours for entry in addresses)
     )

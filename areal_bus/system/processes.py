@@ -23,12 +23,12 @@ def python_module(module: str, *arguments: str) -> list[str]:
 
 
 def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
-    """With what `die_with_parent` needs."""
+    """A child's environment, with this process's id for `die_with_parent`."""
     return {**os.environ, **extra, _PARENT: str(os.getpid())}
 
 
 async def spawn(command: Sequence[str], environment: Mapping[str, str], **streams: Any) -> Process:
-    """In a session of its own, so that Ctrl-C reaches only us, and one signal reaches all that it starts."""
+    """Start a child in a new session: Ctrl-C then reaches only us, and one signal reaches its children."""
     inherited = child_environment(environment)
     return await asyncio.create_subprocess_exec(*command, env=inherited, start_new_session=True, **streams)
 
@@ -39,13 +39,13 @@ def signal_group(process: Process, number: signal.Signals) -> None:
 
 
 def start_over(command: Sequence[str]) -> NoReturn:
-    """Become a new process with the same id, and the same parent to die with."""
+    """Replace this process with `command`, which keeps its process id and still dies with its parent."""
     sys.stderr.flush()
     os.execv(command[0], list(command))
 
 
-async def exit_if_wedged(limit_s: float) -> NoReturn:
-    """Ends the process, with every thread's stack, if the event loop stands still. It needs no GIL to."""
+async def exit_if_loop_hangs(limit_s: float) -> NoReturn:
+    """Exit with every thread's stack if the event loop stands still. It works even if the GIL is held."""
     try:
         while True:
             faulthandler.dump_traceback_later(2 * limit_s, exit=True)
@@ -55,7 +55,7 @@ async def exit_if_wedged(limit_s: float) -> NoReturn:
 
 
 def die_with_parent() -> None:
-    """The first thing that a process started by `spawn` does. In any other process it does nothing."""
+    """Make a process that `spawn` started die with its parent. Call it first. Elsewhere it does nothing."""
     parent = int(os.environ.pop(_PARENT, 0))
     if not parent:
         return

@@ -1,4 +1,4 @@
-"""Requests to stop. The first is for an orderly end, and Ctrl-C after it for an end at once."""
+"""Signals to stop. The first requests an orderly stop, and a Ctrl-C after it forces an immediate one."""
 
 import asyncio
 import signal
@@ -9,8 +9,8 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.first: signal.Signals | None = None
-        self.asked = asyncio.Event()
-        self._insisted = asyncio.Event()
+        self.requested = asyncio.Event()
+        self._forced = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # honour nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
@@ -19,16 +19,16 @@ class StopSignals:
     def exit_status(self) -> int:
         return 128 + self.first if self.first else 0
 
-    async def until_asked(self) -> int:
-        await self.asked.wait()
+    async def until_requested(self) -> int:
+        await self.requested.wait()
         return self.exit_status
 
-    async def until_insisted(self) -> int:
-        await self._insisted.wait()
+    async def until_forced(self) -> int:
+        await self._forced.wait()
         return self.exit_status
 
     def _receive(self, number: signal.Signals) -> None:
         if self.first and number == signal.SIGINT:
-            self._insisted.set()
+            self._forced.set()
         self.first = self.first or number
-        self.asked.set()
+        self.requested.set()

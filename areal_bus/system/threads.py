@@ -51,7 +51,7 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
 
 
 async def race(*loops: Coroutine[Any, Any, T]) -> T:
-    """Run the loops until one returns or raises, and cancel the rest. No failure goes unseen."""
+    """Run the loops until one returns or raises, and cancel the rest. Every failure is raised."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(loop) for loop in loops]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -61,7 +61,7 @@ async def race(*loops: Coroutine[Any, Any, T]) -> T:
 
 
 async def for_ever(*loops: Coroutine[Any, Any, object]) -> NoReturn:
-    """Run the loops, and go on waiting when they have returned. Raises if one does."""
+    """Run the loops, and keep waiting even after they have all returned. Raises if one of them raises."""
     async with asyncio.TaskGroup() as group:
         for loop in loops:
             group.create_task(loop)

@@ -27,13 +27,13 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
-_SMOOTHING = 20  # a curve is averaged over this part of its steps
+_SMOOTHING = 20  # a curve's running mean covers 1/20 of its steps
 _DASHES = ("-", "--", ":", "-.")
 
 
 class Chart(NamedTuple):
     title: str
-    image: str  # a data address. As an image, no text in it can become part of the page.
+    image: str  # a data: URL. Being an image, it cannot inject markup into the page.
 
 
 def as_image(figure: Figure, kind: str) -> str:
@@ -73,17 +73,17 @@ def _label(*names: str) -> str:
 
 
 def _curve(
-    figure: Callable[[JsonObject], float | None], axes: Axes, run: Run, index: int, timed: bool = False
+    metric: Callable[[JsonObject], float | None], axes: Axes, run: Run, index: int, timed: bool = False
 ) -> None:
     """A long run's steps are drawn faintly, under their running mean."""
-    if not (rows := [row for row in run.metrics if figure(row) is not None]):
+    if not (rows := [row for row in run.metrics if metric(row) is not None]):
         return
-    places = [row["elapsed_s"] / 60 if timed else row["step"] for row in rows]
-    values = np.array([figure(row) for row in rows], float)
+    positions = [row["elapsed_s"] / 60 if timed else row["step"] for row in rows]
+    values = np.array([metric(row) for row in rows], float)
     if (window := len(rows) // _SMOOTHING) > 1:
-        axes.plot(places, values, color=f"C{index}", alpha=0.25, linewidth=0.8)
+        axes.plot(positions, values, color=f"C{index}", alpha=0.25, linewidth=0.8)
         values = _running_sums(values, window) / _running_sums(np.ones_like(values), window)
-    axes.plot(places, values, color=f"C{index}", marker="." if window < 2 else "", label=_label(run.name))
+    axes.plot(positions, values, color=f"C{index}", marker="." if window < 2 else "", label=_label(run.name))
     if timed:
         axes.set_xlabel("minutes")
         axes.xaxis.set_major_locator(MaxNLocator())
@@ -113,9 +113,9 @@ def _lags(runs: int, axes: Axes, run: Run, index: int) -> None:
     for row in run.metrics:
         tokens.update({int(lag): count for lag, count in row.get("tokens_by_lag", {}).items()})
     if tokens:
-        places = [lag + 0.8 * ((index + 0.5) / runs - 0.5) for lag in tokens]
+        positions = [lag + 0.8 * ((index + 0.5) / runs - 0.5) for lag in tokens]
         shares = [count / tokens.total() for count in tokens.values()]
-        axes.bar(places, shares, 0.8 / runs, color=f"C{index}", label=_label(run.name))
+        axes.bar(positions, shares, 0.8 / runs, color=f"C{index}", label=_label(run.name))
         axes.set_xlabel("lag")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
 

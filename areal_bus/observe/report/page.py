@@ -1,6 +1,5 @@
 """Putting the report's parts on one page."""
 
-import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,10 +37,7 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
             charts=list(charts(runs)),
             timelines=[timeline(run) for run in runs],
             samples=[list(samples(run)) for run in runs],
-            settings={
-                name: [json.dumps(each, ensure_ascii=False) for each in row]
-                for name, row in settings(runs).items()
-            },
+            settings=settings(runs),
             not_sampled=NOT_SAMPLED,
         )
     try:

@@ -33,23 +33,24 @@ class ShownAnswer(NamedTuple):
 
     @property
     def prompt_ending(self) -> str:
-        """Without the tokens that most chat templates put round a turn."""
+        """The prompt's last words, without the special tokens that most chat templates put around a turn."""
         words = " ".join(re.sub(r"<\|\w+\|>(?:system|user|assistant)?", " ", self.prompt).split())
         return words if len(words) <= _ENDING else f"…{words[-_ENDING:]}"
 
     @property
     def versions(self) -> list[int]:
-        return sorted({each.version for each in self.stretches})
+        return sorted({stretch.version for stretch in self.stretches})
 
 
 def samples(run: Run) -> Iterator[ShownAnswer]:
-    """From the first, middle and last steps that are kept: the best, the worst, and the most interrupted."""
+    """The best, the worst and the most interrupted answer of the first, middle and last stored step."""
     if not (steps := [step for step in run.folder.numbered("rollouts") if step <= len(run.metrics)]):
         return
     decode = _decoder(run)
     for step in sorted({steps[0], steps[len(steps) // 2], steps[-1]}):
         with suppress(FileNotFoundError):  # a live run prunes as we read
-            trained = (each for each in read_rollouts(run.folder.rollouts(step)) if each.fate == "trained")
+            rollouts = read_rollouts(run.folder.rollouts(step))
+            trained = (rollout for rollout in rollouts if rollout.fate == "trained")
             for rollout, answer in _chosen(list(islice(trained, _GROUPS_READ))):
                 prompt = decode(rollout.group.prompt_ids.tolist())
                 yield ShownAnswer(
@@ -58,16 +59,14 @@ def samples(run: Run) -> Iterator[ShownAnswer]:
 
 
 def stretches(answer: Answer, decode: Decode) -> list[Stretch]:
-    """Cut from the whole text. A character that two tokens share goes to the one that completes it."""
+    """Split the text where the version changes. A character made of two tokens goes with the second."""
     ids = answer.ids.tolist()
     text, found, tokens, start = decode(ids), [], 0, 0
     for version, run in groupby(answer.versions.tolist()):
         tokens += len(list(run))
-        end = (
-            len(text) if tokens == len(ids) else len(decode(ids[:tokens]).rstrip("\N{REPLACEMENT CHARACTER}"))
-        )
-        found.append(Stretch(version, text[start:end]))
-        start = max(start, end)
+        so_far = text if tokens == len(ids) else decode(ids[:tokens]).rstrip("\N{REPLACEMENT CHARACTER}")
+        found.append(Stretch(version, text[start : len(so_far)]))
+        start = max(start, len(so_far))
     return found
 
 
@@ -83,10 +82,9 @@ def _chosen(rollouts: list[Rollout]) -> list[tuple[Rollout, Answer]]:
 
 
 def _decoder(run: Run) -> Decode:
+    final = run.folder.final
     try:
-        tokenizer = load_tokenizer(
-            run.folder.final if run.folder.final.exists() else model_at_hand(run.config.model)
-        )
+        tokenizer = load_tokenizer(final if final.exists() else model_at_hand(run.config.model))
     except UserError:  # the folder was copied to a machine that lacks the model
-        return lambda ids: "".join(f"[{each}]" for each in ids)
+        return lambda ids: "".join(f"[{token}]" for token in ids)
     return lambda ids: str(tokenizer.decode(ids))

@@ -12,7 +12,7 @@ from areal_bus.observe.text import one_line
 from areal_bus.records import Activity, JsonObject
 from areal_bus.store.lines import stored_rows
 
-# From the bottom of a lane up.
+# In the order in which they are stacked, from the bottom of a worker's bar.
 COLOURS: dict[Activity, str] = {
     "generating": "#0072b2",
     "evaluating": "#56b4e9",
@@ -28,36 +28,32 @@ COLOURS: dict[Activity, str] = {
 
 
 def timeline(run: Run) -> str | None:
-    """A lane for each worker. At any time, its height is divided as that stretch of its time was."""
-    lanes: dict[str, list[JsonObject]] = {}
+    """Draw a horizontal bar for each worker, coloured at each time by its shares of activities then."""
+    by_worker: dict[str, list[JsonObject]] = {}
     for row in sorted(stored_rows(run.folder.activity), key=lambda row: row["role"]):
-        lanes.setdefault(row["worker"], []).append(row)
-    if not lanes:
+        by_worker.setdefault(row["worker"], []).append(row)
+    if not by_worker:
         return None
-    lane_inches = min(max(12 / len(lanes), 0.1), 0.45)
+    bar_inches = min(max(12 / len(by_worker), 0.1), 0.45)
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(10.2, min(1 + lane_inches * len(lanes), 200)))
+        figure = Figure(figsize=(10.2, min(1 + bar_inches * len(by_worker), 200)))
         axes = figure.subplots()
-        for index, rows in enumerate(lanes.values()):
-            _draw_lane(axes, rows, -index)
-        labels = [one_line(name.rpartition("-")[0]) for name in lanes]
-        axes.set_yticks(
-            [0.45 - index for index in range(len(lanes))], labels, fontsize=min(9, 60 * lane_inches)
-        )
-        axes.set(xlabel="minutes", xlim=(0, None), ylim=(0.9 - len(lanes), 1))
-        seen = {activity for rows in lanes.values() for row in rows for activity in row["seconds"]}
-        key = [
-            Patch(color=colour, label=name.replace("_", " "))
-            for name, colour in COLOURS.items()
-            if name in seen
-        ]
+        for index, rows in enumerate(by_worker.values()):
+            _draw_bar(axes, rows, -index)
+        labels = [one_line(name.rpartition("-")[0]) for name in by_worker]
+        ticks = [0.45 - index for index in range(len(by_worker))]
+        axes.set_yticks(ticks, labels, fontsize=min(9, 60 * bar_inches))
+        axes.set(xlabel="minutes", xlim=(0, None), ylim=(0.9 - len(by_worker), 1))
+        seen = {activity for rows in by_worker.values() for row in rows for activity in row["seconds"]}
+        shown = {name.replace("_", " "): colour for name, colour in COLOURS.items() if name in seen}
+        key = [Patch(color=colour, label=label) for label, colour in shown.items()]
         figure.legend(
             handles=key, loc="outside upper center", ncols=len(key), columnspacing=1, handlelength=1
         )
-        return as_image(figure, "png")  # a large fleet's shapes would make megabytes of SVG
+        return as_image(figure, "png")  # with many workers, an SVG would take megabytes
 
 
-def _draw_lane(axes: Axes, rows: list[JsonObject], floor: float) -> None:
+def _draw_bar(axes: Axes, rows: list[JsonObject], floor: float) -> None:
     totals = np.array([sum(row["seconds"].values()) for row in rows])
     ends = np.array([row["elapsed_s"] for row in rows])
     edges = np.column_stack([ends - totals, ends]).ravel() / 60
