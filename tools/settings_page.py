@@ -10,11 +10,45 @@ _OPENING = """# Configuration
 
 <!-- Written by tools/settings_page.py. Change the sentences in areal_bus/config/, and run it again. -->
 
-A config is a YAML file, or the name of a recipe in `configs/`. `areal-bus init RECIPE` prints one with every
-setting explained, to save and edit. On a command line, `section.key=value` overrides a setting. The value is
-taken as typed, except for `null`, `[lists]` and `{mappings}`, which are YAML. Relative paths start from the
-working folder. A file that names no `output` gets its own name under `runs/`.
-[Resuming](recovery.md#resuming) says which settings may change during a run.
+This page shows how to write a config for your own run, and then lists every setting.
+
+Start from a *recipe*, one of the ready-made configs in `configs/`. These commands save the `quickstart`
+recipe with a comment on every setting, check it with two settings changed, and train for five steps. A CPU
+is enough.
+
+```sh
+areal-bus init quickstart > mine.yaml
+areal-bus check mine.yaml output=runs/mine train.steps=5
+areal-bus train mine.yaml output=runs/mine train.steps=5
+```
+
+A config file needs only `model` and `data.train`, so this is a complete one too:
+
+```yaml
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: builtin:word_problems/train
+```
+
+- On the command line, `section.key=value` overrides a setting. The value is taken as typed, except that
+  `null`, `[lists]` and `{mappings}` are read as YAML.
+- Relative paths start from the working folder, not from the config's folder.
+- If `mine.yaml` sets no `output`, its run folder is `runs/mine`.
+- [Resuming](recovery.md#resuming) says which settings may change during a run.
+
+## Words used below
+
+| Word | Meaning |
+|---|---|
+| Task | One row of a data set |
+| Answer | One attempt by the model at a task. The correct answer is called the *reference*. |
+| Group | All the answers sampled for one task |
+| Step | Training on one batch of groups. Each step makes a new *version* of the weights. |
+| Lag | For a token, the number of steps that finished between sampling it and training on it |
+| Worker | A process that samples answers (a *generator*), grades them (a *reward worker*) or trains |
+| Role | One of those three kinds of worker, or the *controller*, which gives them their work |
+
+## Top-level settings
 """
 
 
@@ -31,10 +65,11 @@ def _table(section: type[Section], prefix: str = "") -> Iterator[str]:
         else:
             value = None if field.is_required() else json.dumps(field.get_default(call_default_factory=True))
             default = f"`{value.strip(chr(34)) or value}`" if value else "required"
-            yield f"| `{prefix}{name}` | {default} | {field.description} |"
-    for name, each in inner.items():
+            meaning = str(field.description).replace("\n", " ")
+            yield f"| `{prefix}{name}` | {default} | {meaning} |"
+    for name, subsection in inner.items():
         yield f"\n## {name}\n"
-        yield from _table(each, f"{name}.")
+        yield from _table(subsection, f"{name}.")
 
 
 if __name__ == "__main__":
