@@ -52,5 +52,5 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest '$(or $(WHEELS),build/wheels)' --constraint constraints.txt \
 		--only-binary=:all: --implementation cp --python-version $(WHEELS_PYTHON) \
 		$(foreach tag,_2_28 _2_26 _2_17 2014,--platform manylinux$(tag)_$(WHEELS_ARCH)) \
-		math-verify msgpack psutil pydantic pyzmq structlog uvloop xxhash zstandard \
+		chardet math-verify msgpack psutil pydantic pyzmq structlog uvloop xxhash zstandard \
 		pytest pytest-asyncio pytest-timeout pytest-xdist
