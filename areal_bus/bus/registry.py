@@ -11,6 +11,7 @@ from pathlib import Path
 from areal_bus.bus.keys import config_folder
 from areal_bus.bus.sockets import Address
 from areal_bus.errors import UserError
+from areal_bus.store.files import is_locked
 
 
 def _folder() -> Path:
@@ -19,7 +20,7 @@ def _folder() -> Path:
 
 @contextmanager
 def registered(address: Address, output: str) -> Iterator[None]:
-    """An entry counts while it is locked, so a killed controller's does not."""
+    """An entry is valid only while it is locked, so a killed controller's entry is ignored."""
     path = _folder() / f"{os.getpid()}-{address.port}.json"
     partial = path.with_suffix(".partial")
     try:
@@ -42,13 +43,12 @@ def registered(address: Address, output: str) -> Iterator[None]:
 def local_controller() -> Address | None:
     runs = {}
     for path in _folder().glob("*.json"):
-        with suppress(FileNotFoundError), path.open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                path.unlink()
-            except BlockingIOError:
-                entry = json.load(file)
+        with suppress(FileNotFoundError):
+            if is_locked(path):
+                entry = json.loads(path.read_text())
                 runs[entry["address"]] = entry["output"]
+            else:
+                path.unlink()
     if len(runs) > 1:
         choices = "".join(f"\n  --controller {address}  for {output}" for address, output in runs.items())
         raise UserError(f"several runs are on this machine. Choose one:{choices}")

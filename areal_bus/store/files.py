@@ -1,11 +1,11 @@
-"""Writing so that a crash leaves either the old or the new."""
+"""Writing, removing and checking files. A crash leaves either the old contents or the new."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 import xxhash
 
@@ -18,30 +18,26 @@ def digest(path: Path) -> str:
     return hasher.hexdigest()
 
 
-@contextmanager
-def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    partial = _partial(path)
+def is_locked(path: Path) -> bool:
+    """Whether a process holds an exclusive flock on it. Several processes may ask at once."""
     try:
-        with partial.open("wb") as file:
-            yield file
-        _sync(partial)
-        partial.replace(path)
-        _sync(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    with atomic_file(path) as file:
-        file.write(text.encode())
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` only when it is whole."""
-    partial = _partial(path)
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A temporary name for a file or folder, which replaces `path` once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in path.parent.glob(f".{path.name}.*"):  # from a writer that was killed
+        remove(leftover)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
-        partial.mkdir()
         yield partial
         for written in (*partial.rglob("*"), partial):
             _sync(written)
@@ -50,32 +46,33 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
-def move_into_place(whole: Path, path: Path) -> None:
+def write_atomically(path: Path, text: str) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(text.encode())
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    with atomic_path(path) as partial:
+        partial.mkdir()
+        yield partial
+
+
+def move_into_place(complete: Path, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
-    remove(path)
-    whole.rename(path)
+    if complete.is_dir():
+        remove(path)  # a rename replaces only a file
+    complete.replace(path)
     _sync(path.parent)
 
 
 def remove(path: Path) -> None:
-    if path.is_dir() and not path.name.startswith("."):
-        # Renamed first, so that no reader takes a half-deleted folder for a whole one.
-        path = path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}.removed"))
-    _delete(path)
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
+    if not path.is_dir():
         path.unlink(missing_ok=True)
-
-
-def _partial(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in path.parent.glob(f".{path.name}.*"):  # from a writer that was killed
-        _delete(leftover)
-    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    elif path.name.startswith("."):
+        shutil.rmtree(path, ignore_errors=True)
+    else:  # hidden first, so that no reader finds a half-deleted folder
+        remove(path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}.removed")))
 
 
 def _sync(path: Path) -> None:

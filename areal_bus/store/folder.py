@@ -10,7 +10,7 @@ from typing import Literal, Self, get_args
 from pydantic import BaseModel
 
 from areal_bus.errors import UserError
-from areal_bus.store.files import move_into_place, remove, write_atomically
+from areal_bus.store.files import is_locked, move_into_place, remove, write_atomically
 
 FORMAT = 1
 Kind = Literal["weights", "checkpoints", "rollouts", "staging"]
@@ -64,14 +64,14 @@ class RunFolder:
         return self.path / "rollouts" / f"{step}.msgpack"
 
     def bookmark(self, tracker: str) -> Path:
-        return self.trackers / f"{tracker}.json"
+        return self.trackers / f"{tracker}.json"  # how far that tracker has got
 
     def staged(self, incarnation: int, target: Path) -> Path:
-        """Where a trainer writes `target`. The controller moves it, so a replaced trainer harms nothing."""
+        """Where a trainer writes `target`. The controller moves it, so a stale trainer overwrites nothing."""
         return self.path / "staging" / str(incarnation) / "-".join(target.relative_to(self.path).parts)
 
     def promote(self, incarnation: int, target: Path) -> None:
-        """Does nothing the second time."""
+        """Move what a trainer has staged to `target`. A second call does nothing."""
         if (staged := self.staged(incarnation, target)).exists():
             move_into_place(staged, target)
 
@@ -81,7 +81,7 @@ class RunFolder:
 
     def prune(self, kind: Kind, below: int) -> None:
         for path in list((self.path / kind).glob("*")):
-            number = path.name.lstrip(".").partition(".")[0]  # also of what a killed writer left half done
+            number = path.name.lstrip(".").partition(".")[0]  # matches a killed writer's partial files too
             if number.isdigit() and int(number) < below:
                 remove(path)
 
@@ -100,7 +100,7 @@ class RunFolder:
         write_atomically(self._info, info.model_dump_json(indent=2) + "\n")
 
     def require_room_for_a_run(self) -> None:
-        """A run prunes and replaces things by name, so it must not start among someone else's."""
+        """A run deletes and replaces files by name, so it must not start where those names are taken."""
         ours = (self.final, self.metrics, self.evals, self.activity, self.ledger, self.config, self.status)
         for path in (*ours, *(self.path / kind for kind in get_args(Kind))):
             if path.exists():
@@ -131,14 +131,7 @@ class RunFolder:
             )
 
     def has_controller(self) -> bool:
-        try:
-            with self._lock.open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        return False
+        return is_locked(self._lock)
 
 
 def require_format(found: int, known: int, path: Path) -> None:

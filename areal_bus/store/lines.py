@@ -18,7 +18,7 @@ def stored_rows(path: Path) -> list[JsonObject]:
 
 
 class Follower:
-    """Each whole line once. One that a crash left torn is skipped."""
+    """Returns the complete lines added since the last read. A line damaged by a crash is skipped."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0

@@ -7,7 +7,7 @@ import msgpack
 
 from areal_bus.errors import RunFailed
 from areal_bus.records import Group, Rollout
-from areal_bus.store.files import atomic_file
+from areal_bus.store.files import atomic_path
 from areal_bus.store.folder import require_format
 
 FORMAT = 1
@@ -15,10 +15,9 @@ FORMAT = 1
 
 def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
     listed = list(rollouts)
-    with atomic_file(path) as file:
+    with atomic_path(path) as partial, partial.open("wb") as file:
         file.write(msgpack.packb({"format": FORMAT, "groups": len(listed)}))
-        for rollout in listed:
-            file.write(msgpack.packb(rollout.model_dump()))
+        file.writelines(msgpack.packb(rollout.model_dump()) for rollout in listed)
 
 
 def read_rollouts(path: Path) -> Iterator[Rollout]:

@@ -1,4 +1,4 @@
-"""Telling a full disk from other failures. Each library has its own way to say so, and some have none."""
+"""Recognising a full disk. Libraries report it in different words, and some do not name it at all."""
 
 import shutil
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, first_cause
 
-_WORDS = ("No space left on device", "Disk quota exceeded", "database or disk is full")
-_NEXT_TO_NOTHING = 64 << 10
+_MESSAGES = ("No space left on device", "Disk quota exceeded", "database or disk is full")
+_MIN_FREE_BYTES = 64 << 10
 
 
 class DiskFull(Fatal):
@@ -20,18 +20,18 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _is_about_space(first_cause(error), folder):
+        if _is_disk_full(first_cause(error), folder):
             raise DiskFull(
                 f"the disk of {folder} is full. Free some space, and the same command resumes the run."
             ) from None
         raise
 
 
-def _is_about_space(error: BaseException, folder: Path) -> bool:
+def _is_disk_full(error: BaseException, folder: Path) -> bool:
     if isinstance(error, UserError | RunFailed | StartOver):
         return False
-    if any(words in str(each) for words in _WORDS for each in (error, error.__context__)):
+    if any(message in f"{error}\n{error.__context__}" for message in _MESSAGES):
         return True
     with suppress(OSError):
-        return shutil.disk_usage(folder).free < _NEXT_TO_NOTHING
+        return shutil.disk_usage(folder).free < _MIN_FREE_BYTES
     return False

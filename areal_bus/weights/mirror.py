@@ -17,7 +17,7 @@ from areal_bus.bus.link import Link
 from areal_bus.bus.sockets import Address
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import FindWeights, WeightsAt
-from areal_bus.store.files import remove
+from areal_bus.store.files import is_locked, remove
 from areal_bus.store.space import naming_a_full_disk
 from areal_bus.system.threads import SerialThread
 from areal_bus.weights.download import Download, Weights
@@ -25,12 +25,12 @@ from areal_bus.weights.manifest import BadWeights, verify
 from areal_bus.weights.server import WeightServer
 
 log = structlog.get_logger()
-_BAD_COPIES = 5  # of one version, before the generator gives up
+_MAX_BAD_COPIES = 5  # of one version, before the generator gives up
 _PREFIX = "areal-bus-weights-"
 
 
 class Mirror:
-    """It keeps the newest version, the one before as a base for deltas, and any that a peer is reading."""
+    """Keeps the newest version, the one before as a base for deltas, and any that a peer is reading."""
 
     def __init__(self, link: Link, home: Path) -> None:
         self.pulled_bytes = 0
@@ -50,7 +50,7 @@ class Mirror:
         await self.server.run()
 
     async def fetch(self) -> Weights:
-        """The version that the controller announces by the time a source is free."""
+        """Download the version that the controller names once a source is free to serve it."""
         self.pulled_bytes = 0
         failed: list[str] = []
         bad_copies = 0
@@ -67,7 +67,7 @@ class Mirror:
                 log.warning("pulling weights failed", holder=found.holder, reason=reason)
                 failed = [*{*failed, found.holder}]
                 bad_copies += isinstance(error, BadWeights)
-                if bad_copies == _BAD_COPIES:
+                if bad_copies == _MAX_BAD_COPIES:
                     raise RunFailed(f"cannot get version {found.policy.version}: {reason}") from None
         self._held.append(weights)
         self._link.send_heartbeat()  # so that others may pull from us during our swap
@@ -98,7 +98,7 @@ class Mirror:
             self.pulled_bytes += download.received_bytes
 
     def _link_to_a_neighbours_copy(self, partial: Weights) -> bool:
-        """Generators on one machine share their files."""
+        """Hard-link the files of another generator on this machine, if one has this version."""
         for copy in self._home.parent.glob(f"{_PREFIX}{self._link.run}-*/{partial.policy.version}"):
             with suppress(OSError, BadWeights):
                 _make_empty(partial.folder)
@@ -118,7 +118,7 @@ class Mirror:
 
 @contextmanager
 def mirror_home(cache: str | None, run: str) -> Iterator[Path]:
-    """A folder of our own. It is locked while we live, so the next generator can tell if we were killed."""
+    """A folder for this process, locked while it lives. Unlocked ones, of killed processes, are removed."""
     root = Path(os.path.expandvars(cache or tempfile.gettempdir())).expanduser()
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -126,9 +126,9 @@ def mirror_home(cache: str | None, run: str) -> Iterator[Path]:
     except OSError as error:
         raise UserError(f"weights.cache {root}: cannot write there: {error.strerror}.") from None
     for lock in root.glob(f"{_PREFIX}*/lock"):
-        with suppress(OSError), lock.open("r+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(lock.parent)
+        with suppress(OSError):
+            if not is_locked(lock):
+                shutil.rmtree(lock.parent)
     try:
         with (home / "unlocked").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)

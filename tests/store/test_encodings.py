@@ -57,6 +57,7 @@ def test_a_short_unicode_file_reads_as_written_with_no_warning(encoding, tmp_pat
     with capture_logs() as logs:
         for text in ("1 + 1?", "½", "€5", "x ≤ √2", "Сколько?", "一共有多少个苹果" * 20, "😀"):
             assert read_back(text, encoding, tmp_path) == [text] * 3
+        assert text_of(save(tmp_path / "a", ("\x1b[0m" + "a" * 200).encode(encoding))).endswith("a")
     assert not logs
 
 
