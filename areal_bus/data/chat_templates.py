@@ -1,38 +1,31 @@
 """Finding rows that a model's chat template refuses, without loading its tokenizer."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from areal_bus.data.dataset import DataSet
+from areal_bus.data.references import BadRow
 from areal_bus.errors import UserError
 
 
-class _Refusal(BaseException):
-    """Not an Exception, so that it passes the handler for templates that we cannot render."""
-
-
 def _refuse(reason: str) -> NoReturn:
-    raise _Refusal(reason)
+    raise BadRow(f"the model's chat template refuses it: {reason}")
 
 
 def require_accepted(tasks: DataSet, model: Path, arguments: dict[str, Any]) -> None:
-    """Templates refuse orders of roles, so one task of each order is tried."""
-    for task in map(tasks.__getitem__, tasks.first_of_each_shape.values()):
+    """Templates refuse some orders of roles, so one task with each order is tried."""
+    for index in tasks.first_by_roles.values():
         try:
-            with suppress(Exception):  # it may need more of transformers than this; the generator has that
-                template = ImmutableSandboxedEnvironment().from_string(_template(model))
-                messages = json.loads(task.prompt_json)
-                template.render(
-                    arguments, messages=messages, raise_exception=_refuse, bos_token="", eos_token=""
-                )
-        except _Refusal as refusal:
-            raise UserError(
-                f"{tasks.name}, task {task.row + 1}: the model's chat template refuses it: {refusal}"
-            ) from None
+            template = ImmutableSandboxedEnvironment().from_string(_template(model))
+            messages = json.loads(tasks[index].prompt_json)
+            template.render(arguments, messages=messages, raise_exception=_refuse, bos_token="", eos_token="")
+        except BadRow as refusal:
+            raise UserError(f"{tasks.name}, task {index + 1}: {refusal}") from None
+        except Exception:  # the template may need more of transformers than this; the generator has that
+            continue
 
 
 def _template(model: Path) -> str:

@@ -14,6 +14,7 @@ from areal_bus.data.references import BadRow
 
 TEST_KEYS = ("test_list", "input_output", "tests", "test_cases", "test")
 _FORMAT = "Give the whole program in one ```python code block."
+_RUNNER = re.compile(r"(unit|py)test\.main\(")
 
 
 class CodeTests(NamedTuple):
@@ -33,18 +34,14 @@ def tests_of(row: dict[str, Any]) -> CodeTests | None:
         if not truth or not isinstance(given := structured(truth), dict) or "inputs" not in given:
             return None
     given = structured(given)
-    if (
-        isinstance(given, list)
-        and given
-        and all(isinstance(each, dict) and "input" in each for each in given)
-    ):
-        outputs = [lookup(each, "output", "expected_output", "expected") for each in given]
+    if _is_list_of(given, dict) and all("input" in case for case in given):
+        outputs = [lookup(case, "output", "expected_output", "expected") for case in given]
         if not all(name for name, _ in outputs):
             raise BadRow(f'each test in "{key}" needs an "output" beside its "input".')
-        given = {"inputs": [each["input"] for each in given], "outputs": [value for _, value in outputs]}
+        given = {"inputs": [case["input"] for case in given], "outputs": [value for _, value in outputs]}
     if isinstance(given, dict):
         return _from_examples(given, row)
-    if isinstance(given, list) and given and all(isinstance(each, str) for each in given):
+    if _is_list_of(given, str):
         return _from_asserts("\n".join(given), row)
     if isinstance(given, str) and "assert" in given:
         return _from_asserts(given, row)
@@ -71,20 +68,20 @@ def _from_examples(given: dict[str, Any], row: dict[str, Any]) -> CodeTests:
     if not (name := given.get("fn_name") or value_of(row, "fn_name", "entry_point")):
         if None in outputs:
             raise BadRow("one of its tests has no output.")
-        return CodeTests(
-            "stdio",
-            inputs=tuple(map(_as_text, inputs)),
-            outputs=tuple(map(_as_text, outputs)),
-            starter=starter,
-        )
-    if all(isinstance(each, str) for each in inputs):  # LiveCodeBench: an argument a line, each as JSON
+        stdins, stdouts = tuple(map(_as_text, inputs)), tuple(map(_as_text, outputs))
+        return CodeTests("stdio", inputs=stdins, outputs=stdouts, starter=starter)
+    if _is_list_of(inputs, str):  # LiveCodeBench: an argument a line, each as JSON
         try:
-            inputs = [[json.loads(line) for line in each.splitlines()] for each in inputs]
-            outputs = [json.loads(each) for each in outputs]
+            inputs = [[json.loads(line) for line in text.splitlines()] for text in inputs]
+            outputs = [json.loads(text) for text in outputs]
         except (ValueError, TypeError):
             raise BadRow(f"each input for {name} must be a list of arguments, or lines of JSON.") from None
-    arguments = tuple(each if isinstance(each, list) else [each] for each in inputs)
+    arguments = tuple(value if isinstance(value, list) else [value] for value in inputs)
     return CodeTests("calls", names=(str(name),), inputs=arguments, outputs=tuple(outputs), starter=starter)
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
 def _as_text(value: Any) -> str:
@@ -113,34 +110,30 @@ def _from_asserts(statements: str, row: dict[str, Any]) -> CodeTests:
     ]
     defined = {name: node for name, node in _definitions(reference).items() if name in used}
     free = used - _bound(tree, *imports) - set(dir(builtins)) - defined.keys()
-    called = {
-        node.func.id
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    }
-    modules = (free - called) & sys.stdlib_module_names
+    calls = [(getattr(node.func, "id", ""), node) for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    modules = (free - {name for name, _ in calls}) & sys.stdlib_module_names
     names = tuple(sorted({*defined, *(free - modules), *([entry] if entry else [])}))
     if not names:
         raise BadRow(
             'its tests use nothing that the program would define. Name the function in "entry_point".'
         )
     script = "\n".join([*map(ast.unparse, imports), *(f"import {name}" for name in sorted(modules)), script])
-    return CodeTests(
-        "asserts", script, names, starter=starter or _outline(defined) or _first_call(tree, names)
-    )
+    # With no reference solution to outline, a call shows the arguments without giving a result away.
+    examples = (ast.unparse(call)[:300] for name, call in calls if name in names)
+    starter = starter or "\n\n".join(map(_outline, defined.values()))
+    starter = starter or next((f"# It is called like this: {example}" for example in examples), "")
+    return CodeTests("asserts", script, names, starter=starter)
 
 
 def _is_scaffolding(node: ast.stmt) -> bool:
     """An import of the program, whose names the tests get anyway, or a test runner, which would exit."""
     if isinstance(node, ast.ImportFrom):
         return node.module in ("solution", "main", "program")
-    return isinstance(node, ast.If | ast.Expr) and bool(
-        re.search(r"(unit|py)test\.main\(", ast.unparse(node))
-    )
+    return isinstance(node, ast.If | ast.Expr) and bool(_RUNNER.search(ast.unparse(node)))
 
 
 def _calls_to_run(tree: ast.Module, used: set[str], entry: str | None) -> Iterator[str]:
-    """For the tests that the script defines and leaves to a runner."""
+    """Calls of the tests that the script defines but leaves to pytest or unittest to run."""
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name not in used:
             if node.name.startswith("test") or (node.name == "check" and entry):
@@ -155,7 +148,7 @@ def _calls_to_run(tree: ast.Module, used: set[str], entry: str | None) -> Iterat
 
 
 def _parse(source: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # about escapes in other people's strings
+    with warnings.catch_warnings(action="ignore"):  # data sets have invalid escapes in their strings
         return ast.parse(source)
 
 
@@ -183,29 +176,12 @@ def _bound(*trees: ast.AST) -> set[str]:
     return names
 
 
-def _outline(definitions: dict[str, ast.stmt]) -> str:
-    """The reference's signatures. The tests set a class's fields, so its constructor is shown whole."""
-
-    def outline(node: ast.stmt, indent: str = "") -> str:
-        if isinstance(node, ast.ClassDef):
-            methods = (outline(each, "    ") for each in node.body if isinstance(each, ast.FunctionDef))
-            return "\n".join([f"class {node.name}:", *methods])
-        assert isinstance(node, ast.FunctionDef)
-        whole = (
-            ast.unparse(node)
-            if node.name == "__init__"
-            else f"def {node.name}({ast.unparse(node.args)}):\n    ..."
-        )
-        return "\n".join(indent + line for line in whole.splitlines())
-
-    return "\n\n".join(map(outline, definitions.values()))
-
-
-def _first_call(tree: ast.Module, names: tuple[str, ...]) -> str:
-    """With no reference, a call shows the arguments, and gives no result away."""
-    calls = (
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in names
-    )
-    return next((f"# It is called like this: {ast.unparse(call)[:300]}" for call in calls), "")
+def _outline(node: ast.stmt, indent: str = "") -> str:
+    """A definition's signatures. The tests set a class's fields, so its constructor is shown whole."""
+    if isinstance(node, ast.ClassDef):
+        methods = (_outline(member, "    ") for member in node.body if isinstance(member, ast.FunctionDef))
+        return "\n".join([f"class {node.name}:", *methods])
+    assert isinstance(node, ast.FunctionDef)
+    stub = f"def {node.name}({ast.unparse(node.args)}):\n    ..."
+    shown = ast.unparse(node) if node.name == "__init__" else stub
+    return "\n".join(indent + line for line in shown.splitlines())

@@ -50,7 +50,7 @@ def lookup(row: dict[str, Any], *names: str) -> tuple[str | None, Any]:
             if inner_key is None:
                 continue
             key = f"{key}.{inner_key}"
-        if value is not None and value != "" and value != []:
+        if value not in (None, "", []):
             return key, value
         blank = blank if blank[0] else (key, value)
     return blank

@@ -8,7 +8,7 @@ import xxhash
 
 from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config
-from areal_bus.data.layouts import TOOL_INSTRUCTION, quick_check, understand
+from areal_bus.data.layouts import TOOL_TEMPLATE, parse_row, quick_check
 from areal_bus.data.references import BadRow, references
 from areal_bus.data.rows import Row, read_rows
 from areal_bus.errors import UserError
@@ -31,49 +31,46 @@ class DataSet:
     def __init__(self, sources: str | Sequence[str], config: Config, held_out: bool = False) -> None:
         self.name = sources if isinstance(sources, str) else ", ".join(sources)
         self.has_code = False
-        self.first_of_each_shape: dict[tuple[str, ...], int] = {}  # by the order of roles in their messages
+        self.first_by_roles: dict[tuple[str, ...], int] = {}  # the first task with each order of chat roles
         self._settings, self._graders = config.data, built_in_graders(config.reward)
-        if config.rollout.workflow == "python_tool" and not (
-            config.data.system_prompt or config.data.prompt_template
-        ):
-            self._settings = config.data.model_copy(
-                update={"prompt_template": "{prompt}\n\n" + TOOL_INSTRUCTION}
-            )
+        has_instructions = config.data.system_prompt or config.data.prompt_template
+        if config.rollout.workflow == "python_tool" and not has_instructions:
+            self._settings = config.data.model_copy(update={"prompt_template": TOOL_TEMPLATE})
         self._rows: list[str] = []
-        is_plainly_fine, checked_for = None, None
+        is_valid, checked_columns, hasher = None, None, xxhash.xxh3_128()
         for row in read_rows(sources, config.data, held_out):
-            if not (is_plainly_fine and is_plainly_fine(row.columns)):
+            if not (is_valid and is_valid(row.columns)):
                 self._check(row)
-                if checked_for != (checked_for := tuple(row.columns)):
-                    is_plainly_fine = quick_check(row.columns, self._settings)
+                if checked_columns != tuple(row.columns):
+                    checked_columns, is_valid = tuple(row.columns), quick_check(row.columns, self._settings)
             self._rows.append(row.as_json)
+            hasher.update(row.as_json.encode("utf-8", "replace"))
         if not self._rows:
             raise UserError(f"{self.name}: has no rows.")
-        hasher = xxhash.xxh3_128()
-        for text in self._rows:
-            hasher.update(text.encode("utf-8", "replace"))
-        self.fingerprint = hasher.hexdigest()  # of the rows as given, not as we understand them today
+        self.fingerprint = (
+            hasher.hexdigest()
+        )  # of the rows as given, so a change in parsing does not alter it
 
     def _check(self, row: Row) -> None:
         try:
-            prompt, _, tests = understand(row.columns, self._settings, self._graders)
+            prompt, _, tests = parse_row(row.columns, self._settings, self._graders)
         except BadRow as error:
             raise UserError(f"{row.place}: {error}") from None
         self.has_code |= bool(tests)
         if isinstance(prompt, list):
-            self.first_of_each_shape.setdefault(tuple(each["role"] for each in prompt), len(self._rows))
+            self.first_by_roles.setdefault(tuple(message["role"] for message in prompt), len(self._rows))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Task:
         row = json.loads(self._rows[index], strict=False)
-        prompt, answer, _ = understand(row, self._settings, self._graders)
+        prompt, answer, _ = parse_row(row, self._settings, self._graders)
         return Task(row=index, prompt_json=json.dumps(prompt), columns_json=columns_json(row, answer))
 
     def as_understood(self) -> Iterator[dict[str, Any]]:
         for text in self._rows:
-            prompt, answer, tests = understand(json.loads(text, strict=False), self._settings, self._graders)
+            prompt, answer, tests = parse_row(json.loads(text, strict=False), self._settings, self._graders)
             shown: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "messages": prompt}
             if tests:
                 shown["tests"] = {name: value for name, value in tests._asdict().items() if value}

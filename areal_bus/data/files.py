@@ -10,22 +10,21 @@ from areal_bus.config.paths import DATA_FILE
 from areal_bus.errors import UserError
 
 log = structlog.get_logger()
+_HIDDEN = re.compile(r"(^|/)[._]")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
 def files_of(source: str) -> list[Path]:
     path = Path(source)
     if path.is_dir():
-        visible = (
-            each for each in path.rglob("*") if not re.search(r"(^|/)[._]", str(each.relative_to(path)))
-        )
-        files = [each for each in visible if DATA_FILE.search(each.name) and each.name not in _NOT_ROWS]
+        visible = (file for file in path.rglob("*") if not _HIDDEN.search(str(file.relative_to(path))))
+        files = [file for file in visible if DATA_FILE.search(file.name) and file.name not in _NOT_ROWS]
     elif not path.exists() and re.search(r"[*?]", source):
-        files = [Path(each) for each in glob.glob(source, recursive=True) if Path(each).is_file()]  # noqa: PTH207
+        files = [Path(name) for name in glob.glob(source, recursive=True) if Path(name).is_file()]  # noqa: PTH207
     else:
         return [path]
     if not files:
         raise UserError(f"{source}: has no JSON Lines, JSON, Parquet, CSV or TSV file.")
-    if all(any(each.name.startswith(split) for each in files) for split in ("train", "test")):
+    if all(any(file.name.startswith(split) for file in files) for split in ("train", "test")):
         log.warning("this takes both the train and the test files", data=source)
     return sorted(files)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from areal_bus.config.schema import DataConfig
 from areal_bus.data.code_tests import TEST_KEYS, CodeTests, code_prompt, tests_of
@@ -15,26 +15,22 @@ _TEMPLATED = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+[|\uff5c]>|\[INST
 _BRACKETED = re.compile(r"\(\d+(\.\d+)?\)")
 _ORDINARY_ANSWER = re.compile(r"-?\d[\d./]{0,60}")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-TOOL_INSTRUCTION = (
-    "You can run Python. To do so, end your message with a ```python code block, and you will be shown its "
-    "output. When you know the answer, put it in \\boxed{}."
+TOOL_TEMPLATE = (
+    "{prompt}\n\nYou can run Python. To do so, end your message with a ```python code block, and you will be "
+    "shown its output. When you know the answer, put it in \\boxed{}."
 )
 
 
-class Meaning(NamedTuple):
-    prompt: Prompt
-    answer: Any  # as the row has it; None if it has none
-    tests: CodeTests | None
-
-
-def understand(row: dict[str, Any], config: DataConfig, graders: frozenset[str]) -> Meaning:
-    """`graders` are the built-in rewards that must be able to grade it. Raises BadRow."""
+def parse_row(
+    row: dict[str, Any], config: DataConfig, graders: frozenset[str]
+) -> tuple[Prompt, Any, CodeTests | None]:
+    """The prompt, the reference (or None) and the tests. Raises BadRow if `graders` cannot grade it."""
     answer, tests = find_target(row, config, graders)
     usual = (*PROMPT_KEYS, "text") if tests else PROMPT_KEYS
     key, given = lookup(row, *_keys(config.prompt_key, usual))
     if key is None:
         raise _missing("prompt", row, config.prompt_key, taken=lookup(row, *ANSWER_KEYS)[0])
-    return Meaning(_prompt(given, key, row, tests, config), answer, tests)
+    return _prompt(given, key, row, tests, config), answer, tests
 
 
 def find_target(
@@ -55,32 +51,31 @@ def find_target(
     key, answer = lookup(row, *_keys(config.answer_key, ANSWER_KEYS))
     if tests and "math" in graders and (key is None or key.startswith("solution")):
         raise BadRow("it has tests and no answer. Set reward.function to code, or to auto for a mixture.")
-    needs_one = "math" in graders or ("auto" in graders and not tests)
+    needs_answer = "math" in graders or ("auto" in graders and not tests)
     if key is None:
-        if needs_one or config.answer_key:
-            raise _missing(
-                "answer", row, config.answer_key, taken=lookup(row, config.prompt_key or "", *PROMPT_KEYS)[0]
-            )
+        if needs_answer or config.answer_key:
+            prompt_key, _ = lookup(row, config.prompt_key or "", *PROMPT_KEYS)
+            raise _missing("answer", row, config.answer_key, taken=prompt_key)
         return None, tests
     if key.lower() == "solutions":
         answer = structured(answer)
-    elif needs_one and isinstance(answer, list) and len(answer) > 1:
+    elif needs_answer and isinstance(answer, list) and len(answer) > 1:
         raise BadRow(
             f'"{key}" is a list. Join its parts with commas, or call it "solutions" if any one is right.'
         )
-    if needs_one and isinstance(answer, str) and _BRACKETED.fullmatch(answer):
+    if needs_answer and isinstance(answer, str) and _BRACKETED.fullmatch(answer):
         raise BadRow(
             f'"{key}" is {answer}, which may mean a negative number. Write it with or without a minus.'
         )
-    if needs_one and not references(answer):
+    if needs_answer and not references(answer):
         raise BadRow(f'"{key}" must hold an answer, as text or a number.')
     return answer, tests
 
 
 def quick_check(row: dict[str, Any], config: DataConfig) -> Callable[[dict[str, Any]], bool]:
-    """For rows with the columns of this one, which was understood: whether one is plainly fine too.
+    """A cheap test for rows with the same columns as this valid one. Rows that fail it get the full check.
 
-    Most rows are text and a number. Passing those at a glance is what lets a million load in seconds.
+    Most rows are text and a number. Accepting those cheaply is what lets a million load in seconds.
     """
     filled = dict.fromkeys(row, 1)
     prompt_key, _ = lookup(filled, *_keys(config.prompt_key, PROMPT_KEYS))
@@ -89,19 +84,17 @@ def quick_check(row: dict[str, Any], config: DataConfig) -> Callable[[dict[str, 
         return lambda _: False
     keys = set(row)
 
-    def is_plainly_fine(other: dict[str, Any]) -> bool:
-        if other.keys() != keys:
-            return False
-        prompt, answer = other[prompt_key], other[answer_key]
+    def is_valid(other: dict[str, Any]) -> bool:
         return (
-            type(prompt) is str
+            other.keys() == keys
+            and type(prompt := other[prompt_key]) is str
             and prompt[:1].isalnum()
             and (prompt.isascii() or prompt.isprintable())
-            and type(answer) in (str, int)
+            and type(answer := other[answer_key]) in (str, int)
             and bool(_ORDINARY_ANSWER.fullmatch(str(answer)))
         )
 
-    return is_plainly_fine
+    return is_valid
 
 
 def _keys(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
@@ -121,7 +114,7 @@ def _prompt(given: Any, key: str, row: dict[str, Any], tests: CodeTests | None, 
         if not isinstance(given, str):
             raise BadRow(f'"{key}" must be text, or a list of messages with a "role" and a "content".')
         messages = [{"role": "user", "content": given}]
-    text = messages[0]["content"] if len(messages) == 1 else "".join(each["content"] for each in messages)
+    text = "".join(message["content"] for message in messages)
     if not text or text.isspace():
         raise BadRow(f'"{key}" is empty.')
     if messages[-1]["role"] == "assistant":
@@ -136,16 +129,16 @@ def _prompt(given: Any, key: str, row: dict[str, Any], tests: CodeTests | None, 
                 f'"{key}" has a chat template already, so data.system_prompt and data.prompt_template cannot '
                 "apply. Unset them, or name a plain column in data.prompt_key."
             )
-        return str(text)
+        return text
     last = messages[-1]["content"]
     if config.prompt_template:
         messages = [*messages[:-1], messages[-1] | {"content": _filled(config.prompt_template, last, row)}]
-    elif tests and last is given:  # messages are somebody's finished prompt
+    elif tests and last is given:  # a list of messages is left as its author wrote it
         messages = [{"role": "user", "content": code_prompt(last, tests)}]
     if config.system_prompt:
-        others = (each for each in messages if each["role"] != "system")
+        others = (message for message in messages if message["role"] != "system")
         messages = [{"role": "system", "content": config.system_prompt}, *others]
-    return messages if config.chat_template else "\n\n".join(each["content"] for each in messages)
+    return messages if config.chat_template else "\n\n".join(message["content"] for message in messages)
 
 
 def as_messages(value: Any) -> list[dict[str, Any]] | None:
@@ -153,18 +146,17 @@ def as_messages(value: Any) -> list[dict[str, Any]] | None:
         return None
     messages = structured(value)
     if isinstance(messages, list) and all(
-        isinstance(each, dict) and isinstance(each.get("role"), str) and isinstance(each.get("content"), str)
-        for each in messages
+        isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
+        for item in messages
     ):
         return messages or None
     return None
 
 
 def _filled(template: str, prompt: str, row: dict[str, Any]) -> str:
-    """Other braces stay as they are, so that a template can ask for \\boxed{}."""
+    """Fill in {prompt} and columns. Other braces stay, so that a template can ask for \\boxed{}."""
     values = row | {"prompt": prompt}
-    names = [name for name in _PLACEHOLDER.findall(template) if name in values]
-    if not names:
+    if values.keys().isdisjoint(_PLACEHOLDER.findall(template)):
         raise BadRow(f"data.prompt_template names neither {{prompt}} nor a column ({quoted(row)}).")
 
     def fill(found: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Reading a data set's reference answer. Apart from the grader, which is slow to import."""
+"""Reading a data set's reference answer. This is separate from the grader, which is slow to import."""
 
 import math
 import re
@@ -13,7 +13,7 @@ ONLY_JOINS = re.compile(
     r"(?:[\s,;/$*-]|\\[][(),; ]|\\q?quad|\\text|[{}]|or|and|maybe|perhaps|possibly|[a-z](?:_\d)? *=)*+",
     re.IGNORECASE,
 )
-_FULL_WIDTH = {chr(ord(each) + 0xFEE0): each for each in "0123456789.,-"}
+_WIDE_TO_ASCII = {ord(plain) + 0xFEE0: plain for plain in "0123456789.,-"} | {ord("\N{MINUS SIGN}"): "-"}
 _WRITTEN_NUMBER = re.compile(
     r"(?P<before>-)?(?:"
     r"(?P<european>[1-9]\d{0,2}(?:[.\xa0\u202f]\d{3})+,\d+)|"
@@ -23,13 +23,13 @@ _WRITTEN_NUMBER = re.compile(
 
 
 class BadRow(ValueError):
-    """The message says what is wrong with the row. Whoever catches it says where."""
+    """The message says what is wrong with the row. The caller adds the file and line."""
 
 
 def references(answer: object) -> list[str]:
     """The right answers, without a worked solution around them. Empty if there is none."""
     if isinstance(answer, list):
-        return [found for each in answer if not isinstance(each, list) for found in references(each)]
+        return [found for item in answer if not isinstance(item, list) for found in references(item)]
     if isinstance(answer, bool):
         return [str(answer)]
     if isinstance(answer, int | float):
@@ -48,8 +48,7 @@ def references(answer: object) -> list[str]:
 
 def _plain_number(text: str) -> str:
     """A number as people and spreadsheets write it, in one spelling. Anything else stays as it is."""
-    number = "".join(_FULL_WIDTH.get(each, each) for each in text[:64].replace("\N{MINUS SIGN}", "-"))
-    if len(text) > 64 or not (found := _WRITTEN_NUMBER.fullmatch(number)):
+    if len(text) > 64 or not (found := _WRITTEN_NUMBER.fullmatch(text.translate(_WIDE_TO_ASCII))):
         return text
     if found["european"]:
         digits = re.sub(r"[.\s]", "", found["european"]).replace(",", ".")
@@ -60,7 +59,7 @@ def _plain_number(text: str) -> str:
 
 
 def require_a_plain_size(answer: str, what: str) -> None:
-    """Parsing takes time that grows fast with length and nesting."""
+    """Refuse a long or deeply nested expression, which would take too long to parse."""
     if len(answer) > MAX_ANSWER_CHARACTERS:
         raise BadRow(f"{what} is longer than the limit of {MAX_ANSWER_CHARACTERS} characters.")
     depth = 0
@@ -85,10 +84,10 @@ def boxes(text: str) -> list[tuple[str, int, int]]:
 
 
 def last_boxes(text: str, found: list[tuple[str, int, int]]) -> list[str]:
-    """The distinct contents of the last box, and of any that only punctuation parts from it."""
-    run = [found[-1][0]]
+    """The distinct contents of the last box, and of those joined to it by only punctuation or "or"."""
+    contents = [found[-1][0]]
     for (_, start, _), (content, _, end) in pairwise(reversed(found)):
         if not ONLY_JOINS.fullmatch(text, end, start):
             break
-        run.append(content)
-    return list(dict.fromkeys(each.strip() for each in reversed(run)))
+        contents.append(content)
+    return list(dict.fromkeys(content.strip() for content in reversed(contents)))

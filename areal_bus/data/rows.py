@@ -9,7 +9,7 @@ from areal_bus import extensions
 from areal_bus.config.paths import names_a_task_source
 from areal_bus.config.schema import DataConfig
 from areal_bus.data.files import files_of
-from areal_bus.data.json_files import MAX_ROW_CHARACTERS, json_rows
+from areal_bus.data.json_files import MAX_ROW_CHARACTERS, TOO_LONG, json_rows
 from areal_bus.data.tables import table_rows
 from areal_bus.errors import UserError
 from areal_bus.store.text import open_bytes
@@ -23,8 +23,8 @@ _UNREADABLE = {
 # Values that JSON lacks, such as Parquet's dates and decimals, become text.
 _to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
-# What a reader gives: the unit that it counts in, the number, the row, and its JSON if that is at hand.
-Found = tuple[str, int, Any, str | None]
+# What a reader yields: "line" or "row", its number, the columns, and their JSON if the file has it.
+RawRow = tuple[str, int, Any, str | None]
 
 
 class Row(NamedTuple):
@@ -44,18 +44,18 @@ def read_rows(sources: str | Sequence[str], config: DataConfig, held_out: bool =
             origin = None
             for unit, number, columns, text in _read(name, config, held_out):
                 origin = origin or f"{name}, {unit}"
-                if not isinstance(columns, dict):
-                    raise UserError(
-                        f"{origin} {number}: not an object. Each row must be one {{...}} of columns."
-                    )
                 text = text or _to_json(columns)
                 row = Row(origin, number, columns, text)
-                if len(text) > MAX_ROW_CHARACTERS or text.count("[") + text.count("{") > MAX_ROW_DEPTH:
-                    _require_within_limits(row)
+                if not isinstance(columns, dict):
+                    raise UserError(f"{row.place}: not an object. Each row must be one {{...}} of columns.")
+                if len(text) > MAX_ROW_CHARACTERS:
+                    raise UserError(f"{row.place}: {TOO_LONG}.")
+                if text.count("[") + text.count("{") > MAX_ROW_DEPTH and _is_too_deep(columns):
+                    raise UserError(f"{row.place}: nested too deeply. The limit is {MAX_ROW_DEPTH} levels.")
                 yield row
 
 
-def _read(name: str, config: DataConfig, held_out: bool) -> Iterator[Found]:
+def _read(name: str, config: DataConfig, held_out: bool) -> Iterator[RawRow]:
     if names_a_task_source(name):
         source, _, rest = name.partition(":")
         return _numbered(extensions.load("task source", source).rows(rest, held_out))
@@ -74,7 +74,7 @@ def _read(name: str, config: DataConfig, held_out: bool) -> Iterator[Found]:
     return json_rows(path, one_document=suffix == ".json")
 
 
-def _numbered(rows: Iterator[dict[str, Any]]) -> Iterator[Found]:
+def _numbered(rows: Iterator[dict[str, Any]]) -> Iterator[RawRow]:
     return (("row", number, row, None) for number, row in enumerate(rows, 1))
 
 
@@ -89,12 +89,8 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
         raise UserError(f"{path}: a damaged Parquet file ({str(error).splitlines()[0]})") from None
 
 
-def _require_within_limits(row: Row) -> None:
-    if len(row.as_json) > MAX_ROW_CHARACTERS:
-        raise UserError(f"{row.place}: longer than the limit of {MAX_ROW_CHARACTERS} characters.")
-    level: list[Any] = [row.columns]
-    for _ in range(MAX_ROW_DEPTH):
-        inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        level = [value for value in inner if isinstance(value, dict | list)]
-    if level:
-        raise UserError(f"{row.place}: nested too deeply. The limit is {MAX_ROW_DEPTH} levels.")
+def _is_too_deep(value: Any, depth: int = 1) -> bool:
+    children = value.values() if isinstance(value, dict) else value
+    return depth > MAX_ROW_DEPTH or any(
+        _is_too_deep(child, depth + 1) for child in children if isinstance(child, dict | list)
+    )

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import structlog
 
 from areal_bus.config.schema import DataConfig
 from areal_bus.data.columns import ANSWER_KEYS, PROMPT_KEYS, plain_name
-from areal_bus.data.json_files import MAX_ROW_CHARACTERS
+from areal_bus.data.json_files import MAX_ROW_CHARACTERS, TOO_LONG
 from areal_bus.errors import UserError
 from areal_bus.store.text import open_text, without_a_fence
 
@@ -23,8 +23,8 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 _DELIMITERS = ",\t;|"
 _ROWS_TO_SEARCH = 50
 _PADDING = " \t\xa0\ufeff\x1a"
-_WITH_A_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+")
-_EITHER_WAY = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+")
+_AMBIGUOUS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, None]]:
@@ -40,10 +40,10 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, 
         line = reader.line_num + 1
         for raw in reader:
             cells = [cell.strip(_PADDING) for cell in raw]
-            is_remark = cells[:1] and cells[0].startswith("# ") and not any(cells[1:]) and len(header) > 1
+            is_comment = cells[:1] and cells[0].startswith("# ") and not any(cells[1:]) and len(header) > 1
             if _is_a_total(cells) and len(header) > 1:
                 log.warning("a row of totals is left out", file=str(path), line=line)
-            elif any(cells) and cells != header and not is_remark:
+            elif any(cells) and cells != header and not is_comment:
                 if any(cells[len(header) :]):
                     raise UserError(
                         f"{path}, line {line}: {len(cells)} cells under {len(header)} headings. "
@@ -51,19 +51,18 @@ def table_rows(path: Path, config: DataConfig) -> Iterator[tuple[str, int, Any, 
                     )
                 if decimal_commas:
                     cells = [_with_a_point(cell, config, f"{path}, line {line}") for cell in cells]
-                cells += [""] * (len(header) - len(cells))
-                row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                row = {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
                 yield "line", line, row, None
             line = reader.line_num + 1
     except csv.Error as error:
-        cause = f"a cell is longer than the limit of {MAX_ROW_CHARACTERS} characters"
+        cause = f"a cell is {TOO_LONG}"
         if "field limit" not in str(error):
             cause = 'a quote is not closed, or one inside a cell is not doubled ("")'
         raise UserError(f"{path}, line {line}: {cause}.") from None
 
 
 def _is_a_total(cells: list[str]) -> bool:
-    """With words in another cell it is a task, whose topic may well be "sum"."""
+    """A row with words or operators in another cell is a task, even if its first cell says "sum"."""
     is_labelled = bool(cells) and len(cells[0]) < 13 and cells[0].lower().rstrip(":") in _TOTALS
     return is_labelled and not any(re.search(r"[^\W\d_]{2}|\d *[+*?]", cell) for cell in cells[1:])
 
@@ -81,7 +80,7 @@ def _reader(text: str, delimiter: str) -> Any:
 
 
 def _unpadded(text: str, delimiter: str) -> str:
-    """Without spaces after a closing quote, which the csv module takes for an error."""
+    """Remove spaces after a closing quote, which the csv module takes for an error."""
     if not re.search(rf'" +({re.escape(delimiter)}|$)', text, re.MULTILINE):
         return text
     cell = rf'((?:^|(?<={re.escape(delimiter)})) *"(?:[^"]|"")*+") *'
@@ -89,7 +88,7 @@ def _unpadded(text: str, delimiter: str) -> str:
 
 
 def _find_the_header(text: str, config: DataConfig) -> tuple[str, int]:
-    """The first row that names the most columns that we know. A title may stand above it."""
+    """The delimiter and the row that give the most known column names. A title may stand above that row."""
     wanted = [*PROMPT_KEYS, *ANSWER_KEYS, "response", config.prompt_key, config.answer_key]
     known = set(map(plain_name, filter(None, wanted)))
     candidates = []
@@ -100,9 +99,9 @@ def _find_the_header(text: str, config: DataConfig) -> tuple[str, int]:
                 rows.append([plain_name(cell) for cell in row if cell.strip(_PADDING)])
         widths = Counter(map(len, rows))
         for index, names in enumerate(rows):
-            merit = len(known.intersection(names)), widths[len(names)] * (len(names) > 1), bool(names), -index
-            candidates.append((merit, delimiter, index))
-    return max(candidates, key=lambda each: each[0])[1:] if candidates else (",", 0)
+            score = len(known.intersection(names)), widths[len(names)] * (len(names) > 1), bool(names), -index
+            candidates.append((score, delimiter, index))
+    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (",", 0)
 
 
 def _require_distinct(header: list[str], path: Path) -> None:
@@ -112,8 +111,8 @@ def _require_distinct(header: list[str], path: Path) -> None:
 
 
 def _with_a_point(cell: str, config: DataConfig, place: str) -> str:
-    if not _WITH_A_COMMA.fullmatch(cell):
+    if not _DECIMAL_COMMA.fullmatch(cell):
         return cell
-    if config.decimal_comma is None and _EITHER_WAY.fullmatch(cell):
+    if config.decimal_comma is None and _AMBIGUOUS_COMMA.fullmatch(cell):
         raise UserError(f"{place}: {cell} may have a decimal comma or not. Set data.decimal_comma.")
     return cell.replace(".", "").replace(",", ".")

@@ -82,7 +82,7 @@ def test_a_task_whose_first_cell_says_sum_is_no_row_of_totals(tmp_path):
     ("name", "content", "fingerprint"),
     [
         ("a.jsonl", LINES.replace(": ", ":"), AS_WRITTEN),
-        ("a.jsonl", "\ufeff" + LINES.replace(": ", ":").replace("\n", " ,\r\n").rstrip(), AS_WRITTEN),
+        ("a.jsonl", "\ufeff" + LINES.replace(": ", ":").replace("\n", ",\r\n").rstrip(), AS_WRITTEN),
         ("a.jsonl", LINES.replace(": ", ":").replace("}\n", "} // checked\n"), REWRITTEN),
         ("a.json", LINES.replace(": ", ":"), REWRITTEN),
         ("a.csv", TABLE.encode("cp1252"), REWRITTEN),

@@ -27,20 +27,18 @@ def rows(name: str, held_out: bool) -> Iterator[dict[str, Any]]:
 
 
 def word_problems(split: str) -> Iterator[dict[str, Any]]:
-    chance = random.Random(f"word problems/{split}")
+    rng = random.Random(f"word problems/{split}")
     made = 0
     while made < SIZES[split]:
-        operation, b = chance.choice("+-*"), chance.randint(2, 9)
-        a = chance.randint(2, 12 if operation == "*" else 20) + (b if operation == "-" else 0)
+        operation, b = rng.choice("+-*"), rng.randint(2, 9)
+        a = rng.randint(2, 12 if operation == "*" else 20) + (b if operation == "-" else 0)
         if _split_of(operation, a, b) == split:
             made += 1
-            words = {"name": chance.choice(_NAMES), "things": chance.choice(_THINGS)}
+            words = {"name": rng.choice(_NAMES), "things": rng.choice(_THINGS)}
             answer = {"+": a + b, "-": a - b, "*": a * b}[operation]
             yield {"question": _QUESTIONS[operation].format(a=a, b=b, **words), "answer": str(answer)}
 
 
 def _split_of(operation: str, a: int, b: int) -> str:
-    # Unordered, so that training on 3 times 4 does not give away 4 times 3.
-    return (
-        "test" if xxhash.xxh32_intdigest(f"{operation}{min(a, b)},{max(a, b)}".encode()) % 5 == 0 else "train"
-    )
+    calculation = f"{operation}{min(a, b)},{max(a, b)}"  # sorted, so that 3 * 4 and 4 * 3 share a split
+    return "test" if xxhash.xxh32_intdigest(calculation.encode()) % 5 == 0 else "train"

@@ -22,7 +22,7 @@ def rows(source: str, held_out: bool) -> Iterator[dict[str, Any]]:
             f"({' '.join(str(error).split())[:300]}). The form is OWNER/NAME[:SUBSET[:SPLIT]]."
         ) from None
     usual = [*(("test", "validation") if held_out else ("train",)), *(splits if len(splits) == 1 else ())]
-    chosen = split or next((each for each in usual if each in splits), "")
+    chosen = split or next((choice for choice in usual if choice in splits), "")
     if chosen not in splits:
         raise UserError(f"{name}: name one of its splits ({', '.join(splits)}), as in {name}:{subset}:SPLIT.")
     for batch in splits[chosen].with_format("arrow").iter(1024):
