@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=", ".join(RECIPES))
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings of the config")
-    parser.add_argument("--tree", help="a checkout whose areal_bus and recipes are modelled instead")
+    parser.add_argument("--tree", help="a checkout with the same modules, to model instead of this one")
     parser.add_argument("--json", action="store_true", help="a line for each recipe, instead of a table")
     options = parser.parse_args()
     if unknown := set(options.recipes) - set(RECIPES):

@@ -32,13 +32,12 @@ from tools.bench.h100_model.meter import PEAK_FLOPS, Meter
 from tools.bench.h100_model.recipes import Workload
 
 _CPU = torch.device("cpu")
-# Each is replaced if the tree has it, so that older commits can be modelled too.
+# Each is replaced if the tree has it, so that other commits can be modelled too.
 _AS_ON_A_GPU = {
     "learning.gradients._adds_in_blocks": False,
     "learning.kernels.is_gpu": True,
     "models.flash.has_flash_attention": True,
     "models.flash.has_flash_attention_3": False,
-    "models.pack.fits_flash_attention": True,
     "models.onednn.is_faster": False,
     "models.onednn.is_faster_for_few_rows": False,
 }
