@@ -36,29 +36,15 @@ class Inputs:
 
     def eval_setup(self, name: str) -> str:
         """Equal for two evaluations exactly when their accuracies can be compared."""
-        config = self.config
+        config, rollout, code = self.config, self.config.rollout, self.code_fingerprints
+        prompting = {"system_prompt", "prompt_template", "chat_template", "chat_template_args"}
+        sampling = config.eval_temperature, config.eval.top_p, config.eval_max_new_tokens
         setup = [
             self.eval_sets[name].fingerprint,
-            config.data.model_dump(
-                include={"system_prompt", "prompt_template", "chat_template", "chat_template_args"}
-            ),
-            [
-                list(short_names(config.reward).values()),
-                config.reward.truncated,
-                self.code_fingerprints["reward"],
-            ],
-            [
-                config.rollout.workflow.rpartition(":")[2],
-                config.rollout.max_turns,
-                self.code_fingerprints["generator"],
-            ],
-            [
-                config.eval_temperature,
-                config.eval.top_p,
-                config.eval_max_new_tokens,
-                config.rollout.max_turn_tokens,
-                config.generator.int8,
-            ],
+            config.data.model_dump(include=prompting),
+            [list(short_names(config.reward).values()), config.reward.truncated, code["reward"]],
+            [rollout.workflow.rpartition(":")[2], rollout.max_turns, code["generator"]],
+            [*sampling, rollout.max_turn_tokens, config.generator.int8],
         ]
         return xxhash.xxh32_hexdigest(json.dumps(setup).encode())
 

@@ -42,13 +42,13 @@ END_BROADCASTS, END_INTERVAL_S = 20, 0.25
 
 
 class Controller:
-    def __init__(self, inputs: Inputs, hub: Hub, coordinator: Coordinator) -> None:
-        self.inputs = inputs
-        self.config = inputs.config
+    def __init__(self, hub: Hub, coordinator: Coordinator) -> None:
+        self.inputs = coordinator.inputs
+        self.config = coordinator.config
         self.hub = hub
         self.coordinator = coordinator
         self.journal = coordinator.journal
-        self.folder = RunFolder(self.config.output)
+        self.folder = coordinator.folder
         self.tracking = Tracking(self.config)
         self.dtype = self.config.dtype
 
@@ -155,24 +155,16 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
                     f"train.steps is {config.train.steps}, but step {history.released} has begun."
                 )
             await disk(ledger.rebuild_files)
-            coordinator = Coordinator(
-                inputs,
-                history,
-                ledger=ledger,
-                journal=Journal(ledger, disk),
-                bus=hub,
-                clock=time.monotonic,
-            )
+            coordinator = Coordinator(inputs, history, Journal(ledger, disk), hub, time.monotonic)
             info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports
             folder.write_info(info)
             write_atomically(folder.address, f"{hub.address}\n")
-            log.info(
-                "listening", output=config.output, version=coordinator.versions.committed, key=str(key_file())
-            )
+            version = coordinator.versions.committed
+            log.info("listening", output=config.output, version=version, key=str(key_file()))
             if history.released:
-                log.info(resume_line(coordinator.versions.committed, history.checkpoint))
+                log.info(resume_line(version, history.checkpoint))
             log.info(f"join with: areal-bus run --role generator|reward|trainer --controller {hub.address}")
-            controller = Controller(inputs, hub, coordinator)
+            controller = Controller(hub, coordinator)
             await disk(controller.read_dtype)
             with registered(hub.address, config.output):
                 await controller.run(stop_requested)

@@ -34,8 +34,7 @@ async def evaluate(inputs: Inputs) -> None:
     gpus_per_process("generator", config, gpus)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     pool = GraderPool(config, inputs.needs_sandbox)
-    sizes = {name: len(tasks) for name, tasks in inputs.eval_sets.items()}
-    evaluations = Evaluations(sizes, config.eval.samples)
+    evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
     evaluations.open((0, name) for name in inputs.eval_sets)
 
     async def answer_tasks(services: RolloutServices) -> None:

@@ -8,7 +8,6 @@ import structlog
 
 from areal_bus import events
 from areal_bus.controller.journal import Journal
-from areal_bus.controller.ledger import Ledger
 from areal_bus.events import BadEvent, Event
 from areal_bus.inputs import Inputs
 from areal_bus.records import Fate, Group, Role, State
@@ -40,34 +39,20 @@ class Coordinator:
     """Memory runs ahead of the ledger, but nothing is sent until the ledger has what it rests on."""
 
     def __init__(
-        self,
-        inputs: Inputs,
-        history: History,
-        *,
-        ledger: Ledger,
-        journal: Journal,
-        bus: Sender,
-        clock: Callable[[], float],
+        self, inputs: Inputs, history: History, journal: Journal, bus: Sender, clock: Callable[[], float]
     ) -> None:
         self.inputs = inputs
         self.config = config = inputs.config
-        self.ledger, self.journal, self.bus, self.clock = ledger, journal, bus, clock
+        self.ledger, self.journal, self.bus, self.clock = journal.ledger, journal, bus, clock
         self.folder = RunFolder(config.output)
         self.state: State = "running"
         self.error: str | None = None
         self.order = DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
         self.workers: Workers[Work] = Workers(clock, config.bus.lease_s, config.bus.stall_s)
-        self.evaluations = Evaluations(
-            {name: len(tasks) for name, tasks in inputs.eval_sets.items()}, config.eval.samples
-        )
-        self.dispatcher = Dispatcher(
-            self.buffer,
-            self.workers,
-            self.evaluations,
-            config.rollout.group_size,
-            config.recovery.max_attempts,
-        )
+        self.evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
+        group_size, attempts = config.rollout.group_size, config.recovery.max_attempts
+        self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size, attempts)
         self.versions = Versions(config, self.evaluations, history)
         self._drops = ConsecutiveDrops(config.buffer.max_consecutive_drops)
         self._started_at = clock() - history.elapsed_s
@@ -83,11 +68,11 @@ class Coordinator:
         rejected = self.buffer.restore(history.ready, history.lost, history.running)
         return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
         for slot in history.running.keys() - rejected:
-            self.workers.expect(history.running[slot], slot.lease, slot, config.rollout.group_size, return_s)
+            self.workers.expect(history.running[slot], slot.lease, slot, group_size, return_s)
         journal.write(
-            partial(ledger.expire, rejected),
-            ledger.forget_open_evaluations,
-            partial(ledger.open_evaluations, self.versions.resumed_evaluations),
+            partial(self.ledger.expire, rejected),
+            self.ledger.forget_open_evaluations,
+            partial(self.ledger.open_evaluations, self.versions.resumed_evaluations),
         )
 
     @property
@@ -167,9 +152,8 @@ class Coordinator:
                 if event.fatal:
                     self.stop(event.error)
                     self.error = self.error or event.error  # also in a stop that has begun
-                self.remove(
-                    sender, f"failed: {event.error}" if event.error else "left", crashed=bool(event.error)
-                )
+                how = f"failed: {event.error}" if event.error else "left"
+                self.remove(sender, how, crashed=bool(event.error))
             case events.Grade() if worker.role == "generator":
                 self.dispatcher.queue_grading(Grading(sender, event))
             case events.Score():
@@ -234,9 +218,8 @@ class Coordinator:
                 )
             case events.CheckpointSaved(step=step):
                 self.versions.checkpoint = max(self.versions.checkpoint, step)
-                self.journal.write(
-                    partial(promote, folder.checkpoint(step)), partial(ledger.record_checkpoint, step)
-                )
+                self.journal.write(partial(promote, folder.checkpoint(step)))
+                self.journal.write(partial(ledger.record_checkpoint, step))
                 self.prune()
             case events.TrainerDone():
                 self.journal.write(partial(promote, folder.final))
@@ -300,16 +283,14 @@ class Coordinator:
                 self.bus.send(worker, work.request)
             case EvalTask():
                 task, answers = self.inputs.eval_sets[work.set][work.row], self.config.eval.samples
-                self.bus.send(
-                    worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=True)
-                )
+                generate = events.Generate(lease=work.lease, task=task, answers=answers, evaluation=True)
+                self.bus.send(worker, generate)
             case Slot():
                 epoch, row = self.order.locate(work.position)
                 task, answers = self.inputs.train_set[row], self.config.rollout.group_size
                 self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
-                self.reply(
-                    worker, events.Generate(lease=work.lease, task=task, answers=answers, evaluation=False)
-                )
+                generate = events.Generate(lease=work.lease, task=task, answers=answers, evaluation=False)
+                self.reply(worker, generate)
 
     def reply(self, worker: str, event: Event) -> None:
         """Send once the ledger has all that came before."""
@@ -348,10 +329,8 @@ class Coordinator:
 
     def conclude(self) -> None:
         """The run has ended, so a later one need not wait for today's generators to come back."""
-        running = list(self.buffer.running.oldest_first())
-        self.journal.write(
-            partial(self.ledger.expire, running), partial(self.ledger.show_discards, self.buffer.released + 1)
-        )
+        self.journal.write(partial(self.ledger.expire, list(self.buffer.running.oldest_first())))
+        self.journal.write(partial(self.ledger.show_discards, self.buffer.released + 1))
         for name in self.workers.by_name:
             self.usage.leave(name)
         self._save_activity()

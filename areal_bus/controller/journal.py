@@ -14,7 +14,7 @@ class Journal:
     """Changes commit in order, many to a transaction, and each one's `then` runs once it is on disk."""
 
     def __init__(self, ledger: Ledger, thread: SerialThread) -> None:
-        self._ledger = ledger
+        self.ledger = ledger
         self._thread = thread
         self._queued: list[tuple[tuple[Action, ...], Action | None]] = []
         self._has_work = asyncio.Event()
@@ -33,9 +33,7 @@ class Journal:
             await self._has_work.wait()
             self._has_work.clear()
             entries, self._queued = self._queued, []
-            await self._thread(
-                self._ledger.transact, [change for changes, _ in entries for change in changes]
-            )
+            await self._thread(self.ledger.transact, [change for changes, _ in entries for change in changes])
             for _, then in entries:
                 if then:
                     then()

@@ -15,15 +15,7 @@ from areal_bus.store.folder import RunFolder, RunInfo
 
 log = structlog.get_logger()
 
-_FIXED_FOR_A_RUN = (
-    "seed",
-    "data.shuffle",
-    "data.prompt_key",
-    "data.answer_key",
-    "lora.rank",
-    "lora.alpha",
-    "lora.targets",
-)
+_FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key", "lora.")
 
 
 def gather_inputs(config: Config) -> Inputs:
@@ -77,7 +69,7 @@ def open_run(inputs: Inputs) -> RunInfo:
 def _require_the_same_run(inputs: Inputs, folder: RunFolder) -> None:
     info, config = folder.info(), inputs.config
     former = read_config(folder.config) if folder.config.exists() else config
-    differs = [name for name in changes(former, config) if name in _FIXED_FOR_A_RUN]
+    differs = [name for name in changes(former, config) if name.startswith(_FIXED_FOR_A_RUN)]
     if former.algorithm.resolved.has_values != config.algorithm.resolved.has_values:
         differs.append("algorithm.advantage (only gae has a value head)")
     if info.data_fingerprint != inputs.train_set.fingerprint:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,8 +30,8 @@ class _OpenSet:
 class Evaluations:
     """The oldest open evaluation goes first. Generators stay on its version until it is complete."""
 
-    def __init__(self, rows: Mapping[str, int], samples: int) -> None:
-        self._rows = rows
+    def __init__(self, sets: Mapping[str, Sized], samples: int) -> None:
+        self._rows = {name: len(tasks) for name, tasks in sets.items()}
         self.samples = samples
         self._open: dict[tuple[int, str], _OpenSet] = {}
 

@@ -164,20 +164,12 @@ class Workers(Generic[Work]):
         ]
 
     def statuses(self, busy: Mapping[str, float]) -> list[WorkerStatus]:
-        now = self._clock()
+        shown = WorkerStatus.model_fields.keys() - {"busy", "silent_s"}
         return [
             WorkerStatus(
-                name=worker.name,
-                role=worker.role,
-                host=worker.host,
-                pid=worker.pid,
-                device=worker.device,
-                version=worker.version,
-                ready=worker.ready,
-                load=worker.load,
-                capacity=worker.capacity,
+                **{name: getattr(worker, name) for name in shown},
                 busy=busy.get(worker.name),
-                silent_s=round(now - worker.heard_at, 1),
+                silent_s=round(self.silence(worker), 1),
             )
             for worker in self.by_name.values()
             if worker.joined

@@ -91,14 +91,7 @@ class Simulation:
         inputs = SimpleNamespace(
             config=self.config, train_set=Tasks(10_000), eval_sets={"eval": Tasks(2)}, eval_setup=str
         )
-        self.coordinator = Coordinator(
-            inputs,
-            self.ledger.history(),
-            ledger=self.ledger,
-            journal=self.journal,
-            bus=self,
-            clock=lambda: self.now,
-        )
+        self.coordinator = Coordinator(inputs, self.ledger.history(), self.journal, self, lambda: self.now)
 
     def run_to_the_end(self, stop_after_step=None):
         while not self.coordinator.ended:

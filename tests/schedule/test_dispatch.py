@@ -34,7 +34,7 @@ class World:
         self.now = self.version = 0
         self.buffer = Buffer(self.rules)
         self.workers = Workers(lambda: self.now, LEASE_S, stall_s=1e9)
-        self.evaluations = Evaluations({"held": 3}, samples=1)
+        self.evaluations = Evaluations({"held": range(3)}, samples=1)
         self.eval_every, self.evaluated = rng.choice([2, 5, 99]), []
         self.evaluations.open([(0, "held")])
         self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size=1)
