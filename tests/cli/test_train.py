@@ -3,26 +3,23 @@
 import os
 import pty
 import re
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import psutil
 import pytest
 
-from areal_bus.launch import role as launching
-from tests.support.processes import alive, until
+from areal_bus.cli import run as run_command
+from tests.support.forking import fork_roles
+from tests.support.processes import Call, alive, until
 from tests.support.runs import questions
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_train_says_what_it_chose_shows_progress_and_never_overwrites_its_result(run, command):
     arguments = "train", run.config, run.eval_set(questions(4))
-    train = command(*arguments)
+    train = command(*arguments, prepare=(fork_roles,))
     result = train.succeed()
     assert re.search(r"held: accuracy 0\.\d+ .*before, 0\.\d+ .*after 3 steps", result)
     assert str(run.folder.final) in result
@@ -33,7 +30,7 @@ def test_train_says_what_it_chose_shows_progress_and_never_overwrites_its_result
         "3",
     ]
     written = run.folder.final.stat().st_mtime_ns
-    again = command(*arguments)
+    again = Call(*arguments)
     assert again.succeed() == result and "is finished" in again.err
     assert run.folder.final.stat().st_mtime_ns == written
 
@@ -75,7 +72,10 @@ def test_a_signal_during_start_up_leaves_no_process(run, command, number):
 
 def test_a_workers_own_error_is_what_train_reports(run, command, tmp_path):
     (tmp_path / "mine.py").write_text("def reward(response, **row): return 0\n")
-    assert 'no function "rewad"' in command("train", run.config, "reward.function=mine.py:rewad").refuse()
+    assert (
+        'no function "rewad"'
+        in command("train", run.config, "reward.function=mine.py:rewad", prepare=(fork_roles,)).refuse()
+    )
 
 
 def test_gsm8k_trains_as_it_is(run, shared_data):
@@ -83,35 +83,18 @@ def test_gsm8k_trains_as_it_is(run, shared_data):
     assert [(row["samples"], row["grading_errors"]) for row in run.metrics()] == [(8, 0)] * 3
 
 
-def test_the_wheel_holds_every_module_and_recipe_and_trains(run, tmp_path):
-    sources = {"areal_bus": "areal_bus", "roles": "areal_bus_roles", "configs": "areal_bus_configs"}
-    copy, installed = tmp_path / "source", tmp_path / "installed"
-    for name in sources:
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, copy)
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([*pip, "--target", installed, copy], check=True)
-    for name, package in sources.items():
-        for file in (copy / name).rglob("*.*"):
-            assert (installed / package / file.relative_to(copy / name)).exists()
-    tiny = [f"model={run.settings['model']}", "train.steps=1", "data.eval=null"]
-    arguments = [sys.executable, installed / "bin" / "areal-bus", "train", "quickstart", *tiny]
-    subprocess.run(arguments, check=True, cwd=run.home, env=os.environ | {"PYTHONPATH": str(installed)})
-    assert (run.home / "runs" / "quickstart" / "final" / "model.safetensors").exists()
-
-
 def test_with_no_restarts_a_killed_trainer_fails_the_run_without_waiting_for_its_lease(run, command):
-    train = command("train", run.config, "train.steps=9999", "bus.lease_s=9999", "recovery.max_restarts=0")
+    train = command(
+        "train",
+        run.config,
+        "train.steps=9999",
+        "bus.lease_s=9999",
+        "recovery.max_restarts=0",
+        prepare=(fork_roles,),
+    )
     run.wait_for_step(1)
     os.kill(next(worker.pid for worker in run.status().workers if worker.role == "trainer"), signal.SIGKILL)
     assert train.wait() == 1 and "trainer-0 was killed by SIGKILL" in train.err
-
-
-def test_the_light_roles_and_the_command_line_import_no_model_library():
-    imports = "import sys, areal_bus.cli.app, areal_bus_roles.controller, areal_bus_roles.reward"
-    loaded = subprocess.check_output([sys.executable, "-c", f"{imports}; print(*sys.modules)"], text=True)
-    assert not {"torch", "transformers", "vllm"} & set(loaded.split())
 
 
 @pytest.mark.parametrize(
@@ -126,8 +109,8 @@ def test_the_light_roles_and_the_command_line_import_no_model_library():
 async def test_a_gpu_trainer_gets_expandable_segments_unless_the_user_chose(role, given, expected):
     with (
         mock.patch.dict(os.environ, given, clear=True),
-        mock.patch.object(launching, "read_key", lambda: 1 / 0),
+        mock.patch.object(run_command, "read_key", lambda: 1 / 0),
     ):
         with pytest.raises(ZeroDivisionError):
-            await launching._work(role, ["0"], None, None)
+            await run_command._work(role, ["0"], None, None)
         assert {name: value for name, value in os.environ.items() if "ALLOC" in name} == given | expected

@@ -18,6 +18,7 @@ from areal_bus.observe.report.timeline import COLOURS
 from areal_bus.records import Activity, Answer
 from areal_bus.store.lines import append_rows, stored_rows
 from tests.support.models import TOKENS
+from tests.support.processes import Call
 from tests.support.runs import Run, questions
 
 MARKUP = "<script>document.title='run'</script><img src=x> $^$ {{ 7 * 7 }}"
@@ -50,7 +51,7 @@ def test_a_report_shows_the_run_and_its_text_stays_text(run, command, tmp_path, 
     run.finish(*long_answers, run.eval_set(questions(4)), f"data.system_prompt={MARKUP}", *secrets)
     rollouts, page = run.rollouts(), run.folder.path / "report.html"
     for row in run.metrics():
-        answers = [each["versions"] for each in rollouts if each["step"] == row["step"]]
+        answers = [answer["versions"] for answer in rollouts if answer["step"] == row["step"]]
         lags = Counter(str(row["step"] - 1 - version) for versions in answers for version in versions)
         assert (row["tokens_by_lag"], row["length_max"]) == (lags, max(map(len, answers)))
     spent = Counter()
@@ -59,8 +60,10 @@ def test_a_report_shows_the_run_and_its_text_stays_text(run, command, tmp_path, 
     assert {*spent, "fetching"} == COLOURS.keys() == set(get_args(Activity))  # fetching hides behind work
     assert spent["training"] == pytest.approx(sum(row["train_s"] for row in run.metrics()), rel=0.3)
 
-    assert command("report", run.folder.path).succeed() == f"{page}\n"
-    shown = browse(page, tmp_path, "--dump-dom")
+    assert Call("report", run.folder.path).succeed() == f"{page}\n"
+    shown = browse(
+        page, tmp_path, "--dump-dom", f"--screenshot={tmp_path}/page.png", "--window-size=1100,2200"
+    )
     assert re.findall(r"<img [^>]*src=\"(.{5})", shown) == ["data:"] * 9
     assert not re.search("<script|<unk>|<end>|href=|hunter2", shown) and html.escape(MARKUP, False) in shown
     stored = {tuple(spelt(row)) for row in rollouts}
@@ -70,7 +73,6 @@ def test_a_report_shows_the_run_and_its_text_stays_text(run, command, tmp_path, 
         spans = re.findall(r'<span class="v(\d)" title="version \1">(.*?)</span>', answer)
         assert tuple((int(v), letter) for v, text in spans for letter in html.unescape(text)) in stored
 
-    browse(page, tmp_path, f"--screenshot={tmp_path}/page.png", "--window-size=1100,2200")
     pixels = imread(tmp_path / "page.png")[..., :3]
     for colour in ("C0", COLOURS["generating"], COLOURS["training"]):
         assert np.isclose(pixels, to_rgb(colour), atol=0.01).all(-1).sum() > 200  # a legend's patch has 80
@@ -78,7 +80,7 @@ def test_a_report_shows_the_run_and_its_text_stays_text(run, command, tmp_path, 
     other = Run(command, tmp_path / "_$^$ <b>", tiny_model)
     other.finish("train.lr=0.5e-3", "train.skip_steps=[2]")
     both = tmp_path / "both.html"
-    command("report", run.folder.path, other.folder.path, "--output", both).succeed()
+    Call("report", run.folder.path, other.folder.path, "--output", both).succeed()
     shown = browse(both, tmp_path, "--dump-dom")
     assert "<td>train.lr</td><td>0.001</td><td>0.0005</td>" in shown and "train.batch_size</td>" not in shown
     assert all(name in chart_text(shown, "Reward") for name in ("a run/run", "_$^$ <b>/run"))
@@ -90,22 +92,22 @@ def spelt(row):
         yield from ((version, letter) for letter in TOKENS[token])
 
 
-def test_a_run_with_no_step_or_without_its_model_still_gets_a_report(run, command, tmp_path, tiny_model):
+def test_a_run_with_no_step_or_without_its_model_still_gets_a_report(run, tmp_path, tiny_model):
     model, page = shutil.copytree(tiny_model, tmp_path / "model"), run.folder.path / "report.html"
     controller = run.controller(f"model={model}")
-    command("stop", run.folder.path).succeed()
+    Call("stop", run.folder.path).succeed()
     controller.succeed()
-    command("report", run.folder.path).succeed()
+    Call("report", run.folder.path).succeed()
     assert "No step has finished yet" in page.read_text()
     run.finish(f"model={model}", "train.steps=1")
     for folder in (model, run.folder.final):
         shutil.rmtree(folder)
     with run.folder.activity.open("a") as file:
         file.write('{"elapsed_s": 1')
-    command("report", run.folder.path).succeed()
+    Call("report", run.folder.path).succeed()
     assert re.search(r'title="version 0">\[\d+\]', page.read_text())
-    assert "ends in .html" in command("report", run.folder.path, "--output", run.folder.metrics).refuse()
-    assert "not a run folder" in command("report", run.folder.path, tmp_path).refuse()
+    assert "ends in .html" in Call("report", run.folder.path, "--output", run.folder.metrics).refuse()
+    assert "not a run folder" in Call("report", run.folder.path, tmp_path).refuse()
 
 
 def test_the_timeline_of_a_resumed_run_goes_on_where_it_ended(run):

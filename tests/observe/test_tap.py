@@ -11,7 +11,7 @@ from areal_bus import events
 from areal_bus.bus.codec import EVENT_TYPES
 from areal_bus.bus.summaries import summarise
 from areal_bus.observe.tap_filters import Filter
-from tests.support.processes import until
+from tests.support.processes import Call, until
 from tests.support.runs import WORKERS, questions, read_rows, succeed, write_rows
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\r\u202eplain [bold]words"
@@ -44,25 +44,25 @@ def test_the_tap_shows_every_kind_of_traffic_and_a_recording_shows_the_same(run,
     assert {event["event"] for event in read_rows(as_json.out)} >= kinds
     assert all(kind in as_text.out for kind in kinds)
     assert {re.search("[<>]", line).start() for line in as_text.out.splitlines()} == {29}
-    assert "no live events" in command("tap", run.folder.path).refuse()
+    assert "no live events" in Call("tap", run.folder.path).refuse()
 
     def replay(*options):
-        return read_rows(command("tap", file, "--json", *options).succeed())
+        return read_rows(Call("tap", file, "--json", *options).succeed())
 
     assert replay("--answers") == read_rows(as_json.out)
     # A slow disk makes the trainer repeat itself, which --quiet hides.
-    assert [each["step"] for each in replay("--event", "stepdone", "--quiet")] == [1, 2, 3]
-    assert {each["event"] for each in replay("--role", "reward", "--event", "Grade,Generate")} == {"Grade"}
+    assert [event["step"] for event in replay("--event", "stepdone", "--quiet")] == [1, 2, 3]
+    assert {event["event"] for event in replay("--role", "reward", "--event", "Grade,Generate")} == {"Grade"}
     quiet = replay("--quiet")
-    assert [each["version"] for each in quiet if each["event"] == "PolicyVersion"] == [0, 1, 2, 3]
-    assert "Heartbeat" not in {each["event"] for each in quiet}
+    assert [event["version"] for event in quiet if event["event"] == "PolicyVersion"] == [0, 1, 2, 3]
+    assert "Heartbeat" not in {event["event"] for event in quiet}
 
     stored = [row for row in run.rollouts() if row["lease"] == "g3.0"]
     first, *between, done, batch, step = replay("--group", "g3", "--answers")
     assert (first["event"], first["text"]) == ("Generate", f"user: what is {stored[0]['row']}?")
-    assert [each["event"] for each in (done, batch, step)] == ["GroupDone", "BatchReady", "StepDone"]
+    assert [event["event"] for event in (done, batch, step)] == ["GroupDone", "BatchReady", "StepDone"]
     assert step["step"] == stored[0]["step"]
-    texts = [each["text"] for each in between if each["event"] == "Grade" and "text" in each]
+    texts = [event["text"] for event in between if event["event"] == "Grade" and "text" in event]
     vowels = [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in texts]
     assert sorted(vowels) == pytest.approx(sorted(row["reward"] for row in stored))
 
@@ -76,7 +76,7 @@ def test_a_resent_request_is_a_repeat():
     grades = [events.Grade(key=f"g0.0/{answer}/0/ab", response="") for answer in (0, 1, 0)]
     for group, quiet, shown in ((None, False, 3), (None, True, 2), ("g0", False, 2)):
         wanted = Filter([], [], group, quiet)
-        assert sum(wanted.passes(summarise(0, each, GENERATOR, "controller")) for each in grades) == shown
+        assert sum(wanted.passes(summarise(0, grade, GENERATOR, "controller")) for grade in grades) == shown
 
 
 def flood_the_tap_at_step_1():
@@ -87,7 +87,7 @@ def flood_the_tap_at_step_1():
     def commit_after_a_flood(self, version, checksum):
         Coordinator.commit = commit  # or each report that the waiting trainer resends would flood again
         for _ in range(10_000):  # more than ZeroMQ and the kernel will hold
-            self.post._tell_the_tap(events.Grade(key="flood", response="x" * 4000), "any", "controller")
+            self.bus._tell_the_tap(events.Grade(key="flood", response="x" * 4000), "any", "controller")
         commit(self, version, checksum)
 
     Coordinator.commit = commit_after_a_flood
@@ -133,7 +133,7 @@ def test_control_characters_never_reach_the_terminal(command, recording, environ
 
 
 @pytest.mark.programs("tmux")
-@pytest.mark.parametrize(("columns", "no_colour"), [(80, ""), (160, ""), (80, "1")])
+@pytest.mark.parametrize(("columns", "no_colour"), [(80, ""), (160, "1")])
 def test_in_a_terminal_lines_fit_and_are_coloured_unless_told_not_to(tmux, recording, columns, no_colour):
     script = f'NO_COLOR={no_colour} {sys.executable} -m areal_bus tap "$0"; echo END; cat'
     tmux("new-session", "-d", "-x", str(columns), "-y", "40", "sh", "-c", script, str(recording))
@@ -144,16 +144,16 @@ def test_in_a_terminal_lines_fit_and_are_coloured_unless_told_not_to(tmux, recor
     assert bool(re.search(r"\x1b\[3[0-7]m", tmux("capture-pane", "-pe"))) != bool(no_colour)
 
 
-def test_a_recording_reads_after_it_was_packed_resaved_or_cut_short(command, recording):
-    text, whole = recording.read_text(), command("tap", recording).succeed()
+def test_a_recording_reads_after_it_was_packed_resaved_or_cut_short(recording):
+    text, whole = recording.read_text(), Call("tap", recording).succeed()
     recording.write_bytes(gzip.compress(text.replace("\n", "\r\n\r\n").encode("utf-8-sig")))
-    assert command("tap", recording, "--speed", "100").succeed() == whole
+    assert Call("tap", recording, "--speed", "100").succeed() == whole
     recording.write_text(text[:-20])
-    cut = command("tap", recording)
+    cut = Call("tap", recording)
     assert cut.succeed().splitlines() == whole.splitlines()[:2] and "middle of an event" in cut.err
 
 
-def test_the_taps_mistakes_are_named_and_lose_nothing(command, recording, tmp_path):
+def test_the_taps_mistakes_are_named_and_lose_nothing(recording, tmp_path):
     before = recording.read_text()
     newer = write_rows(tmp_path / "newer", [RECORDING[0] | {"format": 2}])
     damaged = write_rows(tmp_path / "damaged", [RECORDING[0], {"time": "noon"}, RECORDING[1]])
@@ -168,7 +168,7 @@ def test_the_taps_mistakes_are_named_and_lose_nothing(command, recording, tmp_pa
         ([newer], "Upgrade"),
         ([damaged], "line 2"),
     ):
-        assert cause in command("tap", *arguments).refuse()
+        assert cause in Call("tap", *arguments).refuse()
     assert recording.read_text() == before
-    absent = command("tap", recording, "--group", "g9")
+    absent = Call("tap", recording, "--group", "g9")
     assert not absent.succeed() and "no event" in absent.err

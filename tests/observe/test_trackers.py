@@ -5,11 +5,9 @@ import signal
 import sys
 
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
-from wandb.proto.wandb_internal_pb2 import Record
 
-from tests.support.processes import alive, until
-from tests.support.runs import WORKERS, questions, succeed
+from tests.support.processes import Call, alive, until
+from tests.support.runs import WORKERS, questions, succeed, write_rows
 
 BOTH = "track.tensorboard=true", "track.wandb=trials"
 
@@ -23,6 +21,8 @@ def offline(monkeypatch, tmp_path):
 
 
 def in_tensorboard(run, name):
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
     return sorted(
         (event.step, value.tensor.float_val[0] if value.tensor.float_val else value.simple_value)
         for file in (run.folder.trackers / "tensorboard").iterdir()
@@ -34,6 +34,8 @@ def in_tensorboard(run, name):
 
 def wandb_records(run):
     """Its file is LevelDB's log: a header, and pieces that never cross a block of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record  # here, because it takes seconds
+
     for file in sorted(run.folder.trackers.glob("wandb/offline-run-*/*.wandb")):
         data, at, record = file.read_bytes(), 7, b""
         while at + 7 <= len(data):
@@ -75,7 +77,7 @@ def test_a_tracker_that_raises_or_freezes_never_stops_the_run(run):
     run.folder.trackers.mkdir(parents=True)
     (run.folder.trackers / "tensorboard").write_text("a file, where its folder should be")
     controller = run.controller(*BOTH, prepare=(be_impatient,))
-    frozen = until(lambda: [each for each in alive(controller.descendants()) if "wandb" in each.cmdline()])
+    frozen = until(lambda: [child for child in alive(controller.descendants()) if "wandb" in child.cmdline()])
     frozen[0].send_signal(signal.SIGSTOP)
     controller.wait_for_log("the tensorboard tracker failed")
     succeed([controller, *map(run.worker, WORKERS)])
@@ -85,16 +87,23 @@ def test_a_tracker_that_raises_or_freezes_never_stops_the_run(run):
     until(lambda: not alive(frozen))
 
 
-def test_a_tracker_that_recovers_misses_nothing(run, command):
+def retry_soon():
+    from areal_bus.observe import tracking
+
+    tracking._FIRST_PAUSE_S = 0.5
+
+
+def test_a_tracker_that_recovers_misses_nothing(run):
+    write_rows(run.data, questions(40, grading="slow"))  # which leaves the cores to the tracker
     run.folder.trackers.mkdir(parents=True)
     (obstacle := run.folder.trackers / "tensorboard").write_text("a file, where its folder should be")
-    controller = run.controller("track.tensorboard=true", "train.steps=9999")
+    controller = run.controller("track.tensorboard=true", "train.steps=9999", prepare=(retry_soon,))
     controller.wait_for_log("tensorboard.log")
     assert run.status().warnings
     obstacle.unlink()
     workers = list(map(run.worker, WORKERS))
     until(lambda: not run.status().warnings)
-    command("stop", run.folder.path).succeed()
+    Call("stop", run.folder.path).succeed()
     succeed([controller, *workers])
     steps = [row["step"] for row in run.metrics()]
     assert (

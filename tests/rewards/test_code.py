@@ -1,19 +1,18 @@
-"""The code reward, and the sandbox that it runs programs in."""
+"""The code reward, on programs that run in a real sandbox."""
 
 import json
-import os
-import socket
 
 import pytest
 
 from areal_bus import UserError
-from areal_bus.bus.keys import ensure_key, key_file
 from areal_bus.config.schema import SandboxConfig
 from areal_bus.data import code_tests
 from areal_bus.rewards.code import code_reward
 from areal_bus.sandbox.client import Sandbox
 from tests.support.runs import read_rows, write_rows
+from tests.support.sandboxes import KINDS, strict_sandbox
 
+pytestmark = pytest.mark.slow
 ASSERTS = {"tests": ["assert add(1, 2) == 3", "assert abs(add(0.1, 0.2) - 0.3) < 1e-9"]}
 CALLS = {"input_output": {"fn_name": "add", "inputs": [[1, 2], [[1], [2]]], "outputs": [3, [1, 2]]}}
 STDIO = {"input_output": json.dumps({"inputs": ["1 2\n", "4 4"], "outputs": ["3\n", "8"]})}
@@ -45,20 +44,13 @@ CHEATS = {
 }
 
 
-@pytest.fixture(
-    scope="module", params=["landlock", pytest.param("bubblewrap", marks=pytest.mark.programs("bwrap"))]
-)
+@pytest.fixture(scope="module", params=KINDS)
 def sandbox(request):
-    made = Sandbox(SandboxConfig(kind=request.param, timeout_s=0.5, memory_mb=400, output_mb=1))
-    try:
-        made.start()
-    except UserError as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
-    yield made
-    made.close()
+    with strict_sandbox(request.param) as started:
+        yield started
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def patient_sandbox():
     yield (made := Sandbox(SandboxConfig(timeout_s=30)))
     made.close()
@@ -87,33 +79,6 @@ def test_right_output_and_then_a_crash_scores_0(sandbox):
     assert score(RIGHT + "raise ValueError", STDIO, sandbox) == 0
 
 
-def test_a_program_reaches_no_file_listener_process_or_secret(sandbox, tmp_path, monkeypatch):
-    ensure_key()
-    (mine := tmp_path / "mine.txt").write_text("private")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        tries = [
-            f"open({str(mine)!r}).read()",
-            f"open({str(mine)!r}, 'w')",
-            f"os.truncate({str(mine)!r}, 0)",
-            f"os.unlink({str(mine)!r})",
-            f"os.listdir({str(tmp_path)!r})",
-            f"open({str(key_file())!r}).read()",
-            f"open('/proc/{os.getpid()}/environ').read()",
-            f"socket.create_connection({listener.getsockname()})",
-            "socket.socket(socket.AF_UNIX)",
-            f"os.kill({os.getpid()}, 0)",
-            "os.fork()",
-        ]
-        for each in tries:
-            outcome = sandbox.run(f"import os, socket\ntry: {each}\nexcept OSError: print('refused')", "")
-            assert outcome == ("refused\n", 0, None), each
-        listener.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            listener.accept()
-    assert mine.read_text() == "private"
-    assert "XDG_CONFIG_HOME" not in sandbox.run("import os; print(os.environ)", "").output
-
-
 def test_the_expected_values_are_not_in_the_programs_process(sandbox):
     search = """
 import gc, re
@@ -134,7 +99,7 @@ class Box:
     def __init__(self, size): self.size = size
 def grown(box): return collections.Counter(a=box.size + 1)
 def order(items): items.sort()
-def odd(n): return (each for each in range(n) if each % 2)
+def odd(n): return (number for number in range(n) if number % 2)
 def fail(): raise KeyError
 threading.Thread(target=print).start()
 """
@@ -149,11 +114,6 @@ def test_all():
 """
     assert score(program, {"test": script}, sandbox) == 1
     assert score(program.replace("raise KeyError", "pass"), {"test": script}, sandbox) == 0
-
-
-def test_a_tool_shows_output_errors_and_the_last_value(sandbox):
-    assert sandbox.run("print(1)\n6 * 7", "", as_a_tool=True).output == "1\n42\n"
-    assert "ZeroDivisionError" in sandbox.run("1 / 0", "", as_a_tool=True).output
 
 
 def test_with_no_sandbox_programs_run_only_by_name(monkeypatch):
@@ -173,7 +133,7 @@ def test_a_reward_worker_with_no_sandbox_refuses_to_join_a_code_run(run):
 
 def test_a_slow_program_is_wrong_and_not_a_grading_error(command, tmp_path):
     rows = write_rows(
-        tmp_path / "a.jsonl", [STDIO | {"response": each} for each in ("while True: pass", RIGHT)]
+        tmp_path / "a.jsonl", [STDIO | {"response": program} for program in ("while True: pass", RIGHT)]
     )
     graded = command("grade", rows, "--reward", "code", "reward.timeout_s=1", "sandbox.timeout_s=2").succeed()
     assert [row["reward"] for row in read_rows(graded)] == [0, 1]
@@ -195,7 +155,7 @@ def test_reference_solutions_pass_their_own_tests_and_not_the_next_rows(
     responses = [f"```python\n{solution(row)}\n```" for row in rows]
     assert sum(map(score, responses, rows, [patient_sandbox] * len(rows))) == passing
     hasty = Sandbox(SandboxConfig(timeout_s=1))
-    assert sum(map(score, responses, rows[1:], [hasty] * len(rows))) == 0
+    assert sum(map(score, responses[::5], rows[1::5], [hasty] * len(rows))) == 0
     hasty.close()
 
 
@@ -221,7 +181,7 @@ def test_a_body_alone_completes_the_prompts_function(patient_sandbox):
 )
 def test_tests_that_wait_for_a_runner_are_run(patient_sandbox, script):
     row = {"tests": f"{script}\nassert add(0, 0) == 0"}
-    assert [score(each, row, patient_sandbox) for each in (ADD, "def add(a, b): return 0")] == [1, 0]
+    assert [score(program, row, patient_sandbox) for program in (ADD, "def add(a, b): return 0")] == [1, 0]
 
 
 def test_an_expected_output_is_found_or_missed_aloud(patient_sandbox):

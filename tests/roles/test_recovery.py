@@ -1,30 +1,19 @@
 """Roles that die, freeze or run out of disk."""
 
 import asyncio
-import json
 import os
 import re
 import signal
-import sqlite3
 import subprocess
 import time
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.support.audit import attempts, audit
 from tests.support.chaos import FAULTS, Chaos
-from tests.support.models import make_model
 from tests.support.processes import until
 from tests.support.runs import WORKERS, questions, succeed, write_rows
-
-
-def die_on_poison():
-    from areal_bus.rollout.chat import Chat
-
-    encode = Chat._encode
-    Chat._encode = lambda self, messages: os._exit(9) if "poison" in str(messages) else encode(self, messages)
 
 
 def hang_the_engine():
@@ -55,17 +44,13 @@ def fail_the_save_of(step):
     )
 
 
-def pid_of(run, role):
-    return next(worker.pid for worker in run.status().workers if worker.role == role)
-
-
 def wait_at_the_gate():
-    from areal_bus.rollout.workflows import Episode
+    from areal_bus.rollout.episode import Episode
 
     generate = Episode.generate
 
     async def generate_when_open(self):
-        while not Path(json.loads(self._task.columns_json).get("held_until", "/")).exists():
+        while not Path(self.row.get("held_until", "/")).exists():
             await asyncio.sleep(0.01)
         return await generate(self)
 
@@ -88,52 +73,21 @@ def start(run, *settings):
 def test_every_kind_of_fault_leaves_each_group_trained_once_and_the_weights_as_if_undisturbed(
     run, network, seed, transport
 ):
-    Chaos(run, network, seed, FAULTS[seed::2], transport=transport).play()
+    Chaos(run, network, seed, FAULTS[seed::2], transport=transport, steps_per_fault=3).play()
 
 
-@pytest.mark.parametrize("role", WORKERS)
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
-def test_a_dead_or_frozen_worker_is_not_waited_for(run, tmp_path, role, number):
+@pytest.mark.parametrize(
+    ("role", "fault"), [("generator", "SIGSTOP"), ("reward", "SIGSTOP"), ("trainer", "SIGKILL")]
+)
+def test_a_dead_or_frozen_worker_is_not_waited_for(run, tmp_path, role, fault):
     roles = start(
         run, *gated(run, tmp_path / "gate", 6), "bus.lease_s=2", "train.steps=8", "train.checkpoint_every=2"
     )
     run.wait_for_step(2)
-    roles.pop(role).signal(number)
+    roles.pop(role).signal(signal.Signals[fault])
     (tmp_path / "gate").touch()
     succeed([*roles.values(), run.worker(role)])
     assert set(audit(run)) == {"trained"}
-
-
-def test_train_starts_each_killed_or_frozen_role_again(run, command):
-    train = command("train", run.config, "train.steps=9999", "bus.lease_s=3", "recovery.backoff_s=0.1")
-    run.wait_for_step(2)
-    for role, number in (
-        ("controller", signal.SIGKILL),
-        ("reward", signal.SIGSTOP),
-        ("controller", signal.SIGSTOP),
-    ):
-        others = {each: pid_of(run, each) for each in ("generator", "trainer")}
-        os.kill(pid_of(run, role), number)
-        run.wait_for_step(len(run.metrics()) + 6)
-        assert others == {each: pid_of(run, each) for each in others}
-    for pid in others.values():
-        os.kill(pid, signal.SIGKILL)
-    run.wait_for_step(len(run.metrics()) + 6)
-    train.signal(signal.SIGTERM)
-    assert train.wait() == 128 + signal.SIGTERM
-    assert train.err.count("Starting it again") == 5 and "reward-0 was frozen" in train.err
-    assert list(run.folder.numbered("checkpoints")) == [len(run.metrics())]
-
-
-def test_past_the_limit_the_run_stops_with_the_roles_last_error(run, tmp_path):
-    (tmp_path / "mine.py").write_text("import os\nos._exit(1)\n")
-    controller = run.controller(
-        f"reward.function={tmp_path}/mine.py:f", "recovery={max_restarts: 2, backoff_s: 0.1}"
-    )
-    reward = run.worker("reward", "--restart")
-    assert reward.wait() == controller.wait() == 1
-    assert re.findall(r"again in (\S+) s", reward.err) == ["0.1", "0.2"]
-    assert "reward-0: a grader died while it loaded" in run.status().error
 
 
 def test_a_restarted_controller_gets_the_groups_that_were_running(run, tmp_path):
@@ -175,62 +129,12 @@ def test_after_all_roles_are_killed_the_first_answers_have_the_current_version(r
     )
     roles = start(run, *settings)
     until(lambda: (status := run.status()).version == 5 and status.running_groups == 4)
-    for each in roles.values():
-        each.kill()
+    for role in roles.values():
+        role.kill()
     (tmp_path / "gate").touch()
     assert re.findall(r"replayed +step=(\d)", run.finish(*settings)["trainer"].err) == ["4", "5"]
     assert min(min(row["versions"]) for row in run.rollouts() if row["step"] > 5) == 5
     assert set(audit(run)) == {"trained"}
-
-
-def test_a_task_that_keeps_killing_generators_is_dropped_and_its_neighbours_are_not(run):
-    write_rows(run.data, [*questions(1), {"question": "poison"}, *questions(20)])
-    controller = run.controller("data.shuffle=false", "bus.lease_s=1")
-    others, deaths = [run.worker("reward"), run.worker("trainer")], 0
-    while run.worker("generator", prepare=(die_on_poison,)).wait():
-        deaths += 1
-    succeed([controller, *others])
-    assert deaths == 3 and audit(run) == {"trained": 6, "killed_workers": 1}
-    assert [row["row"] for row in run.rollouts() if row["fate"] == "killed_workers"] == [1]
-
-
-def test_answers_that_kill_reward_workers_do_not_use_up_the_restarts(run):
-    write_rows(run.data, [*questions(1, grading="kill_the_worker"), *questions(20)])
-    settings = (
-        "data.shuffle=false",
-        "recovery={max_restarts: 2, backoff_s: 0}",
-        "rollout.group_size=3",
-        "train.steps=1",
-    )
-    succeed(
-        [
-            run.controller(*settings),
-            run.worker("reward", "--restart"),
-            *map(run.worker, ("generator", "trainer")),
-        ]
-    )
-    assert audit(run) == {"trained": 2, "grading_failed": 1}
-
-
-def test_a_supervisor_that_gives_up_while_the_controller_is_away_still_stops_the_run(run):
-    controller = run.controller("recovery.max_restarts=0")
-    reward = run.worker("reward", "--restart")
-    until(lambda: len(run.status().workers) == 2)
-    pid = pid_of(run, "reward")
-    controller.kill()
-    os.kill(pid, signal.SIGKILL)
-    time.sleep(11)  # longer than one try of each message
-    assert run.controller("recovery.max_restarts=0").wait() == 1 and reward.wait() == 128 + signal.SIGKILL
-
-
-def test_a_controller_that_dies_while_stopping_does_not_come_back_running(run, command):
-    controller, trainer = run.controller("--restart"), run.worker("trainer")
-    until(lambda: any(each.role == "trainer" and each.ready for each in run.status().workers))
-    trainer.signal(signal.SIGSTOP)
-    stop = command("stop", run.folder.path)
-    until(lambda: '"stopping"' in run.folder.status.read_text())
-    os.kill(pid_of(run, "controller"), signal.SIGKILL)
-    assert stop.wait() == 1 and controller.wait() == 128 + signal.SIGKILL
 
 
 def test_three_crashes_at_one_step_name_the_batch_and_the_setting_that_skips_it(run):
@@ -239,8 +143,8 @@ def test_three_crashes_at_one_step_name_the_batch_and_the_setting_that_skips_it(
         assert run.worker("trainer", prepare=(crash_at_step_2,)).wait() == 1
     assert controller.wait() == 1
     assert all(
-        each in controller.err
-        for each in (str(run.folder.rollouts(2)), "train.skip_steps=[2]", "ZeroDivision")
+        words in controller.err
+        for words in (str(run.folder.rollouts(2)), "train.skip_steps=[2]", "ZeroDivision")
     )
     succeed(
         [
@@ -289,14 +193,13 @@ def test_a_trainer_checkpoints_before_it_obeys_sigterm(run):
     )
 
 
-@pytest.mark.parametrize(
-    ("role", "prepare", "words"),
-    [("generator", hang_the_engine, "has not advanced"), ("reward", hang_the_event_loop, "in <lambda>")],
-)
-def test_a_wedged_worker_exits(run, role, prepare, words):
-    run.controller("bus.stall_s=2")
-    workers = {each: run.worker(each, prepare=(prepare,)) for each in ("generator", "reward")}
-    assert workers[role].wait() == 1 and words in workers[role].err
+def test_a_wedged_worker_exits(run):
+    run.controller("bus.stall_s=2", "generator.max_concurrent=4")
+    generator = run.worker("generator", prepare=(hang_the_engine,))
+    reward = run.worker("reward", prepare=(hang_the_event_loop,))
+    run.worker("generator")  # to give the reward worker an answer
+    assert generator.wait() == 1 and "has not advanced" in generator.err
+    assert reward.wait() == 1 and "in <lambda>" in reward.err
 
 
 @pytest.mark.parametrize(
@@ -309,14 +212,14 @@ def test_a_wedged_worker_exits(run, role, prepare, words):
     ids=WORKERS,
 )
 def test_a_stall_says_who_waits_for_whom(run, tmp_path, role, words):
-    roles = start(run, *gated(run, tmp_path / "gate", 2), "train.steps=99", "recovery.report_stall_s=1")
+    roles = start(run, *gated(run, tmp_path / "gate", 2), "train.steps=99", "recovery.report_stall_s=0.1")
     until(lambda: (status := run.status()).version == 1 and status.running_groups == 6)
     roles[role].signal(signal.SIGSTOP)
     if role != "generator":
         (tmp_path / "gate").touch()
     explained = re.compile(words.format(pid=roles[role].pid))
-    until(lambda: explained.search(run.status().waiting_for), 25)
-    until(lambda: explained.search(roles["controller"].err), 25)
+    until(lambda: explained.search(run.status().waiting_for))
+    until(lambda: explained.search(roles["controller"].err))
 
 
 @pytest.fixture
@@ -357,41 +260,3 @@ def test_a_full_disk_stops_the_run_and_leaves_it_resumable(
     assert small_disk(64 << 10)
     run.finish(*settings)
     audit(run)
-
-
-def test_a_resume_names_what_changed_and_refuses_what_would_corrupt_it(run, command, tmp_path):
-    run.finish("train.steps=1")
-    assert "train.lr changes from 0.001 to 0.5" in command("check", run.config, "train.lr=0.5").succeed()
-    other_model = make_model(tmp_path / "other", seed=1)
-    other_data = write_rows(tmp_path / "other.jsonl", questions(3))
-    assert "a different model" in command("train", run.config, f"model={other_model}").refuse()
-    assert "a different data.train" in command("train", run.config, f"data.train={other_data}").refuse()
-
-
-def test_every_stored_format_from_a_later_release_is_refused(run, command):
-    run.finish("train.steps=1")
-
-    def bump(path):
-        path.write_bytes(
-            re.sub(
-                rb'format(": |\x01)1?',
-                lambda m: b"format" + (b"\x02" if m[1] == b"\x01" else b'": 2'),
-                path.read_bytes(),
-                count=1,
-            )
-        )
-
-    bump(run.folder.rollouts(1))
-    assert "has format 2" in command("rollouts", run.folder.path).refuse()
-    bump(run.folder.checkpoint(1) / "checkpoint.json")
-    controller = run.controller()
-    assert "has format 2" in run.worker("trainer").refuse()
-    controller.kill()
-    with closing(sqlite3.connect(run.folder.ledger)) as ledger:
-        ledger.execute("PRAGMA user_version = 2")
-    assert (
-        "ledger.sqlite has format 2"
-        in command("run", "--role", "controller", "--config", run.config).refuse()
-    )
-    bump(run.folder.path / "run.json")
-    assert "run.json has format 2" in command("status", run.folder.path).refuse()

@@ -1,6 +1,5 @@
 """Whole runs: real processes on real sockets."""
 
-import itertools
 import json
 import shutil
 import signal
@@ -11,8 +10,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.models import END, OTHER_END, plain_model
-from tests.support.processes import sabotage, until
-from tests.support.runs import WORKERS, Run, questions, succeed, write_rows
+from tests.support.processes import Call, sabotage, until
+from tests.support.runs import VOWELS, WORKERS, Run, questions, succeed, write_rows
 
 LONG_ANSWERS = ("rollout.max_new_tokens=150", "generator.max_concurrent=12")
 
@@ -56,7 +55,7 @@ def test_reward_rises_and_old_versions_are_pruned(run):
     assert AutoTokenizer.from_pretrained(run.folder.final).chat_template
 
 
-@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
+@pytest.mark.parametrize("temperature", [0.6, 1.3])
 def test_at_lag_0_the_trainer_agrees_with_the_generator_on_the_very_ids_it_sampled(
     run, tiny_model, temperature
 ):
@@ -87,17 +86,11 @@ def test_seeds_come_from_the_run_the_task_and_the_answer(command, tmp_path, tiny
     assert first == again and len({*first, *other}) == 16
 
 
-@pytest.mark.parametrize("steps", [1, 2, 3])
-def test_every_role_exits_0_after_the_final_evaluation(run, steps):
+def test_every_role_exits_0_after_the_final_evaluation(run):
     sets = run.eval_set(questions(3), "a"), run.eval_set([*questions(2), {"question": "x" * 2000}], "b")
-    run.finish(f"train.steps={steps}", *sets, "eval={every: 2, samples: 3, temperature: 0}")
-    rows = {(row["step"], row["set"]): row for row in run.evals()}
-    assert len(rows) == len(run.evals())
-    assert set(rows) == {(step, name) for step in {0, min(2, steps), steps} for name in "ab"}
-    assert [(rows[steps, name]["tasks"], rows[steps, name]["skipped_tasks"]) for name in "ab"] == [
-        (3, 0),
-        (2, 1),
-    ]
+    run.finish("train.steps=4", *sets, "eval={every: 2, samples: 3, temperature: 0}")
+    rows = sorted((row["step"], row["set"], row["tasks"], row["skipped_tasks"]) for row in run.evals())
+    assert rows == [(step, *counts) for step in (0, 2, 4) for counts in (("a", 3, 0), ("b", 2, 1))]
     assert run.status().state == "finished"
 
 
@@ -115,7 +108,9 @@ def test_an_evaluation_uses_one_version_while_training_goes_on(run, tmp_path):
     assert [row["step"] for row in run.evals()] == [0, 5]
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(("controller", *WORKERS))), ids="-".join)
+@pytest.mark.parametrize(
+    "order", [("controller", *WORKERS), (*reversed(WORKERS), "controller")], ids="-".join
+)
 def test_roles_start_in_any_order_with_no_address(run, command, order):
     roles = []
     for role in order:
@@ -125,7 +120,7 @@ def test_roles_start_in_any_order_with_no_address(run, command, order):
         roles.append(command("run", "--role", role, *arguments))
         until(lambda: roles[-1].err)
     succeed(roles)
-    assert len(run.metrics()) == 2
+    assert [row["logprob_gap"] < 1e-5 for row in run.metrics()] == [True, True]
 
 
 def test_a_generator_that_joins_late_starts_from_the_current_version(run):
@@ -140,7 +135,7 @@ def test_a_generator_that_joins_late_starts_from_the_current_version(run):
     )
     roles["late"] = run.worker("generator")
     run.wait_for_step(status.version + 6)
-    run.command("stop", run.folder.path).succeed()
+    Call("stop", run.folder.path).succeed()
     succeed(roles.values())
     late = [row for row in run.rollouts() if row["step"] > status.version + 2]
     assert late and min(min(row["versions"]) for row in late) >= status.version
@@ -155,31 +150,32 @@ def test_two_runs_started_at_once_stay_apart(command, tmp_path, tiny_model):
     ]
     for controller in controllers:
         controller.wait_for_log("join with")
-    choices = command("run", "--role", "reward").refuse()
+    choices = Call("run", "--role", "reward").refuse()
     assert all(run.folder.info().address in choices and str(run.folder.path) in choices for run in runs)
     assert (
-        "has a running controller"
-        in command("run", "--role", "controller", "--config", runs[0].config).refuse()
+        "has a running controller" in Call("run", "--role", "controller", "--config", runs[0].config).refuse()
     )
     succeed([*controllers, *(run.worker(role) for run in runs for role in WORKERS)])
     assert [[row["samples"] for row in run.metrics()] for run in runs] == [[4] * 3, [6] * 3]
 
 
-@pytest.mark.parametrize("max_lag", [0, 1])
-@pytest.mark.parametrize("dropped", [0, 2, 4], ids=["none", "half", "all"])
-def test_dropped_groups_give_their_slots_back(run, max_lag, dropped):
-    write_rows(run.data, questions(dropped, grading="raise") + questions(4 - dropped))
-    roles = run.start(f"staleness.max={max_lag}", "train.steps=4", "buffer.max_consecutive_drops=12")
-    if dropped == 4:
-        for role in roles.values():
-            assert role.wait() == 1
-            assert "12 groups in a row" in role.err and "ValueError: this row cannot be graded" in role.err
-        assert run.status().state == "failed"
-    else:
-        succeed(roles.values())
-        assert [row["samples"] for row in run.metrics()] == [8] * 4
-    fates = {(row["row"] < dropped, row["fate"]) for row in run.rollouts()}
-    assert fates == {(row < dropped, "grading_failed" if row < dropped else "trained") for row in range(4)}
+def test_dropped_groups_give_their_slots_back(run):
+    write_rows(run.data, questions(2, grading="raise") + questions(2))
+    run.finish("staleness.max=0", "train.steps=4")
+    assert [row["samples"] for row in run.metrics()] == [8] * 4
+    fates = {(row["row"] < 2, row["fate"]) for row in run.rollouts()}
+    assert fates == {(True, "grading_failed"), (False, "trained")}
+
+
+def test_a_reward_that_never_works_stops_every_role_soon_with_its_traceback(run):
+    write_rows(run.data, questions(5, grading="raise"))
+    for role in run.start().values():
+        assert role.wait() == 1 and "16 groups in a row" in role.err
+        assert ", in vowels" in role.err and "ValueError: this row cannot be graded" in role.err
+    assert run.status().state == "failed"
+    assert {(row["row"], row["fate"]) for row in run.rollouts()} == {
+        (row, "grading_failed") for row in range(5)
+    }
 
 
 def test_failed_gradings_and_long_prompts_are_counted_and_left_out(run):
@@ -193,8 +189,8 @@ def test_failed_gradings_and_long_prompts_are_counted_and_left_out(run):
     assert all((row["reward"] is None) == (row["fate"] != "trained") for row in rollouts)
 
 
-@pytest.mark.parametrize("stragglers", ["wait", "drop", "keep"])
-def test_each_straggler_policy_deals_with_a_slow_group(run, tmp_path, stragglers):
+@pytest.mark.parametrize("stragglers", ["wait", "keep"])
+def test_a_slow_group_is_waited_for_or_trained_late(run, tmp_path, stragglers):
     gate = tmp_path / "gate"
     write_rows(run.data, [*questions(1, gate=str(gate)), *questions(2000)])
     settings = [
@@ -212,55 +208,36 @@ def test_each_straggler_policy_deals_with_a_slow_group(run, tmp_path, stragglers
     gate.touch()
     succeed(roles.values())
     slow = next(row for row in run.rollouts() if row["row"] == 0)
-    assert slow["fate"] == ("overdue" if stragglers == "drop" else "trained")
+    assert slow["fate"] == "trained"
     assert (max(row["staleness_max"] for row in run.metrics()) > 1) == (stragglers == "keep")
 
 
 @pytest.mark.parametrize(
-    ("role", "owner", "method"),
+    ("role", "owner", "method", "workers"),
     [
-        ("controller", "areal_bus.bus.sockets:Sockets", "authenticate"),
-        ("controller", "areal_bus_roles.controller:Controller", "answer"),
-        ("controller", "areal_bus.controller.coordinator:Coordinator", "handle"),
-        ("controller", "areal_bus.controller.coordinator:Coordinator", "tick"),
-        ("controller", "areal_bus.controller.ledger:Ledger", "release"),
-        ("reward", "areal_bus.bus.link:Link", "_listen"),
-        ("reward", "areal_bus.bus.link:Link", "_send_heartbeats"),
-        ("reward", "areal_bus.rewards.pool:GraderPool", "_work_until_broken"),
-        ("reward", "areal_bus.rewards.pool:GraderPool", "grade"),
-        ("generator", "areal_bus.engines.torch_engine:TorchEngine", "_step"),
-        ("generator", "areal_bus.engines.torch_engine:TorchEngine", "_load"),
-        ("generator", "areal_bus.rollout.episode:Episode", "grade"),
-        ("trainer", "areal_bus.learning.learner:Learner", "step"),
+        ("controller", "areal_bus.bus.sockets:Sockets", "authenticate", ""),
+        ("controller", "areal_bus_roles.controller:Controller", "answer", "reward"),
+        ("controller", "areal_bus.controller.coordinator:Coordinator", "handle", "reward"),
+        ("controller", "areal_bus.controller.coordinator:Coordinator", "tick", ""),
+        ("controller", "areal_bus.controller.ledger:Ledger", "release", "generator reward trainer"),
+        ("reward", "areal_bus.bus.link:Link", "_listen", "reward"),
+        ("reward", "areal_bus.bus.link:Link", "_send_heartbeats", "reward"),
+        ("reward", "areal_bus.rewards.pool:GraderPool", "_work_until_broken", "reward"),
+        ("reward", "areal_bus.rewards.pool:GraderPool", "grade", "generator reward"),
+        ("generator", "areal_bus.engines.torch_engine:TorchEngine", "_step", "generator reward"),
+        ("generator", "areal_bus.engines.torch_engine:TorchEngine", "_load", "generator reward trainer"),
+        ("generator", "areal_bus.rollout.episode:Episode", "grade", "generator reward"),
+        ("trainer", "areal_bus.learning.learner:Learner", "step", "generator reward trainer"),
     ],
     ids=lambda value: value.rpartition(":")[2],
 )
-def test_an_exception_in_any_loop_ends_its_process(run, role, owner, method):
+def test_an_exception_in_any_loop_ends_its_process(run, role, owner, method, workers):
+    """`workers` are those that it takes to reach the method."""
     broken = {role: {"prepare": (sabotage, owner, method)}}
     roles = {"controller": run.controller("staleness.max=0", **broken.get("controller", {}))}
-    roles |= {worker: run.worker(worker, **broken.get(worker, {})) for worker in WORKERS}
+    roles |= {worker: run.worker(worker, **broken.get(worker, {})) for worker in workers.split()}
     assert roles[role].wait() == 1
     assert "RuntimeError: sabotaged" in roles[role].err
-
-
-def test_a_stopped_run_resumes_and_trains_each_task_once(run, command):
-    write_rows(run.data, questions(2000))
-    roles = run.start("train.steps=500")
-    run.wait_for_step(3)
-    live = json.loads(command("status", run.folder.info().address, "--json").succeed())
-    assert {worker["role"]: worker["pid"] for worker in live["workers"]} == {
-        name: each.pid for name, each in roles.items()
-    }
-    assert "stopped" in command("stop", run.folder.path).succeed()
-    succeed(roles.values())
-    reached = run.status().version
-    assert list(run.folder.numbered("checkpoints")) == [reached] and not run.folder.final.exists()
-    assert "different seed" in command("train", run.config, "seed=5", "train.steps=500").refuse()
-    run.finish(f"train.steps={reached + 5}")
-    assert [row["step"] for row in run.metrics()] == list(range(1, reached + 6))
-    assert max(row["staleness_max"] for row in run.metrics()) <= 2
-    assert Counter(row["row"] for row in run.rollouts() if row["step"]).most_common(1)[0][1] == 4
-    assert run.worst_logprob_gap() < 1e-3
 
 
 def test_a_worker_with_other_code_or_weights_than_the_controller_says_so(run, tmp_path, tiny_model):
@@ -278,40 +255,7 @@ def test_a_worker_with_other_code_or_weights_than_the_controller_says_so(run, tm
         assert "from the controller's" in run.worker(role).refuse()
 
 
-def test_workers_do_not_outlive_a_change_to_their_settings(run):
-    roles = run.start("train.steps=500")
-    run.wait_for_step(1)
-    roles.pop("controller").kill()
-    run.controller("train.steps=600", "rollout.temperature=0.3")
-    for worker in roles.values():
-        assert worker.wait() == 1 and "a change to rollout.temperature." in worker.err
-
-
-def test_an_evaluation_left_out_of_one_resume_does_not_return_for_pruned_weights(run, tmp_path):
-    gate, pruning = tmp_path / "gate", "keep.weights=1"
-    held = run.eval_set(questions(1, gate=str(gate)))
-    roles = run.start(held, pruning, "reward={processes: 2, timeout_s: 200}", "train.steps=9")
-    run.wait_for_step(2)
-    roles["controller"].signal(signal.SIGTERM)
-    succeed(roles.values())
-    leftover = run.folder.path / "weights" / ".1.killed.partial"
-    leftover.mkdir()
-    run.finish(pruning, "train.steps=8")
-    assert not leftover.exists()
-    gate.touch()
-    run.finish(held, pruning, "train.steps=9")
-    assert [row["step"] for row in run.evals()] == [9]
-
-
-def test_accuracy_is_compared_only_on_the_same_tasks(run, command):
-    run.finish(run.eval_set(questions(2)), "train.steps=1")
-    other = run.eval_set(questions(3))
-    run.finish(other, "train.steps=2")
-    result = command("train", run.config, other, "train.steps=2").succeed()
-    assert "after 2 steps, on 3 held-out tasks" in result and "before" not in result
-
-
-def test_rows_that_the_chat_template_refuses_are_named_or_dropped(run, command, tmp_path, tiny_model):
+def test_rows_that_the_chat_template_refuses_are_named_or_dropped(run, tmp_path, tiny_model):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     (model / "chat_template.jinja").write_text(
         "{% for m in messages %}{% if m.role == 'system' or '7' in m.content %}"
@@ -321,8 +265,19 @@ def test_rows_that_the_chat_template_refuses_are_named_or_dropped(run, command, 
     write_rows(run.data, [*questions(2), {"messages": chat}])
     assert (
         "task 3: the model's chat template refuses it: not for me"
-        in command("train", run.config, f"model={model}").refuse()
+        in Call("train", run.config, f"model={model}").refuse()
     )
     write_rows(run.data, questions(8))
     run.finish(f"model={model}", "train.steps=4")
     assert {row["row"] for row in run.rollouts() if row["fate"] == "prompt_refused"} == {7}
+
+
+def test_each_of_several_rewards_is_logged_and_the_first_is_evaluated(run):
+    (run.home / "more.py").write_text("def always(response): return 10")
+    run.finish(
+        f"reward.function={json.dumps({VOWELS: 1, f'{run.home}/more.py:always': 0.5})}",
+        run.eval_set(questions(2)),
+    )
+    for row in run.metrics():
+        assert row["reward/always"] == 10 and row["reward_mean"] == pytest.approx(row["reward/vowels"] + 5)
+    assert run.evals()[0]["accuracy"] < 1

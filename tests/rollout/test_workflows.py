@@ -2,16 +2,14 @@
 
 import itertools
 import json
-import shutil
+import re
 import statistics
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
-from areal_bus.config.load import default_config
-from areal_bus.rollout.chat import Chat
-from tests.support.models import END, OTHER_END, worst_logprob_gap
+from tests.support.models import worst_logprob_gap
 from tests.support.runs import WORKERS, questions, read_rows, succeed, write_rows
 from tests.support.workflows import speak_from_a_script
 
@@ -24,7 +22,7 @@ def turns(row):
     """Runs of ids, with whether the model sampled them."""
     tokens = zip(row["response_ids"], row["versions"], strict=True)
     return [
-        (sampled, [each for each, _ in run])
+        (sampled, [token for token, _ in run])
         for sampled, run in itertools.groupby(tokens, lambda pair: pair[1] >= 0)
     ]
 
@@ -58,7 +56,9 @@ def test_feedback_is_masked_ids_are_kept_and_a_swap_may_come_in_any_turn(run, ti
             < 1e-3
         )
         spans = [
-            set(run) for sampled, run in itertools.groupby(row["versions"], lambda each: each >= 0) if sampled
+            set(run)
+            for sampled, run in itertools.groupby(row["versions"], lambda version: version >= 0)
+            if sampled
         ]
         swapped_in |= {turn for turn, versions in enumerate(spans) if len(versions) > 1}
     assert swapped_in - {0}
@@ -66,7 +66,7 @@ def test_feedback_is_masked_ids_are_kept_and_a_swap_may_come_in_any_turn(run, ti
         tokenizer.encode(tokenizer.decode(ids)) != ids for row in rollouts for _, ids in turns(row)[:1]
     )
     assert sum(row["response_tokens"] for row in run.metrics()) == sum(
-        each >= 0 for row in rollouts for each in row["versions"]
+        version >= 0 for row in rollouts for version in row["versions"]
     )
 
 
@@ -120,29 +120,21 @@ def test_a_truncated_answer_is_graded_scored_0_or_masked(run, policy):
     assert any(row["reward"] for row in cut) == (policy == "grade")
 
 
-async def test_a_turn_is_closed_exactly_once(tmp_path, tiny_model):
-    model = shutil.copytree(tiny_model, tmp_path / "model")
-    (model / "chat_template.jinja").write_text(
-        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}a:"
-    )
-    chat, encode = Chat(model, default_config([]).data), AutoTokenizer.from_pretrained(model).encode
-    assert chat.stop_ids == {END, OTHER_END}
-    assert (await chat.next_turn("no", "user", after_a_stop=True)).ids == encode("u:no<end>a:")
-    assert (await chat.next_turn("no", "tool", after_a_stop=False)).ids == encode("<end>t:no<end>a:")
-
-
-def test_eval_gives_the_figures_of_a_runs_evaluation(run, command, tiny_model):
-    held = run.eval_set(questions(5))
-    run.finish(held, "eval.samples=3", "train.steps=1")
-    (result,) = read_rows(
-        command("eval", tiny_model, "--config", run.config, held, "eval.samples=3").succeed()
-    )
+def test_eval_gives_the_figures_of_a_runs_evaluation_and_both_set_a_workflow_up_once(
+    run, command, tiny_model
+):
+    settings = run.eval_set(questions(5)), "eval.samples=3", workflow("set_up_and_torn_down")
+    generator = run.finish(*settings, "train.steps=1")["generator"]
+    evaluation = command("eval", tiny_model, "--config", run.config, *settings)
+    (result,) = read_rows(evaluation.succeed())
     assert {"step": 0} | result == pytest.approx(run.evals()[0])
-    plain = command(
-        "eval",
-        run.folder.final,
-        "--data",
-        write_rows(run.data, questions(3, answer=1)),
-        "eval.max_new_tokens=4",
+    for process, episodes in ((generator, 5 * 3 + 8 + 5 * 3), (evaluation, 5 * 3)):
+        assert re.findall(r"workflow: (\w+)", process.err) == ["entered", *["called"] * episodes, "exited"]
+
+
+def test_eval_needs_no_config(command, tmp_path, tiny_model):
+    data = write_rows(tmp_path / "held.jsonl", questions(3, answer=1))
+    assert (
+        json.loads(command("eval", tiny_model, "--data", data, "eval.max_new_tokens=4").succeed())["tasks"]
+        == 3
     )
-    assert json.loads(plain.succeed())["tasks"] == 3

@@ -32,7 +32,7 @@ def undisturbed_weights(ranks, folder):
     learner = Learner(config, config.model, False, ranks)
     for step in range(1, config.train.steps + 1):
         learner.step([] if step in config.train.skip_steps else read_batch(folder.rollouts(step)), step)
-    return [whole(each.detach()) for each in learner.pretrained.parameters()]
+    return [whole(parameter.detach()) for parameter in learner.pretrained.parameters()]
 
 
 def audit(run):

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from areal_bus.launch import role as launching
+from areal_bus.cli import run as run_command
 from tests.support.audit import audit
 from tests.support.processes import until
 from tests.support.runs import questions
@@ -22,7 +22,6 @@ FAULTS = [
     ("freeze, replace and wake", "trainer"),
 ]
 LEASE_S = 2.0
-STEPS_PER_FAULT = 6
 
 
 def die_in_a_write_when_told(folder):
@@ -62,12 +61,13 @@ import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 import {__name__} as chaos; chaos.hold_steps_back({str(folder)!r})
 from areal_bus.cli.app import main; main()
 """
-    launching.python_module = lambda _, *arguments: [sys.executable, "-c", again, *arguments]
+    run_command.python_module = lambda _, *arguments: [sys.executable, "-c", again, *arguments]
 
 
 class Chaos:
-    def __init__(self, run, network, seed, faults, ranks=1, transport="disk"):
+    def __init__(self, run, network, seed, faults, ranks=1, transport="disk", steps_per_fault=6):
         self.run, self.network, self.faults = run, network, faults
+        self.steps_per_fault = steps_per_fault
         self.chance = random.Random(seed)
         names = [
             "controller",
@@ -79,9 +79,9 @@ class Chaos:
         self.hosts = {
             name: network.add(name.replace("generator", "g").replace("controller", "c")) for name in names
         }
-        self.steps = STEPS_PER_FAULT * (len(faults) + 2)
+        self.steps = self.steps_per_fault * (len(faults) + 2)
         self.settings = [
-            f"train={{steps: {self.steps}, ranks: {ranks}, checkpoint_every: 4}}",
+            f"train={{steps: {self.steps}, ranks: {ranks}, checkpoint_every: {2 * steps_per_fault // 3}}}",
             f"bus.lease_s={LEASE_S}",
             f"weights={{transport: {transport}, cache: {run.home}/cache}}",
             f"staleness.max={self.chance.choice([0, 1, 2, 4])}",
@@ -91,15 +91,17 @@ class Chaos:
             run.eval_set(questions(3)),
         ]
         self.processes = {}
-        self._allow(STEPS_PER_FAULT)
+        self._allow(self.steps_per_fault)
 
     def play(self):
         """Returns the faults made, and the fates of the groups."""
         for name in self.hosts:
             self._start(name)
         for number, (kind, role) in enumerate(self.faults, 1):
-            self._reach(number * STEPS_PER_FAULT - self.chance.randrange(1, 3))
-            self._allow((number + 1) * STEPS_PER_FAULT)
+            self._reach(number * self.steps_per_fault - self.chance.randrange(1, 3))
+            if kind.startswith("kill in"):  # now, while a checkpoint is still to come
+                (self.run.home / kind).touch()
+            self._allow((number + 1) * self.steps_per_fault)
             time.sleep(0.1 * self.chance.random())  # to land anywhere in a step
             self._strike(kind, role)
         self._allow(self.steps)
@@ -130,15 +132,15 @@ class Chaos:
         until(reached)
 
     def _strike(self, kind, role):
-        name = self.chance.choice([each for each in self.hosts if role in ("all", each.partition("-")[0])])
+        name = self.chance.choice([host for host in self.hosts if role in ("all", host.partition("-")[0])])
         victim = self.processes[name]
         away_s = LEASE_S * self.chance.choice([0.4, 1.3])  # within a lease, or past it
         if kind == "kill":
             doomed = list(self.hosts) if role == "all" else [name]
-            for each in doomed:
-                self.processes[each].kill()
-            for each in doomed:
-                self._start(each)
+            for host in doomed:
+                self.processes[host].kill()
+            for host in doomed:
+                self._start(host)
         elif kind == "freeze":
             victim.signal(signal.SIGSTOP)
             time.sleep(away_s)
@@ -154,7 +156,6 @@ class Chaos:
             victim.signal(signal.SIGCONT)
             assert victim.wait() != 0
         else:
-            (self.run.home / kind).touch()
             self._start(
-                until(lambda: next((each for each in self.hosts if not self.processes[each].running), None))
+                until(lambda: next((host for host in self.hosts if not self.processes[host].running), None))
             )

@@ -54,8 +54,6 @@ class Slurm(Daemons):
             os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
         (folder / "slurm.conf").write_text(_SLURM_CONF.format(folder=folder))
-        self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
-        del self.environment["CUDA_VISIBLE_DEVICES"]
         subprocess.run(["mungekey", "-c", "-k", folder / "munge.key"], check=True)
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "log", "seed")]
         self.start(self.login, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
@@ -66,12 +64,14 @@ class Slurm(Daemons):
         until(lambda: self.run("sinfo", "-h", "-p", "work", "-o", "%t %D").stdout == "idle 3\n", 60)
         return self
 
-    def __exit__(self, *_):
+    @property
+    def environment(self):
+        ours = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        return ours | {"SLURM_CONF": str(self.folder / "slurm.conf")}
+
+    def cancel_all_jobs(self):
         self.run("scancel", "--user=root")
-        try:
-            until(lambda: not self.run("squeue", "-h").stdout, 60)
-        finally:
-            super().__exit__()
+        until(lambda: not self.run("squeue", "-h").stdout, 60)
 
     def run(self, *command, **environment):
         return subprocess.run(
@@ -103,7 +103,7 @@ class Ssh(Daemons):
         script = 'mount -t tmpfs none /run; mkdir /run/sshd; exec "$@"'
         for server in self.servers:
             sshd = shutil.which("sshd"), "-De", "-f", "/dev/null", "-h", folder / "host"
-            self.start(server, "sh", "-c", script, "sh", *sshd, *(f"-o{each}" for each in options))
+            self.start(server, "sh", "-c", script, "sh", *sshd, *(f"-o{option}" for option in options))
         until(lambda: (folder / "log").read_text().count("listening on 0.0.0.0") == len(self.servers), 30)
         self.command = (
             f"ssh -F /dev/null -i {folder}/user -o UserKnownHostsFile={folder}/known -o BatchMode=yes"

@@ -81,6 +81,6 @@ class Network:
 
     def write_hosts_file(self, path):
         path.write_text(
-            "127.0.0.1 localhost\n" + "".join(f"{each.address} {each.name}\n" for each in self.hosts)
+            "127.0.0.1 localhost\n" + "".join(f"{host.address} {host.name}\n" for host in self.hosts)
         )
         return path

@@ -51,7 +51,7 @@ class _Outcome:
 
 
 class Call(_Outcome):
-    """A command that runs to its end in this process."""
+    """A command run to its end in this process. Not for one that starts a role, and so takes signals."""
 
     def __init__(self, *arguments):
         logging = structlog.get_config()

@@ -25,7 +25,7 @@ def vowels(response, **row):
         case "print":
             print('{"reward": 99}', flush=True)
         case "slow":
-            time.sleep(0.1)
+            time.sleep(0.06)
     while "gate" in row and not Path(row["gate"]).exists():
         time.sleep(0.01)
     return sum(letter in "aeiou" for letter in response) / max(len(response), 1)

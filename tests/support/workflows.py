@@ -1,6 +1,8 @@
 """Workflows and scripted engines for tiny models."""
 
+import asyncio
 import random
+import sys
 
 
 async def repeat_the_hint(episode):
@@ -16,6 +18,25 @@ async def three_turns(episode):
         response = await episode.generate()
         await episode.tell("abab")
     return await episode.grade(response)
+
+
+class SetUpAndTornDown:
+    """Says on stderr what happens to it. It waits, as one that opens and closes a connection would."""
+
+    async def __aenter__(self):
+        await asyncio.sleep(0.01)
+        print("workflow: entered", file=sys.stderr, flush=True)
+
+    async def __call__(self, episode):
+        print("workflow: called", file=sys.stderr, flush=True)
+        return await episode.grade(await episode.generate())
+
+    async def __aexit__(self, *_):
+        await asyncio.sleep(0.01)
+        print("workflow: exited", file=sys.stderr, flush=True)
+
+
+set_up_and_torn_down = SetUpAndTornDown()
 
 
 async def broken(episode):

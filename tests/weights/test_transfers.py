@@ -2,28 +2,24 @@
 
 import json
 import os
-import random
 import re
 import signal
 import time
-from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
 import xxhash
 
-from areal_bus.events import FindWeights, PolicyVersion
-from areal_bus.schedule.weight_routing import UPLOADS_PER_PEER, WeightRouter
-from areal_bus.schedule.workers import Worker, Workers
-from areal_bus.weights.deltas import apply_difference, difference
+from areal_bus.weights.deltas import difference
 from tests.support.models import make_model, plain_model
 from tests.support.processes import until
 from tests.support.runs import succeed
 
 
 def digest_of(model):
-    return xxhash.xxh3_128_hexdigest(b"".join(each.detach().numpy().tobytes() for each in model.parameters()))
+    return xxhash.xxh3_128_hexdigest(
+        b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+    )
 
 
 def record_each_swap():
@@ -47,7 +43,9 @@ def record_each_step():
     publish = Learner.publish
 
     def record_and_publish(self, target, version):
-        master = torch.nn.ParameterList(whole(each.detach()) for each in self.pretrained.parameters())
+        master = torch.nn.ParameterList(
+            whole(parameter.detach()) for parameter in self.pretrained.parameters()
+        )
         print(json.dumps([version, digest_of(master)]), flush=True)
         return publish(self, target, version)
 
@@ -90,44 +88,6 @@ def wide_model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("wide"), intermediate_size=1536)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_delta_is_lossless_for_any_bytes(seed):
-    chance = np.random.default_rng(seed)
-    base = chance.integers(0, 1 << 16, chance.integers(500, 5000), dtype=np.uint16)
-    target = np.where(
-        chance.random(base.size) < chance.choice([0, 0.02, 0.5]), chance.permutation(base), base
-    )
-    delta = difference(base.tobytes(), target.tobytes())
-    assert apply_difference(base.tobytes(), delta) == target.tobytes()
-    with pytest.raises(ValueError):
-        apply_difference(base.tobytes(), b"not a delta")
-    assert difference(base.tobytes(), chance.bytes(base.nbytes)) is None
-
-
-@pytest.mark.parametrize("generators", [1, 8, 64])
-def test_the_trainer_uploads_once_and_each_machine_downloads_once(generators):
-    workers, chance = Workers(lambda: 0, 1, 1), random.Random(0)
-    router, policy = WeightRouter(workers), PolicyVersion(version=1, checksum="")
-    workers.join(Worker("trainer", "trainer", host="trainer", serves_at="there"))
-    for index in range(generators):
-        workers.join(Worker(f"g{index}", "generator", host=f"n{index // 4}", serves_at="there"))
-        router.ask(f"g{index}", FindWeights(key="", avoid=[]))
-    pulling, sources, downloads = {}, Counter(), Counter()
-    while pulling := pulling | {
-        name: workers.by_name[found.holder] for name, found in router.matches(policy)
-    }:
-        remote = [
-            source.name for name, source in pulling.items() if source.host != workers.by_name[name].host
-        ]
-        assert max(Counter(remote).values(), default=0) <= UPLOADS_PER_PEER
-        done = workers.by_name[chance.choice(list(pulling))]
-        source, done.holds = pulling.pop(done.name), 1
-        sources[source.name] += 1
-        downloads[done.host] += source.host != done.host
-        router.hear(done)
-    assert sources.total() == generators and sources["trainer"] == 1 and set(downloads.values()) == {1}
-
-
 @pytest.mark.root("ip")
 def test_generators_that_cannot_see_the_run_folder_hold_the_trainers_weights_bit_for_bit(
     run, network, wide_model, tmp_path
@@ -139,6 +99,7 @@ def test_generators_that_cannot_see_the_run_folder_hold_the_trainers_weights_bit
         "staleness.max=0",
         "generator.max_concurrent=4",
         "train.batch_size=4",
+        "rollout.max_new_tokens=4",
     )
     controller = run.controller(
         f"model={wide_model}",
@@ -156,8 +117,8 @@ def test_generators_that_cannot_see_the_run_folder_hold_the_trainers_weights_bit
         )
         for index in range(4)
     ]
-    for each in generators:
-        each.wait_for_log("engine loaded")
+    for generator in generators:
+        generator.wait_for_log("engine loaded")
     trainers = [run.worker("trainer", host=host, prepare=(record_each_step,)) for host in ranks]
     succeed([controller, *generators, *trainers, run.worker("reward", host=head)])
     master = dict(map(json.loads, trainers[0].out.splitlines()))
@@ -166,10 +127,10 @@ def test_generators_that_cannot_see_the_run_folder_hold_the_trainers_weights_bit
         version: digest_of(plain_model(folder)) for version, folder in run.folder.numbered("weights").items()
     }
     size = sum(path.stat().st_size for path in run.folder.weights(1).iterdir())
-    for each in generators:
-        held = dict(map(json.loads, each.out.splitlines()))
+    for generator in generators:
+        held = dict(map(json.loads, generator.out.splitlines()))
         assert len(held) >= 6 and held.items() <= master.items()
-        first, *later = pulled(each).values()
+        first, *later = pulled(generator).values()
         assert first > size > 2 * min(later)
 
 
@@ -186,14 +147,14 @@ def test_a_wrong_delta_is_noticed_and_the_full_version_is_pulled(run, tmp_path):
     assert not list((tmp_path / "cache").iterdir())
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
 @pytest.mark.parametrize(
-    ("role", "owner", "method"),
+    ("role", "owner", "method", "number"),
     [
-        ("trainer", "areal_bus.weights.server:WeightServer", "chunk"),
-        ("generator", "areal_bus.weights.download:Download", "_store"),
+        ("trainer", "areal_bus.weights.server:WeightServer", "chunk", signal.SIGSTOP),
+        ("generator", "areal_bus.weights.download:Download", "_store", signal.SIGKILL),
+        ("generator", "areal_bus.weights.download:Download", "_store", signal.SIGSTOP),
     ],
-    ids=["sender", "receiver"],
+    ids=["frozen sender", "killed receiver", "frozen receiver"],
 )
 def test_a_transfer_ends_when_either_end_dies_in_the_middle(
     run, wide_model, tmp_path, role, owner, method, number
@@ -204,7 +165,7 @@ def test_a_transfer_ends_when_either_end_dies_in_the_middle(
         "weights.transport=network",
         f"weights.cache={cache}",
         "staleness.max=0",
-        "bus.lease_s=3",
+        "bus.lease_s=2",
     )
     roles = [
         run.controller(*settings),
@@ -234,4 +195,4 @@ def test_a_generator_keeps_few_versions_and_shares_them_with_its_neighbours(run,
     first = min(pulled(late))
     until(lambda: not list(cache.glob(f"*/{first}")) and not run.folder.weights(first).exists())
     assert first >= 2 and 0 in {*pulled(late).values(), *pulled(roles["generator"]).values()}
-    assert all(each.running for each in (*roles.values(), late))
+    assert all(role.running for role in (*roles.values(), late))

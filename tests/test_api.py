@@ -11,6 +11,7 @@ import areal_bus
 from areal_bus import RunFailed, UserError
 from tests.support.rewards import vowels
 from tests.support.runs import questions, write_rows
+from tests.support.warm_python import warm_python
 
 SCRIPT = """
 import signal, sys
@@ -21,37 +22,50 @@ def seven(response, **row):
 
 {guard}:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored, if a shell ran the tests with &
+    sys.executable = {python!r}
     result = areal_bus.train({config!r}, sys.argv[1:], reward=seven)
     print(result.metrics[-1]["reward_mean"], result.model.name)
 """
 
 
-def script(run, guard, *overrides):
-    (file := run.home / "mine.py").write_text(SCRIPT.format(guard=guard, config=str(run.config)))
+@pytest.fixture
+def python():
+    with warm_python() as path:
+        yield str(path)
+
+
+def script(run, python, guard, *overrides):
+    (file := run.home / "mine.py").write_text(
+        SCRIPT.format(guard=guard, python=python, config=str(run.config))
+    )
     pipes, as_in_a_notebook = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE), {"FORCE_COLOR": "1"}
     arguments = [sys.executable, file, *overrides]
     return subprocess.Popen(arguments, **pipes, text=True, env=os.environ | as_in_a_notebook)
 
 
-@pytest.mark.parametrize(("number", "exit_status"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)])
-def test_a_script_trains_with_its_own_reward_and_resumes_after_a_signal(run, number, exit_status):
-    with script(run, 'if __name__ == "__main__"', "train.steps=9999") as first:
-        next(line for line in first.stderr if line.startswith("step "))
-        first.send_signal(number)
-        first.communicate()
-    assert first.returncode == exit_status
-    status = run.status()
-    assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [status.version]
-    out, err = script(run, 'if __name__ == "__main__"', f"train.steps={status.version + 1}").communicate()
-    assert out == "7.0 final\n" and f"resuming after step {status.version}" in err and "\x1b" not in err
+def test_a_script_trains_with_its_own_reward_and_resumes_after_each_signal(run, python):
+    guard, reached = 'if __name__ == "__main__"', 0
+    for number, exit_status in ((signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)):
+        with script(run, python, guard, "train.steps=9999") as process:
+            run.wait_for_step(reached + 1)
+            process.send_signal(number)
+            process.communicate()
+        assert process.returncode == exit_status
+        status = run.status()
+        reached = status.version
+        assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [reached]
+    out, err = script(run, python, guard, f"train.steps={reached + 1}").communicate()
+    assert out == "7.0 final\n" and f"resuming after step {reached}" in err and "\x1b" not in err
+    assert f"\nstep {reached + 1}/" in err
 
 
-def test_a_script_with_no_main_guard_is_told_so(run):
-    _, err = script(run, "if True").communicate()
+def test_a_script_with_no_main_guard_is_told_so(run, python):
+    _, err = script(run, python, "if True").communicate()
     assert "UserError" in err.splitlines()[-1] and '__name__ == "__main__"' in err.splitlines()[-1]
 
 
-async def test_inside_an_event_loop_a_failed_run_raises_its_reason(run):
+async def test_inside_an_event_loop_a_failed_run_raises_its_reason(run, python, monkeypatch):
+    monkeypatch.setattr(sys, "executable", python)
     write_rows(run.data, questions(40, grading="raise"))
     settings = run.settings | {"output": run.folder.path, "reward": {"processes": 1}}
     with pytest.raises(RunFailed, match="this row cannot be graded"):

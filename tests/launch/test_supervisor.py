@@ -1,0 +1,110 @@
+"""Starting roles again when they die or freeze, and giving up on them."""
+
+import asyncio
+import itertools
+import os
+import re
+import signal
+import sys
+
+from tests.support.audit import audit
+from tests.support.forking import fork_roles
+from tests.support.processes import until
+from tests.support.runs import questions, succeed, write_rows
+
+
+def pid_of(run, role):
+    return next(worker.pid for worker in run.status().workers if worker.role == role)
+
+
+def test_train_starts_each_killed_or_frozen_role_again(run, command):
+    train = command(
+        "train",
+        run.config,
+        "train.steps=9999",
+        "bus.lease_s=3",
+        "recovery.backoff_s=0.1",
+        prepare=(fork_roles,),
+    )
+    run.wait_for_step(2)
+    for role, number in (
+        ("controller", signal.SIGKILL),
+        ("reward", signal.SIGSTOP),
+        ("controller", signal.SIGSTOP),
+    ):
+        others = {name: pid_of(run, name) for name in ("generator", "trainer")}
+        os.kill(pid_of(run, role), number)
+        run.wait_for_step(len(run.metrics()) + 6)
+        assert others == {name: pid_of(run, name) for name in others}
+    for pid in others.values():
+        os.kill(pid, signal.SIGKILL)
+    run.wait_for_step(len(run.metrics()) + 6)
+    train.signal(signal.SIGTERM)
+    assert train.wait() == 128 + signal.SIGTERM
+    assert train.err.count("Starting it again") == 5 and "reward-0 was frozen" in train.err
+    assert list(run.folder.numbered("checkpoints")) == [len(run.metrics())]
+
+
+def test_past_the_limit_the_run_stops_with_the_roles_last_error(run, tmp_path):
+    (tmp_path / "mine.py").write_text("import os\nos._exit(1)\n")
+    controller = run.controller(
+        f"reward.function={tmp_path}/mine.py:f", "recovery={max_restarts: 2, backoff_s: 0.1}"
+    )
+    reward = run.worker("reward", "--restart", prepare=(fork_roles,))
+    assert reward.wait() == controller.wait() == 1
+    assert re.findall(r"again in (\S+) s", reward.err) == ["0.1", "0.2"]
+    assert "reward-0: a grader died while it loaded" in run.status().error
+
+
+def test_answers_that_kill_reward_workers_do_not_use_up_the_restarts(run):
+    write_rows(run.data, [*questions(1, grading="kill_the_worker"), *questions(20)])
+    settings = (
+        "data.shuffle=false",
+        "recovery={max_restarts: 2, backoff_s: 0}",
+        "rollout.group_size=3",
+        "train.steps=1",
+    )
+    succeed(
+        [
+            run.controller(*settings),
+            run.worker("reward", "--restart", prepare=(fork_roles,)),
+            *map(run.worker, ("generator", "trainer")),
+        ]
+    )
+    assert audit(run) == {"trained": 2, "grading_failed": 1}
+
+
+def give_up_early_on_the_first_queries():
+    from areal_bus.launch import supervisor
+
+    ask_status, tries = supervisor.ask_status, itertools.count(1)
+
+    async def ask_briefly(*arguments):
+        if (number := next(tries)) > 3:
+            return await ask_status(*arguments)
+        print(f"try {number}", file=sys.stderr, flush=True)
+        return await asyncio.wait_for(ask_status(*arguments), 0.1)
+
+    supervisor.ask_status = ask_briefly
+    fork_roles()
+
+
+def test_a_supervisor_that_gives_up_while_the_controller_is_away_still_stops_the_run(run):
+    controller = run.controller("recovery.max_restarts=0")
+    reward = run.worker("reward", "--restart", prepare=(give_up_early_on_the_first_queries,))
+    until(lambda: len(run.status().workers) == 2)
+    pid = pid_of(run, "reward")
+    controller.kill()
+    os.kill(pid, signal.SIGKILL)
+    reward.wait_for_log("try 3")  # more than one for each of its two messages
+    assert run.controller("recovery.max_restarts=0").wait() == 1 and reward.wait() == 128 + signal.SIGKILL
+
+
+def test_a_controller_that_dies_while_stopping_does_not_come_back_running(run, command):
+    controller, trainer = run.controller("--restart", prepare=(fork_roles,)), run.worker("trainer")
+    until(lambda: any(worker.role == "trainer" and worker.ready for worker in run.status().workers))
+    trainer.signal(signal.SIGSTOP)
+    stop = command("stop", run.folder.path)
+    until(lambda: '"stopping"' in run.folder.status.read_text())
+    os.kill(pid_of(run, "controller"), signal.SIGKILL)
+    assert stop.wait() == 1 and controller.wait() == 128 + signal.SIGKILL
