@@ -6,33 +6,46 @@ import multiprocessing
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import product
 
 import pytest
 import pytest_asyncio
 import torch
 
 from areal_bus import Config
-from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine, ModelInput, Sampling
-from areal_bus.errors import RunFailed
-from tests.support.models import END, OTHER_END, TOKENS, make_model, plain_model, worst_logprob_gap
+from areal_bus.errors import RunFailed, UserError
+from tests.support.engines import ON_VLLM, sample_more, start_engine
+from tests.support.models import (
+    END,
+    OTHER_END,
+    TOKENS,
+    make_model,
+    plain_logprobs,
+    plain_model,
+    worst_logprob_gap,
+)
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 TOLERANCE = 1e-3
-ENGINES = {
-    "torch": [],
-    "vllm": [pytest.mark.vllm],
-    "torch-cuda": [pytest.mark.gpu],
+CONTEXT = 1100
+MARKS = {
+    "torch": [pytest.mark.xdist_group("torch engine")],  # so that each engine starts once
+    "vllm": ON_VLLM,
+    "torch-cuda": [pytest.mark.gpu, pytest.mark.xdist_group("torch engine")],
 }
+# On a CPU, every two of engine, architecture and tied embeddings meet once.
 CASES = [
     pytest.param(
-        (engine, kind, tied),
-        id=(name := f"{engine}-{kind}-{'tied' if tied else 'untied'}"),
-        marks=[*marks, pytest.mark.xdist_group(name)],  # so that each engine starts once
+        (engine, kind, tied), id=f"{engine}-{kind}-{'tied' if tied else 'untied'}", marks=MARKS[engine]
     )
-    for engine, marks in ENGINES.items()
-    for kind in ("llama", "qwen2")
-    for tied in (True, False)
+    for engine, kind, tied in [
+        ("torch", "llama", True),
+        ("torch", "qwen2", False),
+        ("vllm", "llama", False),
+        ("vllm", "qwen2", True),
+        *product(["torch-cuda"], ["llama", "qwen2"], [True, False]),
+    ]
 ]
 
 
@@ -47,16 +60,15 @@ class Bench:
         self.folders[version] = self.models[version % len(self.models)]
         await self.engine.swap(self.folders[version], version)
 
-    async def sample_more(self, tokens):
-        target = self.engine.sampled_tokens + tokens
-        async with asyncio.timeout(60):
-            while self.engine.sampled_tokens < target:
-                await asyncio.sleep(0)
-
     def gap(self, prompt, completion, temperature=1.0):
         return worst_logprob_gap(
             self.folders, prompt, completion.ids, completion.logprobs, completion.versions, temperature
         )
+
+    async def assert_scores_as_the_plain_model(self, prompt, ids):
+        with torch.no_grad():
+            plain = plain_logprobs(plain_model(self.folders[self.engine.version]), prompt, ids).tolist()
+        assert await self.engine.score(ModelInput(prompt), ids) == pytest.approx(plain, abs=TOLERANCE)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=CASES)
@@ -70,18 +82,18 @@ async def bench(request, tmp_path_factory):
         output="unused",
         dtype="float32",
         data={"train": "unused"},
-        rollout={"max_new_tokens": 1000},
+        rollout={"max_prompt_tokens": CONTEXT - 1000, "max_new_tokens": 1000},
         generator={"engine": name.removesuffix("-cuda"), "gpu_memory": 0.3},
     )
     on_gpu = name != "torch" and torch.cuda.is_available()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        engine = await load_engine(config, models[0], on_gpu)
+    others = set(multiprocessing.active_children())
+    engine = await start_engine(config, on_gpu)
+    its_processes = set(multiprocessing.active_children()) - others
     running = asyncio.create_task(engine.run())
     yield Bench(engine, models, {0: models[0]})
     assert not running.done(), running.exception()
     if name == "vllm":  # nothing else would notice that its process has died while it is idle
-        for process in multiprocessing.active_children():
+        for process in its_processes:
             process.kill()
         with pytest.raises(RunFailed, match="engine died"):
             await asyncio.wait_for(running, 60)
@@ -99,15 +111,15 @@ async def test_the_torch_engine_in_bf16_gives_each_versions_logprobs_without_cud
     settings = {"data": {"train": "unused"}, "generator": {"engine": "torch", "gpu_memory": 0.3}}
     torch.backends.cuda.enable_cudnn_sdp(True)
     config = Config(model=str(models[0]), output="unused", dtype="bfloat16", **settings)
-    bench = Bench(engine := await load_engine(config, models[0], on_gpu), models, {0: models[0]})
+    bench = Bench(engine := await start_engine(config, on_gpu), models, {0: models[0]})
     assert not torch.backends.cuda.cudnn_sdp_enabled()  # which would plan each token's shape anew
     assert bool(engine._model.flash_kernel) == (on_gpu and torch.cuda.get_device_capability() >= (8, 0))
     running = asyncio.create_task(engine.run())
     prompts = [prompt_of(300), prompt_of(300), prompt_of(7, seed=1)]
     answers = [
-        asyncio.create_task(engine.generate(ModelInput(each), Sampling(60, seed=1))) for each in prompts
+        asyncio.create_task(engine.generate(ModelInput(prompt), Sampling(60, seed=1))) for prompt in prompts
     ]
-    await bench.sample_more(15)
+    await sample_more(bench.engine, 15)
     await bench.swap()
     for prompt, answer in zip(prompts, await asyncio.gather(*answers), strict=True):
         assert set(answer.versions) == {0, 1} and bench.gap(prompt, answer) < 0.15
@@ -115,6 +127,7 @@ async def test_the_torch_engine_in_bf16_gives_each_versions_logprobs_without_cud
     await asyncio.wait([running])
 
 
+@pytest.mark.slow
 async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench):
     # Longer than two of vLLM's cache blocks, so that a stale prefix cache would show.
     prompts = [prompt_of(300), prompt_of(300), prompt_of(7, seed=1), prompt_of(1, seed=2)]
@@ -124,7 +137,7 @@ async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench
         for seed, prompt in enumerate(prompts)
     ]
     for _ in range(2):
-        await bench.sample_more(40)
+        await sample_more(bench.engine, 40)
         await bench.swap()
     for prompt, completion in zip(prompts, await asyncio.gather(*answers), strict=True):
         assert len(completion.ids) == 400
@@ -135,10 +148,11 @@ async def test_each_token_comes_from_the_version_it_names_across_two_swaps(bench
         assert bench.gap(prompt, mislabelled, 0.8) > 100 * TOLERANCE
 
 
+@pytest.mark.slow
 async def test_more_prompts_than_one_pass_can_prefill_survive_a_swap(bench):
     prompts = [prompt_of(450, seed) for seed in range(24)]
     answers = asyncio.gather(*(bench.engine.generate(ModelInput(prompt), Sampling(20)) for prompt in prompts))
-    await bench.sample_more(48)
+    await sample_more(bench.engine, 48)
     await bench.swap()
     assert max(map(bench.gap, prompts[::6], (await answers)[::6])) < TOLERANCE
 
@@ -193,7 +207,7 @@ async def test_the_seed_alone_decides_an_answer(bench):
 
 async def test_answers_join_and_leave_while_a_long_one_runs(bench):
     long = asyncio.create_task(bench.engine.generate(ModelInput(prompt_of(5)), Sampling(1000)))
-    await bench.sample_more(3)
+    await sample_more(bench.engine, 3)
     prompts = [prompt_of(3 + 11 * seed, seed) for seed in range(4)]
     short = await asyncio.gather(
         *(bench.engine.generate(ModelInput(prompt), Sampling(len(prompt) // 2)) for prompt in prompts)
@@ -212,3 +226,48 @@ async def test_greedy_and_a_narrow_nucleus_take_the_likeliest_token(bench):
     )
     logits = plain_model(bench.folders[bench.engine.version])(torch.tensor([prompt + greedy.ids])).logits[0]
     assert greedy.ids == narrow.ids == logits[len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "scored_tokens"), [(9, 1), (9, 300), (1, 1), (1, 12), (100, CONTEXT - 100)]
+)
+async def test_a_score_is_the_plain_models_logprob_of_each_token(bench, prompt_tokens, scored_tokens):
+    ids = [*prompt_of(scored_tokens - 1, seed=5), END]
+    await bench.assert_scores_as_the_plain_model(prompt_of(prompt_tokens), ids)
+
+
+async def test_a_stop_id_in_the_middle_does_not_end_a_score(bench):
+    await bench.assert_scores_as_the_plain_model(prompt_of(4), [END, 7, OTHER_END, 8, 8])
+
+
+async def test_a_score_is_whole_for_a_cached_prompt_and_follows_a_swap(bench):
+    prompt, ids = prompt_of(300, seed=6), prompt_of(200, seed=7)
+    await bench.engine.generate(ModelInput(prompt + ids), Sampling(1))
+    await bench.assert_scores_as_the_plain_model(prompt, ids)
+    await bench.swap()
+    await bench.assert_scores_as_the_plain_model(prompt, ids)
+
+
+async def test_scores_and_running_answers_do_not_disturb_each_other(bench):
+    prompt = prompt_of(5)
+    answer = asyncio.create_task(bench.engine.generate(ModelInput(prompt), Sampling(100, 0.6)))
+    others = [
+        asyncio.create_task(bench.engine.generate(ModelInput(prompt), sampling))
+        for sampling in (Sampling(1000, 0.0), Sampling(1000, top_p=0.3))
+    ]
+    await sample_more(bench.engine, 3)
+    await asyncio.gather(
+        *(bench.assert_scores_as_the_plain_model(prompt, prompt_of(size, size)) for size in (1, 2, 20))
+    )
+    for other in others:
+        assert other.cancel(), "it ended before the scores did"
+    assert bench.gap(prompt, await answer, 0.6) < TOLERANCE
+
+
+async def test_a_prompt_with_media_is_refused_and_the_engine_goes_on(bench):
+    prompt = ModelInput(prompt_of(5), media=("0" * 32,))
+    with pytest.raises(UserError, match="reads only text"):
+        await bench.engine.generate(prompt, Sampling(4))
+    with pytest.raises(UserError, match="reads only text"):
+        await bench.engine.score(prompt, [5, 6])
+    assert len((await bench.engine.generate(replace(prompt, media=()), Sampling(4))).ids) == 4

@@ -76,9 +76,9 @@ def test_attention_by_two_products_in_bf16_equals_the_kernels_in_fp32(window):
         cache.reserve(3, 20, 24)
         cache.write(0, torch.arange(72) // 24, torch.arange(72) % 24, *earlier.to(dtype))
         with torch.profiler.profile() as profile:
-            inputs = (each.to(dtype) for each in (query, key, value))
+            inputs = (part.to(dtype) for part in (query, key, value))
             outputs[dtype] = kv_cache.Decode(cache, positions, 20).attend(*inputs, 0.4, window).float()
-        assert any("dot_product" in each.name for each in profile.events()) == (dtype == torch.float32)
+        assert any("dot_product" in event.name for event in profile.events()) == (dtype == torch.float32)
     torch.testing.assert_close(*outputs.values(), atol=0.03, rtol=0)
 
 

@@ -21,6 +21,7 @@ def test_drawing_by_blocks_picks_the_token_that_one_running_sum_would(vocabulary
     generations = [Generation((1,), Sampling(1, seed=seed)) for seed in range(2000)]
     sample(logits, generations, 0)
     ids, logprobs = (
-        torch.tensor([getattr(each.completion, name) for each in generations]) for name in ("ids", "logprobs")
+        torch.tensor([getattr(generation.completion, name) for generation in generations])
+        for name in ("ids", "logprobs")
     )
     torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, ids), atol=1e-5, rtol=0)

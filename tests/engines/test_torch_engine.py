@@ -1,19 +1,20 @@
 """What is particular to the torch engine, and the range of architectures that it and the trainer take."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from areal_bus import Config, UserError
 from areal_bus.engines import decoders, torch_engine
-from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.learning.learner import Learner
 from areal_bus.records import Answer, Group, pack_ids
 from areal_bus.weights import tensors
-from tests.support.models import make_model, worst_logprob_gap
+from tests.support.engines import running_engine, sample_more
+from tests.support.models import TOKENS, make_model, plain_logprobs, plain_model, worst_logprob_gap
 
 OLD_STYLE = {"num_key_value_heads": None, "head_dim": None}
 ARCHITECTURES = {
@@ -35,13 +36,8 @@ def config_for(model):
     return Config(model=str(model), output="unused", data={"train": "unused"}, train={"lr": 0.01})
 
 
-@asynccontextmanager
-async def engine_for(model):
-    engine = await load_engine(config_for(model), model, on_gpu=False)
-    async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(engine.run())
-        yield engine
-        running.cancel()
+def engine_for(model):
+    return running_engine(config_for(model))
 
 
 def record_forward_passes(engine):
@@ -52,7 +48,7 @@ def record_forward_passes(engine):
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-async def test_an_architecture_generates_trains_and_swaps(kind, tmp_path, monkeypatch):
+async def test_an_architecture_generates_trains_swaps_and_scores(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "SHARD_BYTES", 50_000)
     settings, batched = ARCHITECTURES[kind]
     folders = {0: make_model(tmp_path / "0", kind, **settings), 1: tmp_path / "1"}
@@ -63,7 +59,10 @@ async def test_an_architecture_generates_trains_and_swaps(kind, tmp_path, monkey
         group = await asyncio.gather(
             *(engine.generate(ModelInput(prompt), Sampling(5 + 4 * seed, seed=seed)) for seed in range(3))
         )
-        answers = [Answer.of(each.ids, each.logprobs, each.versions, float(len(each.ids))) for each in group]
+        answers = [
+            Answer.of(answer.ids, answer.logprobs, answer.versions, float(len(answer.ids)))
+            for answer in group
+        ]
         metrics = learner.step([Group(raw_prompt_ids=pack_ids(prompt), answers=answers)])
         assert metrics["logprob_gap"] < 1e-4 and metrics["grad_norm"] > 0
         learner.publish(folders[1], 1)
@@ -76,9 +75,12 @@ async def test_an_architecture_generates_trains_and_swaps(kind, tmp_path, monkey
             await asyncio.sleep(0)
         await engine.swap(folders[1], 1)
         group.append(await spanning)
+        for context, ids in ((prompt, group[-1].ids), ([5], [6])):
+            plain = plain_logprobs(plain_model(folders[1]), context, ids).tolist()
+            assert await engine.score(ModelInput(context), ids) == pytest.approx(plain, abs=1e-3)
     assert set(group[-1].versions) == {0, 1}
-    for each in group:
-        assert worst_logprob_gap(folders, prompt, each.ids, each.logprobs, each.versions) < 1e-3
+    for answer in group:
+        assert worst_logprob_gap(folders, prompt, answer.ids, answer.logprobs, answer.versions) < 1e-3
 
 
 async def test_a_groups_prompt_is_prefilled_once_and_each_token_is_fed_once(tiny_model):
@@ -100,7 +102,9 @@ async def test_a_cpu_decodes_the_oldest_answers_first_and_the_wait_changes_no_to
             ]
             first, _ = await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
             assert answers[0] in first
-            return [each.ids for each in await asyncio.gather(*answers)], [3 * size / count for size in sizes]
+            return [answer.ids for answer in await asyncio.gather(*answers)], [
+                3 * size / count for size in sizes
+            ]
 
     together, per_thread = await decode()
     assert per_thread == [3] * 4
@@ -136,7 +140,7 @@ async def test_waiting_answers_take_the_new_version_or_leave_when_cancelled(tiny
         await engine.swap(tiny_model, 1)
         answers = await asyncio.gather(*running, kept)
     assert set(answers[0].versions) == {0, 1} and set(answers[-1].versions) == {1}
-    assert engine.sampled_tokens == sum(len(each.ids) for each in answers)
+    assert engine.sampled_tokens == sum(len(answer.ids) for answer in answers)
 
 
 async def test_a_small_cache_makes_answers_queue_and_stays_within_its_budget(tiny_model):
@@ -149,10 +153,13 @@ async def test_a_small_cache_makes_answers_queue_and_stays_within_its_budget(tin
         group = await asyncio.gather(
             *(engine.generate(ModelInput([5]), Sampling(24 + seed, seed=seed)) for seed in range(7))
         )
-        assert sum(each.nbytes for layer in engine._decoder.cache._layers for each in layer) <= budget
+        assert sum(stored.nbytes for layer in engine._decoder.cache._layers for stored in layer) <= budget
     assert max(sizes) == 3
     assert (
-        max(worst_logprob_gap({0: tiny_model}, [5], each.ids, each.logprobs, each.versions) for each in group)
+        max(
+            worst_logprob_gap({0: tiny_model}, [5], answer.ids, answer.logprobs, answer.versions)
+            for answer in group
+        )
         < 1e-3
     )
 
@@ -171,10 +178,10 @@ async def test_caches_are_recomputed_in_bounded_packs(tiny_model, monkeypatch):
         while engine.sampled_tokens < 60:
             await asyncio.sleep(0)
         await engine.swap(tiny_model, 1)
-        for prompt, each in zip(prompts, await group, strict=True):
+        for prompt, answer in zip(prompts, await group, strict=True):
             assert (
                 worst_logprob_gap(
-                    {0: tiny_model, 1: tiny_model}, prompt, each.ids, each.logprobs, each.versions
+                    {0: tiny_model, 1: tiny_model}, prompt, answer.ids, answer.logprobs, answer.versions
                 )
                 < 1e-3
             )
@@ -192,45 +199,31 @@ async def test_a_cancelled_answer_stops_costing_tokens(tiny_model):
     assert sizes == [1, 1, 1]
 
 
-@pytest.mark.vllm
-def test_vllm_options_pass_through_and_it_takes_a_share_of_the_free_memory(tiny_model, monkeypatch):
-    from areal_bus.engines.vllm_engine import engine_arguments
-
-    def arguments(free_share=None, **options):
-        settings = config_for(tiny_model).model_dump() | {"dtype": "float32", "generator": {"vllm": options}}
-        return engine_arguments(Config(**settings), tiny_model, 100, free_share)
-
-    assert arguments(max_num_seqs=7)["max_num_seqs"] == 7
-    assert arguments(free_share=0.5)["gpu_memory_utilization"] == pytest.approx(0.45)
-    with pytest.raises(UserError, match='Did you mean "enforce_eager"'):
-        arguments(enforce_eagre=True)
-    with pytest.raises(UserError, match="logprobs_mode cannot be set"):
-        arguments(logprobs_mode="raw_logprobs")
-
-
+@pytest.mark.slow
 async def test_a_tiny_model_generates_swaps_in_and_trains_on_a_32k_token_answer(tmp_path):
-    shape = {
-        "num_hidden_layers": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_attention_heads": 1,
-        "head_dim": 8,
-    }
-    model = make_model(tmp_path / "0", max_position_embeddings=1 << 16, **shape)
-    config, prompt = config_for(model), [5, 6, 7]
-    learner, engine = Learner(config, model, False), await load_engine(config, model, False)
-    async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(engine.run())
+    """Decoding it all would take a minute, so its middle is written in just before the swap reads it."""
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "head_dim": 8}
+    model = make_model(tmp_path / "0", max_position_embeddings=1 << 16, num_hidden_layers=1, **shape)
+    learner, prompt, middle = Learner(config_for(model), model, False), [5, 6, 7], slice(8, 32740)
+    learner.publish(tmp_path / "1", 1)
+    async with engine_for(model) as engine:
         short = await engine.generate(ModelInput(prompt), Sampling(4))
-        long = asyncio.create_task(engine.generate(ModelInput(prompt), Sampling(32768)))
-        while engine.sampled_tokens < 30000:
-            await asyncio.sleep(0.01)
-        learner.publish(tmp_path / "1", 1)
+        generating, forget = engine.generate(ModelInput(prompt), Sampling(32768)), engine._decoder.forget
+
+        def write_the_middle_and_forget():
+            completion, size = engine._decoder.generations[0].completion, middle.stop - middle.start
+            completion.ids[middle.start :] = random.Random(0).choices(range(len(TOKENS)), k=size)
+            completion.logprobs[middle.start :], completion.versions[middle.start :] = [0] * size, [0] * size
+            forget()
+
+        engine._decoder.forget, long = write_the_middle_and_forget, asyncio.create_task(generating)
+        await sample_more(engine, middle.start)
         await engine.swap(tmp_path / "1", 1)
-        answers = [
-            Answer.of(each.ids, each.logprobs, each.versions, len(each.ids)) for each in (short, await long)
-        ]
-        running.cancel()
-    assert set(answers[1].versions) == {0, 1}
+        long = await long
+    with torch.no_grad():  # not `plain_model`, whose attention would need gigabytes
+        plain = plain_logprobs(AutoModelForCausalLM.from_pretrained(model), prompt, long.ids).tolist()
+    long.logprobs[middle] = plain[middle]
+    assert long.logprobs == pytest.approx(plain, abs=1e-4) and long.versions == [0] * 32740 + [1] * 28
+    answers = [Answer.of(done.ids, done.logprobs, done.versions, len(done.ids)) for done in (short, long)]
     metrics = learner.step([Group(raw_prompt_ids=pack_ids(prompt), answers=answers)])
     assert metrics["trained_tokens"] == 32772 and metrics["logprob_gap"] < 1e-4 and metrics["grad_norm"] > 0

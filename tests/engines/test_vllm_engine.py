@@ -1,9 +1,9 @@
 """What only the vLLM engine has to get right. test_conformance.py has what every engine must."""
 
 import asyncio
-import subprocess
-import sys
-from contextlib import suppress
+import multiprocessing
+import os
+import time
 from importlib import metadata
 from pathlib import Path
 
@@ -13,15 +13,16 @@ import pytest_asyncio
 from structlog.testing import capture_logs
 
 from areal_bus import Config
-from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.errors import UserError
 from areal_bus.launch.placement import local_plan
+from tests.support.engines import ON_VLLM, sample_more, start_engine
 from tests.support.models import worst_logprob_gap
 from tests.support.processes import alive, until
+from tests.support.vllm_forks import spawning_by_fork
 
 ROOT = Path(__file__).parents[2]
-pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm")]
+pytestmark = ON_VLLM
 in_the_engines_loop = pytest.mark.asyncio(loop_scope="module")
 
 
@@ -40,9 +41,7 @@ async def engine(tiny_model):
         rollout={"max_prompt_tokens": 100, "max_new_tokens": 400},
         generator={"engine": "vllm", "vllm": options},
     )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        engine = await load_engine(config, tiny_model, on_gpu=False)
+    engine = await start_engine(config)
     running = asyncio.create_task(engine.run())
     yield engine
     running.cancel()
@@ -76,21 +75,19 @@ async def test_logprobs_come_as_one_flat_list_and_are_right(engine, tiny_model, 
 
 @in_the_engines_loop
 async def test_a_full_cache_is_reported_once_and_a_swap_is_not_taken_for_one(engine, tiny_model):
-    def answers(count):
+    def answers(count, length):
         return asyncio.gather(
-            *(engine.generate(ModelInput([3 + seed]), Sampling(300, seed=seed)) for seed in range(count))
+            *(engine.generate(ModelInput([3 + seed]), Sampling(length, seed=seed)) for seed in range(count))
         )
 
     with capture_logs() as logs:
-        fitting = answers(2)
+        fitting = answers(2, 300)
         for version in (1, 2):
-            target = engine.sampled_tokens + 10
-            while engine.sampled_tokens < target:
-                await asyncio.sleep(0.001)
+            await sample_more(engine, 10)
             await engine.swap(tiny_model, version)
         assert [set(answer.versions) for answer in await fitting] == [{0, 1, 2}] * 2
         assert not logs
-        await answers(8)
+        await answers(8, 140)  # each needs a second block
     (warning,) = logs
     assert warning["log_level"] == "warning" and "generator.max_concurrent" in warning["event"]
 
@@ -115,60 +112,68 @@ def test_the_temperature_of_an_evaluation_that_never_runs_is_not_refused(tiny_mo
     assert "vllm engine" in notes[0]
 
 
-GENERATOR = """
-import sys, time
-from pathlib import Path
-from areal_bus import Config
-from areal_bus.engines.vllm_engine import VllmEngine
+def test_options_pass_through_and_it_takes_a_share_of_the_free_memory(tiny_model):
+    from areal_bus.engines.vllm_engine import engine_arguments
 
-engine = VllmEngine(Config.model_validate_json(sys.argv[1]), Path(sys.argv[2]), False, 100)
-print("the engine is ready", flush=True)
-time.sleep(300)
-"""
+    def arguments(free_share=None, **options):
+        return engine_arguments(
+            config_for(tiny_model, generator={"vllm": options}), tiny_model, 100, free_share
+        )
+
+    assert arguments(max_num_seqs=7)["max_num_seqs"] == 7
+    assert arguments(free_share=0.5)["gpu_memory_utilization"] == pytest.approx(0.45)
+    with pytest.raises(UserError, match='Did you mean "enforce_eager"'):
+        arguments(enforce_eagre=True)
+    with pytest.raises(UserError, match="logprobs_mode cannot be set"):
+        arguments(logprobs_mode="raw_logprobs")
 
 
-@pytest.mark.parametrize("moment", ["core starting", "worker starting", "ready"])
-def test_a_killed_generator_leaves_none_of_vllms_processes(tiny_model, tmp_path, moment):
+def start_a_generator(config, moment, reached):
+    """The process that gets to that moment creates the file `reached`, and goes no further."""
+    from vllm.v1.engine.core import EngineCoreProc
+
+    from areal_bus.engines.vllm_engine import VllmEngine
+
+    def hang(*_, **__):
+        reached.touch()
+        time.sleep(600)
+
+    def hang_if_a_worker():
+        if os.getppid() != generator:
+            hang()  # as if importing vLLM took for ever
+
+    os.setsid()
+    generator = os.getpid()
+    if moment == "core starting":
+        EngineCoreProc.__init__ = hang
+    elif moment == "worker starting":
+        os.register_at_fork(after_in_child=hang_if_a_worker)
+    hang(VllmEngine(config, Path(config.model), False, 100))
+
+
+@pytest.mark.parametrize(
+    ("moment", "processes"), [("core starting", 1), ("worker starting", 2), ("ready", 2)]
+)
+def test_a_killed_generator_leaves_none_of_vllms_processes(tiny_model, tmp_path, moment, processes):
     # The executor of tensor parallelism, whose workers are children of the core, with one worker.
     options = {"distributed_executor_backend": "mp", "kv_cache_memory_bytes": 1 << 24}
     config = config_for(tiny_model, generator={"engine": "vllm", "vllm": options})
-    log, family = tmp_path / "log", []
-    with log.open("w") as file:
-        command = [sys.executable, "-c", GENERATOR, config.model_dump_json(), tiny_model]
-        generator = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
-
-    def descendants():
-        assert generator.poll() is None, log.read_text()
-        return psutil.Process(generator.pid).children(recursive=True)
-
-    def is_new_worker(process):
-        parent = psutil.Process(process.ppid())
-        return "EngineCore" in parent.name() and "--multiprocessing-fork" in process.cmdline()
-
-    def is_time():
-        for process in descendants():
-            with suppress(psutil.NoSuchProcess):
-                if moment == "core starting" and "EngineCore" in process.name():
-                    return True
-                if moment == "worker starting" and is_new_worker(process):
-                    process.suspend()  # as if importing vLLM took for ever
-                    return True
-        return "the engine is ready" in log.read_text()
-
+    reached, family = tmp_path / "reached", []
+    generator = multiprocessing.get_context("spawn").Process(
+        target=start_a_generator, args=(config, moment, reached)
+    )
+    with spawning_by_fork():
+        generator.start()
     try:
-        until(is_time, 200)
-        family = descendants()
-        names = []
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                names.append(process.name())
-        assert any("EngineCore" in name for name in names)
-        assert any("Worker" in name for name in names) == (moment == "ready")
+        until(lambda: reached.exists() or not generator.is_alive())
+        assert generator.is_alive()
+        family = psutil.Process(generator.pid).children(recursive=True)
+        assert len(alive(family)) == processes
         generator.kill()
         until(lambda: not alive(family), 20)
     finally:
         generator.kill()
-        generator.wait()
+        generator.join()
         for process in alive(family):
             process.kill()
 

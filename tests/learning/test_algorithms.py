@@ -1,6 +1,9 @@
 """Every preset and option against its formula, and against TRL."""
 
+import asyncio
+import itertools
 import statistics
+from functools import cache
 from typing import get_args
 
 import pytest
@@ -8,16 +11,21 @@ import torch
 
 from areal_bus import UserError
 from areal_bus.config.algorithm import Preset
+from areal_bus.config.schema import Config
+from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.loss import Loss
 from areal_bus.learning.policy import Outputs
 from areal_bus.learning.ranks import ALONE
 from areal_bus.learning.tokens import Tokens
+from areal_bus.records import Answer, Group, pack_ids
 from areal_bus.weights.tensors import whole
 from tests.support import formulas
 from tests.support.batches import learner_config, make_batch, samples_of, trainable_copy
+from tests.support.engines import running_engine
 from tests.support.formulas import clipped, token_mean, z
-from tests.support.models import make_model, plain_logprobs, plain_model
+from tests.support.models import END, OTHER_END, make_model, make_tokenizer, plain_logprobs, plain_model
+from tests.support.rewards import vowels
 from tests.support.teams import on_ranks
 
 PRESETS = get_args(Preset)
@@ -26,21 +34,27 @@ STEP, VERSIONS = 61, (0, 45, 58, 60)
 STEADY = {"lr": 3e-3, "eps": 1e-4, "max_grad_norm": 1e9, "minibatches": 2, "micro_batch_tokens": 60}
 
 
+FIRST_HEAD = torch.linspace(-0.05, 0.05, 65)
+
+
+@cache
+def batch_and_its_answers(model):
+    batch = make_batch(model, REWARDS, versions=VERSIONS, seed=3)
+    return batch, formulas.answers_of(batch, plain_model(model), FIRST_HEAD, STEP)
+
+
 def assert_follows(formula, model, algorithm):
     """Over two minibatches, so that the second is off the proximal policy and clips."""
-    batch = make_batch(model, REWARDS, versions=VERSIONS, seed=3)
+    batch, answers = batch_and_its_answers(model)
     learner = Learner(learner_config(model, algorithm=algorithm, **STEADY), model, on_gpu=False)
-    plain, first_head = trainable_copy(model), torch.linspace(-0.05, 0.05, 65)
-    head = first_head.clone().requires_grad_()
+    plain, head = trainable_copy(model), FIRST_HEAD.clone().requires_grad_()
     if learner.policy.value_head is not None:
-        learner.policy.value_head.data.copy_(first_head)
+        learner.policy.value_head.data.copy_(FIRST_HEAD)
     groups = [{"params": plain.parameters()}, {"params": [head], "lr": 1e-4}]
     optimizer, losses = torch.optim.AdamW(groups, lr=3e-3, eps=1e-4, weight_decay=0), []
     for part in (slice(8), slice(8, 16)):
         optimizer.zero_grad()
-        losses.append(
-            formula(formulas.answers_of(batch, plain, plain_model(model), head, first_head, STEP)[part])
-        )
+        losses.append(formula([formulas.in_training(a, plain, head) for a in answers[part]]))
         losses[-1].backward()
         optimizer.step()
     metrics = learner.step(batch, STEP)
@@ -57,6 +71,44 @@ def assert_follows(formula, model, algorithm):
 def test_a_presets_loss_and_gradient_equal_its_formula(tiny_model, preset):
     metrics = assert_follows(getattr(formulas, preset), tiny_model, {"preset": preset})
     assert metrics["clip_share"] > 0 or preset == "cispo"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset not in ("dapo", "staleness_ppo")])
+async def test_a_preset_makes_a_tiny_model_learn(tiny_model, tmp_path, preset):
+    """Each batch is one version stale. tests/roles has the other two presets, in whole runs."""
+    settings = {"rollout": {"max_new_tokens": 8}, "train": {"minibatches": 2, "lr": 2e-3}}
+    config = Config(
+        model=str(tiny_model),
+        output="unused",
+        data={"train": "unused"},
+        algorithm={"preset": preset},
+        **settings,
+    )
+    learner, tokenizer, seeds = Learner(config, tiny_model, False), make_tokenizer(), itertools.count()
+
+    async def answer_to(prompt):
+        sampling = Sampling(8, stop_ids=frozenset({END, OTHER_END}), seed=next(seeds))
+        found = await engine.generate(ModelInput(prompt), sampling)
+        reward = vowels(tokenizer.decode(found.ids, skip_special_tokens=True))
+        return Answer.of(found.ids, found.logprobs, found.versions, reward)
+
+    async def group_for(number):
+        prompt = tokenizer.encode(f"q:what is {number}? a:")
+        answers = await asyncio.gather(*(answer_to(prompt) for _ in range(8)))
+        return Group(raw_prompt_ids=pack_ids(prompt), answers=answers)
+
+    rewards, metrics = [], []
+    async with running_engine(config) as engine:
+        for step in range(1, 21):
+            batch = await asyncio.gather(group_for(2 * step), group_for(2 * step + 1))
+            if step > 1:
+                learner.publish(tmp_path / str(step - 1), step - 1)
+                await engine.swap(tmp_path / str(step - 1), step - 1)
+            rewards.append(statistics.mean(reward for group in batch for reward in group.rewards))
+            metrics.append(learner.step(batch, step))
+    assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:3]) + 0.2
+    assert metrics[0]["logprob_gap_at_lag_0"] < 1e-5 and metrics[-1]["entropy"] < metrics[0]["entropy"]
 
 
 def weighted(weight):
@@ -110,10 +162,11 @@ def test_an_option_changes_the_formula_as_it_says(tiny_model, options, term):
     )
 
 
+@pytest.mark.slow
 def test_a_users_own_loss_and_advantage_take_the_place_of_ours(tiny_model, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def loss(terms): return -terms.advantage * terms.logprobs + terms.ratio**2 / (terms.lag + 1)\n"
-        "def advantage(rewards): return [[each - min(group) for each in group] for group in rewards]\n"
+        "def advantage(rewards): return [[reward - min(group) for reward in group] for group in rewards]\n"
         "def mean(terms): return terms.ratio.mean()\n"
         "def typo(terms): return terms.ratios\n"
         "def nan(rewards): return [[float('nan')] * len(group) for group in rewards]\n"
@@ -137,6 +190,7 @@ def test_a_users_own_loss_and_advantage_take_the_place_of_ours(tiny_model, tmp_p
             assert_follows(formula, tiny_model, {setting: f"{tmp_path}/mine.py:{name}"})
 
 
+@pytest.mark.xdist_group("trl")  # so that only one worker imports it
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -159,13 +213,14 @@ def test_a_users_own_loss_and_advantage_take_the_place_of_ours(tiny_model, tmp_p
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_trl_gives_the_same_loss_and_gradient_on_the_same_tensors(tiny_model, tmp_path, ours, theirs):
     import datasets
     import trl
 
     samples = samples_of(make_batch(tiny_model, REWARDS))
     tokens, noise = (
-        Tokens([[each] for each in samples], torch.device("cpu")),
+        Tokens([[sample] for sample in samples], torch.device("cpu")),
         torch.Generator().manual_seed(0),
     )
     behaviour = tokens.before_N = tokens.behaviour_N
@@ -191,7 +246,7 @@ def test_trl_gives_the_same_loss_and_gradient_on_the_same_tensors(tiny_model, tm
     trainer._get_per_token_logps_and_entropies = lambda *_, **__: (padded(logprobs), padded(behaviour), None)
     mask = padded(torch.ones_like(tokens.ids_N))
     inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask) | {
-        "advantages": torch.tensor([each.advantage for each in samples]),
+        "advantages": torch.tensor([sample.advantage for sample in samples]),
         "old_per_token_logps": padded(behaviour),
         "old_logps": padded(behaviour).sum(1),
         "ref_per_token_logps": padded(behaviour - 0.3),
@@ -199,13 +254,12 @@ def test_trl_gives_the_same_loss_and_gradient_on_the_same_tensors(tiny_model, tm
     }
     expected = trainer._compute_loss(trainer.model, inputs)
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each, logprobs)[0] for each in (found, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(value, logprobs)[0] for value in (found, expected)))
 
 
 def test_the_health_figures_are_what_their_names_say(tiny_model):
     batch = make_batch(tiny_model, [[0.0, 1.0, 0.3]] * 2, versions=VERSIONS)
-    plain, head = plain_model(tiny_model), torch.zeros(65)
-    answers = formulas.answers_of(batch, plain, plain, head, head, STEP)
+    answers = formulas.answers_of(batch, plain_model(tiny_model), FIRST_HEAD, STEP)
     w, lag = (torch.cat([getattr(a, name) for a in answers]) for name in ("w", "lag"))
     metrics = Learner(learner_config(tiny_model, **STEADY), tiny_model, False).step(batch, STEP)
     expected = {
@@ -231,6 +285,7 @@ def train_with_everything(ranks, model, folder, lora):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
+@pytest.mark.slow
 def test_the_value_head_the_reference_and_adapters_shard_and_resume(tiny_model, tmp_path, lora):
     first, _ = train_with_everything(ALONE, tiny_model, tmp_path, lora)
     (tmp_path / "saved-1").rename(tmp_path / "checkpoint")
@@ -245,6 +300,7 @@ def test_the_value_head_the_reference_and_adapters_shard_and_resume(tiny_model, 
     torch.testing.assert_close([one[1], *finals[0]], [two[1], *finals[1]], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_lora_merges_into_transposed_layers_and_names_a_target_that_is_missing(tmp_path):
     model = make_model(tmp_path / "0", "gpt2", num_key_value_heads=None, head_dim=None)
     learner = Learner(learner_config(model, lora={"rank": 2}, lr=0.05), model, False)

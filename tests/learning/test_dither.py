@@ -16,11 +16,11 @@ def learner_for(model, dtype, ranks=ALONE, **train):
 
 
 def master_weights(ranks, model, dtype):
-    return [whole(each.detach()) for each in learner_for(model, dtype, ranks).pretrained.parameters()]
+    return [whole(weight.detach()) for weight in learner_for(model, dtype, ranks).pretrained.parameters()]
 
 
 def matrices(model):
-    return torch.cat([each.detach().flatten() for each in model.parameters() if each.dim() > 1])
+    return torch.cat([weight.detach().flatten() for weight in model.parameters() if weight.dim() > 1])
 
 
 def test_the_published_model_starts_the_same_and_then_moves_as_far_as_the_master_weights(tmp_path):
@@ -48,6 +48,7 @@ def test_a_small_lora_update_survives_being_merged(tmp_path):
     assert (moved["bfloat16"] @ asked / (asked @ asked)).item() == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.slow
 def test_master_weights_do_not_depend_on_ranks(tmp_path):
     model = make_model(tmp_path / "model", dtype=torch.bfloat16)
     sharded, _ = on_ranks(2, tmp_path, master_weights, model, "bfloat16")

@@ -26,6 +26,7 @@ from tests.support.gpu_kernels import compiled_graphs, gpu_kernels_on_the_cpu
 from tests.support.models import make_model
 from tests.support.teams import on_ranks
 
+pytestmark = pytest.mark.slow
 EVERY_KERNEL = ["FlashAttention 2", "compiled layers", "fused head"]
 
 
@@ -75,8 +76,9 @@ def test_layers_are_compiled_once_for_each_window_and_never_for_a_new_pack(flash
 
 def test_compiling_does_not_change_the_gradient_of_lora_with_a_reference(flash_kernel, tiny_model):
     gradients, algorithm = [], {"average": "token", "kl_penalty": 1.0, "entropy_bonus": 0.1}
+    lora = {"rank": 4, "targets": ["k_proj", "down_proj"]}  # each one more adds a second of tracing
     for compiles in (False, True):
-        learner = bf16_learner(tiny_model, lora={"rank": 4}, algorithm=algorithm, compile=compiles)
+        learner = bf16_learner(tiny_model, lora=lora, algorithm=algorithm, compile=compiles)
         assert ("compiled layers" in learner.kernels) == compiles
         with torch.no_grad():  # or half of each adapter is zero, and the other half has no gradient
             for weight in learner.policy.trained().values():

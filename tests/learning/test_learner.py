@@ -33,7 +33,7 @@ def learner_for(model, temperature=1.0, **train):
 
 
 def assert_same_gradient(learner, reference):
-    assert max(each.grad.abs().max() for each in reference.parameters()) > 1e-3
+    assert max(weight.grad.abs().max() for weight in reference.parameters()) > 1e-3
     for ours, plain in zip(learner.pretrained.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, plain.grad, atol=2e-6, rtol=1e-4)
 
@@ -96,7 +96,9 @@ def test_packed_answers_equal_one_at_a_time_and_cannot_see_each_other(tiny_model
     learner = learner_for(tiny_model)
     samples = samples_of(make_batch(tiny_model, [[0.0, 1.0, 0.0], [1.0, 0.0]]))
     packed = learner.forward(Tokens([samples[:3], samples[3:]], CPU)).logprobs_N
-    alone = [plain_logprobs(plain_model(tiny_model), each.prompt_ids, each.answer.ids) for each in samples]
+    alone = [
+        plain_logprobs(plain_model(tiny_model), sample.prompt_ids, sample.answer.ids) for sample in samples
+    ]
     torch.testing.assert_close(packed, torch.cat(alone), atol=1e-5, rtol=0)
     size = len(alone[0])
     edited = samples[0]._replace(answer=Answer.of([7] * size, [0.0] * size, [0] * size, 0.0))
@@ -183,7 +185,7 @@ def test_a_bf16_checkpoint_still_learns_at_a_rate_of_1e_6(tmp_path):
     batch = make_batch(model, UNEVEN)
     learner.step(batch)
     states = [tensor for state in learner.optimizer.state.values() for tensor in state.values()]
-    assert {each.dtype for each in (*states, *learner.pretrained.parameters())} == {torch.float32}
+    assert {tensor.dtype for tensor in (*states, *learner.pretrained.parameters())} == {torch.float32}
     moved = torch.cat(
         [
             (a != b).flatten()
@@ -194,7 +196,8 @@ def test_a_bf16_checkpoint_still_learns_at_a_rate_of_1e_6(tmp_path):
     trained = trainable_copy(model)
     trained.load_state_dict(learner.pretrained.state_dict())
     before, after = (
-        equation_5(each, plain_model(model), plain_samples(batch)) for each in (plain_model(model), trained)
+        equation_5(weights, plain_model(model), plain_samples(batch))
+        for weights in (plain_model(model), trained)
     )
     assert after < before - 1e-4
 
@@ -202,6 +205,7 @@ def test_a_bf16_checkpoint_still_learns_at_a_rate_of_1e_6(tmp_path):
 PROMPT = list(range(3, 20)) * 9  # longer than a block of vLLM's prefix cache
 
 
+@pytest.mark.slow
 def test_a_step_on_two_threads_gives_the_same_weights_each_time(tmp_path):
     model = make_model(tmp_path, hidden_size=128, intermediate_size=512)  # wide enough to be split up
     answers = [
@@ -214,7 +218,7 @@ def test_a_step_on_two_threads_gives_the_same_weights_each_time(tmp_path):
             assert learner.step([Group(raw_prompt_ids=pack_ids(PROMPT), answers=answers)])["grad_norm"] > 0
     finally:
         torch.set_num_threads(1)
-    assert all(map(torch.equal, *(each.pretrained.parameters() for each in learners)))
+    assert all(map(torch.equal, *(learner.pretrained.parameters() for learner in learners)))
 
 
 def config_for(model):

@@ -49,7 +49,9 @@ def test_ranks_idle_for_under_4_percent_of_the_papers_recipes(seed, ranks, param
     assert 1 - seconds.mean(0).sum() / seconds.max(0).sum() < 0.04
     packed = [micro for share in shares for micro in share]
     assert max(sum(map(unit_tokens, micro)) for micro in packed) <= BUDGET
-    assert sorted(id(each) for micro in packed for unit in micro for each in unit) == sorted(map(id, samples))
+    assert sorted(id(sample) for micro in packed for unit in micro for sample in unit) == sorted(
+        map(id, samples)
+    )
 
 
 def test_a_long_prompt_is_not_computed_again_for_the_sake_of_balance():
@@ -71,7 +73,9 @@ CPU = torch.device("cpu")
 def test_micro_batches_hold_each_answer_once_within_the_budget(tiny_model, seed):
     samples = samples_of(make_batch(tiny_model, [[0.0, 1.0] * 3] * 4, seed=seed))
     (packed,) = share_out(samples, budget=64, ranks=1)
-    assert sorted(id(each) for micro in packed for unit in micro for each in unit) == sorted(map(id, samples))
+    assert sorted(id(sample) for micro in packed for unit in micro for sample in unit) == sorted(
+        map(id, samples)
+    )
     for micro in packed:
         assert len(Tokens(micro, CPU).pack.ids_T) == sum(map(unit_tokens, micro)) <= 64
     assert len(share_out(samples, budget=10_000, ranks=1)[0]) == 1
@@ -94,5 +98,5 @@ def test_ranks_get_balanced_tokens_and_equally_many_micro_batches(seed):
     loads = [sum(unit_tokens(unit) for micro in share for unit in micro) for share in shares]
     assert max(loads) < 1.1 * min(loads) and len(set(map(len, shares))) == 1
     assert sorted(
-        id(each) for share in shares for micro in share for unit in micro for each in unit
+        id(sample) for share in shares for micro in share for unit in micro for sample in unit
     ) == sorted(map(id, samples))

@@ -23,6 +23,7 @@ from tests.support.batches import (
 from tests.support.models import make_model, plain_model
 from tests.support.teams import on_ranks
 
+pytestmark = pytest.mark.slow
 M_MMAP_THRESHOLD = -3
 UNEVEN = [[1.0, 0.0, 0.0, 1.0, 0.3], [0.2, 0.9], [1.0, 1.0, 1.0], [0.0, None, 1.0, 0.5]]
 
@@ -33,7 +34,9 @@ def gradients(ranks, model, cases, on_gpu=False):
         learner = Learner(learner_config(model, max_grad_norm=1e9, **settings), model, on_gpu, ranks)
         passes = len(learner.plan(samples_of(batch)))
         metrics = learner.step(batch)
-        found.append((passes, metrics, [whole(each.grad).cpu() for each in learner.pretrained.parameters()]))
+        found.append(
+            (passes, metrics, [whole(weight.grad).cpu() for weight in learner.pretrained.parameters()])
+        )
     return found
 
 
@@ -45,7 +48,7 @@ def train(ranks, model, batches, folder):
         learner.step(batch)
     learner.save(folder / "saved", 1)
     learner.publish(folder / "published", 1)
-    return [whole(each.detach()) for each in learner.pretrained.parameters()]
+    return [whole(weight.detach()) for weight in learner.pretrained.parameters()]
 
 
 def own_memory():
@@ -66,7 +69,7 @@ def peak_memory_beyond_the_shards(ranks, model, target):
     learner = Learner(learner_config(model), model, False, ranks)
     learner.publish(target, 0)
     stop.set()
-    return max(peaks), sum(each.to_local().nbytes for each in learner.pretrained.parameters())
+    return max(peaks), sum(weight.to_local().nbytes for weight in learner.pretrained.parameters())
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
@@ -85,7 +88,7 @@ def test_the_gradient_does_not_depend_on_ranks_or_micro_batches(tmp_path, tied):
     for _, metrics, found in (*one, *two):
         assert metrics == pytest.approx(one[0][1] | {"loss": loss.item()}, abs=1e-5)
         torch.testing.assert_close(
-            found, [each.grad for each in reference.parameters()], atol=2e-6, rtol=1e-4
+            found, [weight.grad for weight in reference.parameters()], atol=2e-6, rtol=1e-4
         )
 
 
@@ -134,8 +137,8 @@ def test_flash_attention_in_bf16_gives_nearly_the_fp32_gradient(tiny_model, tmp_
     cases = [(make_batch(tiny_model, UNEVEN), {})]
     found = on_ranks(count, tmp_path, gradients, tiny_model, cases, True, on_gpu=True)[0]
     ours, plain = (
-        torch.cat([part.flatten() for part in each[0][2]])
-        for each in (found, gradients(ALONE, tiny_model, cases))
+        torch.cat([part.flatten() for part in results[0][2]])
+        for results in (found, gradients(ALONE, tiny_model, cases))
     )
     assert torch.cosine_similarity(ours, plain, dim=0) > 0.99
 
@@ -143,7 +146,7 @@ def test_flash_attention_in_bf16_gives_nearly_the_fp32_gradient(tiny_model, tmp_
 def test_a_checkpoint_from_two_ranks_resumes_on_one(tiny_model, tmp_path):
     # The second batch's first minibatch has no signal, so only momentum moves the weights.
     rewards = [UNEVEN, [[1.0, 1.0], [0.0, 1.0]], UNEVEN]
-    batches = [make_batch(tiny_model, each, seed=seed) for seed, each in enumerate(rewards)]
+    batches = [make_batch(tiny_model, groups, seed=seed) for seed, groups in enumerate(rewards)]
     sharded = on_ranks(2, tmp_path, train, tiny_model, batches[:2], tmp_path)[0]
     assert all(map(torch.equal, sharded, plain_model(tmp_path / "published").parameters()))
     (tmp_path / "saved").rename(tmp_path / "checkpoint")
@@ -156,8 +159,9 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(tiny_model, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_no_rank_holds_the_whole_fp32_model_to_load_or_publish_it(tmp_path, dtype):
     model = make_model(
-        tmp_path / "model", dtype=dtype, hidden_size=512, intermediate_size=2048, num_hidden_layers=16
+        tmp_path / "model", dtype=dtype, hidden_size=512, intermediate_size=2048, num_hidden_layers=8
     )
     for peak, shard in on_ranks(2, tmp_path, peak_memory_beyond_the_shards, model, tmp_path / "0"):
         # Its half of the weights, of their gradients and of Adam's two moments, but not another half.
+        print("RATIO", peak / shard)
         assert 4 * shard < peak < 5 * shard

@@ -38,6 +38,7 @@ def write_in_the_middle_of_a_pass(ranks, model, batch, lora, folder):
 
 
 @pytest.mark.parametrize(("count", "lora"), [(1, {"rank": 2}), (2, {}), (3, {"rank": 2})], ids=str)
+@pytest.mark.slow
 def test_a_write_is_not_misled_by_the_weights_that_a_pass_has_gathered(tiny_model, tmp_path, count, lora):
     batch = make_batch(tiny_model, [[0.0, 1.0, 0.5]] * 2)
     on_ranks(count, tmp_path, write_in_the_middle_of_a_pass, tiny_model, batch, lora, tmp_path)

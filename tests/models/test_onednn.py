@@ -26,7 +26,7 @@ def test_onednn_gives_a_linear_layers_own_outputs_and_gradients(monkeypatch, row
     for layer in (plain, ours):
         with torch.profiler.profile() as profile:
             outputs = layer(inputs)
-        used = any("_linear_pointwise" in each.name for each in profile.events())
+        used = any("_linear_pointwise" in event.name for event in profile.events())
         assert used == (layer is ours and inputs.numel() > 0)
         wanted = [inputs] if frozen else [inputs, *layer.parameters()]
         results.append([outputs, *torch.autograd.grad(outputs.sin().sum(), wanted)])
@@ -56,5 +56,6 @@ print(sizes[-1] - sizes[20])
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkldnn.is_available(), reason="oneDNN")
+@pytest.mark.slow
 def test_a_cpu_trainers_memory_does_not_grow_with_the_shapes_that_it_has_seen():
     assert int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES])) < 10e6

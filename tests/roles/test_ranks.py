@@ -1,5 +1,6 @@
 """The trainer's ranks find each other through the controller."""
 
+from tests.support.forking import fork_roles
 from tests.support.processes import until
 from tests.support.runs import WORKERS, succeed
 
@@ -20,5 +21,7 @@ def test_ranks_meet_through_the_controller_and_a_run_of_two_resumes_on_one(run, 
 
 def test_ranks_that_can_never_meet_fail_rather_than_start_over(run):
     run.controller("train.ranks=2")
-    ranks = run.worker("trainer", "--workers", 2, environment={"GLOO_SOCKET_IFNAME": "absent0"})
+    ranks = run.worker(
+        "trainer", "--workers", 2, environment={"GLOO_SOCKET_IFNAME": "absent0"}, prepare=(fork_roles,)
+    )
     assert ranks.wait() == 1 and "absent0" in ranks.err

@@ -21,7 +21,9 @@ def bf16_learner(model, on_gpu=False, ranks=ALONE, **settings):
 
 
 def gradient_of(model):
-    return torch.cat([whole(each.grad).flatten().cpu() for each in model.parameters() if each.requires_grad])
+    return torch.cat(
+        [whole(weight.grad).flatten().cpu() for weight in model.parameters() if weight.requires_grad]
+    )
 
 
 def relative_error(found, expected):

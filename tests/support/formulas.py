@@ -8,30 +8,28 @@ import torch
 LONGEST = 21
 
 
-def answers_of(batch, model, before, head, head_before, step):
-    """`model` and `head` are being trained, and the others are as they were before the step."""
+@torch.no_grad()
+def answers_of(batch, model, head, step):
+    """What is known of each answer before the step."""
     answers, everyone = [], [reward for group in batch for reward in group.rewards]
     for group in batch:
         graded = [answer for answer in group.answers if answer.reward is not None]
         for answer in graded:
-            logprobs, entropy, value = _read(model, head, group, answer)
-            proximal, _, old_value = (each.detach() for each in _read(before, head_before, group, answer))
+            proximal, _, old_value = _read(model, head, group.prompt_ids, answer.ids)
             behaviour = torch.tensor(answer.logprobs)
             answers.append(
                 SimpleNamespace(
-                    logprobs=logprobs,
+                    prompt_ids=group.prompt_ids,
+                    ids=answer.ids,
                     proximal=proximal,
                     behaviour=behaviour,
-                    u=(logprobs - proximal).exp(),
                     w=(proximal - behaviour).exp(),
-                    entropy=entropy,
-                    value=value,
                     old_value=old_value,
                     lag=step - 1 - torch.tensor(answer.versions),
-                    n=len(logprobs),
+                    n=len(proximal),
                     reward=answer.reward,
                     peers=group.rewards,
-                    peer_lengths=[each.ids.size for each in graded],
+                    peer_lengths=[peer.ids.size for peer in graded],
                     everyone=everyone,
                 )
             )
@@ -39,8 +37,15 @@ def answers_of(batch, model, before, head, head_before, step):
     return answers
 
 
-def _read(model, head, group, answer):
-    ids, start = torch.tensor([*group.prompt_ids, *answer.ids]).long(), group.prompt_ids.size
+def in_training(a, model, head):
+    """One of those answers, with what the model and the value head that are being trained make of it."""
+    logprobs, entropy, value = _read(model, head, a.prompt_ids, a.ids)
+    u = (logprobs - a.proximal).exp()
+    return SimpleNamespace(**vars(a), logprobs=logprobs, u=u, entropy=entropy, value=value)
+
+
+def _read(model, head, prompt_ids, answer_ids):
+    ids, start = torch.tensor([*prompt_ids, *answer_ids]).long(), prompt_ids.size
     hidden = model.model(ids[None]).last_hidden_state[0, start - 1 : -1]
     policy = torch.distributions.Categorical(logits=model.lm_head(hidden))
     return policy.log_prob(ids[start:]), policy.entropy(), hidden @ head[:-1] + head[-1]
@@ -74,7 +79,7 @@ def token_mean(terms):
 
 
 def answer_mean(terms):
-    return torch.stack([each.mean() for each in terms]).mean()
+    return torch.stack([term.mean() for term in terms]).mean()
 
 
 def areal(answers):

@@ -80,6 +80,7 @@ def gpu_kernels_on_the_cpu(backend="aot_eager"):
             (torch, "compile", partial(torch.compile, backend=backend)),
         ):
             stack.enter_context(mock.patch.object(owner, name, replacement))
+        stack.enter_context(torch._dynamo.config.patch(run_gc_after_compile=False))  # which is slow
         stack.callback(torch.compiler.reset)
         yield stand_in
 

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -11,49 +10,27 @@ import pytest
 
 from areal_bus import load_config
 from areal_bus.cli.estimates import trainer_bytes
-from tools.bench.gpu.job import SHAPES, require
+from tests.support.gpu_pieces import SLEEP
+from tools.bench.gpu.job import SHAPES
 from tools.bench.gpu.runner import Results
-
-SLEEP = [sys.executable, "-c", "import time; time.sleep(120)"]
-RUN = f"""
-import sys; from pathlib import Path
-from tools.bench.gpu.job import Job
-from tools.bench.gpu.runner import Results, run_pieces
-folder, limit, *names = sys.argv[1:]
-pieces = {{name: "{__name__}:" + name for name in names}}
-sys.exit(run_pieces(pieces, Job("tiny", folder, False, None), Results(Path(folder, "out.json")), int(limit)))
-"""
-
-
-def passes(job, report):
-    report.add("rate", 3)
-
-
-def skips(job, report):
-    report.skip("all of it", "needs TRL")
-
-
-def fails(job, report):
-    report.add("orphan", subprocess.Popen(SLEEP, start_new_session=True).pid)
-    require(False, "a kernel is wrong")
-
-
-def hangs(job, report):
-    report.add("child", subprocess.Popen(SLEEP, start_new_session=True).pid)
-    time.sleep(120)
 
 
 def run_pieces(folder, limit_s, *names):
-    command = [sys.executable, "-c", RUN, folder, str(limit_s), *names]
+    command = [sys.executable, "-m", "tests.support.gpu_pieces", folder, str(limit_s), *names]
     status = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
     return status, json.loads((folder / "out.json").read_text())["pieces"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to the runner")
+@pytest.mark.slow
 def test_pieces_add_to_one_file_and_a_bad_one_ends_only_its_own_processes(tmp_path):
     bystander = subprocess.Popen(SLEEP)
     try:
-        assert run_pieces(tmp_path, 10, "hangs")[0] == 1
+        for limit_s in (1, 4, 16, 64):  # the shortest in which this machine gets as far as hanging
+            status, pieces = run_pieces(tmp_path, limit_s, "hangs")
+            assert status == 1
+            if pieces["hangs"]["figures"]:
+                break
         assert run_pieces(tmp_path, 60, "fails", "passes")[0] == 1
         status, pieces = run_pieces(tmp_path, 60, "skips")
         assert status == 0 and bystander.poll() is None

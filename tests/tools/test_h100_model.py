@@ -15,6 +15,7 @@ from tools.bench.h100_model.meter import BYTES_A_SECOND, Meter
 from tools.bench.h100_model.recipes import RECIPES, Workload
 
 
+@pytest.mark.slow
 def test_only_fusion_that_the_compiler_makes_is_counted():
     def around_a_product(rows, weight):
         return ((rows.sin() + 1) @ weight).cos() * 2
@@ -37,6 +38,7 @@ def test_only_fusion_that_the_compiler_makes_is_counted():
     ("recipe", "fullest"),
     [("math-1.5b", Workload(1024, 15873, 2, 1)), ("code-14b", Workload(1024, 7937, 4, 1))],
 )
+@pytest.mark.slow
 def test_the_reserved_and_the_estimated_memory_are_those_of_a_full_micro_batch(recipe, fullest):
     shape, ranks, _ = RECIPES[recipe]
     config = load_config(recipe, ["output=unused", f"train.ranks={ranks}"])

@@ -22,6 +22,6 @@ def test_the_simulated_engine_takes_as_long_as_its_rounds_added_one_by_one():
 
 def test_the_simulation_obeys_each_straggler_policy():
     job = Job(batch_size=8, group_size=2, median=1000, longest=30_000, sigma=1.5)
-    wait, drop, keep = (Asynchronous(job, 6, 2, 1, each).run(2, 20) for each in ("wait", "drop", "keep"))
+    wait, drop, keep = (Asynchronous(job, 6, 2, 1, policy).run(2, 20) for policy in ("wait", "drop", "keep"))
     assert wait.largest_lag == drop.largest_lag == 1 < keep.largest_lag
     assert wait.dropped == keep.dropped == 0 < drop.dropped and keep.tokens_per_s > wait.tokens_per_s
