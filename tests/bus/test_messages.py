@@ -12,7 +12,7 @@ from areal_bus.bus.codec import MAX_EVENT_BYTES, encode
 from areal_bus.bus.keys import read_key
 from areal_bus.bus.sockets import Address, Sockets
 from tests.support.processes import until
-from tests.support.runs import WORKERS, succeed
+from tests.support.runs import WORKERS, announce_the_end_briefly, succeed
 
 
 def lose_every_fifth_message():
@@ -22,6 +22,7 @@ def lose_every_fifth_message():
 
     post, numbers = Outlet.post, itertools.count(1)
     Outlet.post = lambda self, frame: next(numbers) % 5 and post(self, frame)
+    announce_the_end_briefly()
 
 
 def send_every_message_twice():

@@ -13,7 +13,7 @@ import pytest
 from tests.support.audit import attempts, audit
 from tests.support.chaos import FAULTS, Chaos
 from tests.support.processes import until
-from tests.support.runs import WORKERS, questions, succeed, write_rows
+from tests.support.runs import WORKERS, announce_the_end_briefly, questions, succeed, write_rows
 
 
 def hang_the_engine():
@@ -63,8 +63,8 @@ def gated(run, gate, first):
     return ("data.shuffle=false",)
 
 
-def start(run, *settings):
-    roles = {"controller": run.controller(*settings)}
+def start(run, *settings, **options):
+    roles = {"controller": run.controller(*settings, **options)}
     return roles | {role: run.worker(role, prepare=(wait_at_the_gate,)) for role in WORKERS}
 
 
@@ -249,7 +249,7 @@ def test_a_full_disk_stops_the_run_and_leaves_it_resumable(
         "train.steps=5",
         f"train.checkpoint_every={checkpoint_every}",
     )
-    roles = start(run, *settings)
+    roles = start(run, *settings, prepare=(announce_the_end_briefly,))
     until(lambda: run.status().version == 1 and (checkpoint_every > 1 or run.folder.checkpoint(1).exists()))
     until(lambda: small_disk(room_kb), 10)
     (tmp_path / "gate").touch()

@@ -21,7 +21,7 @@ from areal_bus.schedule.usage import RECENT_STEPS, Usage
         ({"generating": 0.3, "evaluating": 0.7}, 0.1, {"training": 0.3}, "evaluation", "eval.every"),
         ({"generating": 1.0}, 0.8, {"training": 0.5}, "generator", "add generators"),
         ({"generating": 0.3, "fetching": 0.6}, 0.1, {"training": 0.3}, "weights", "network"),
-        ({"generating": 0.5}, 0.1, {"training": 0.5}, "staleness", "spent for the other"),
+        ({"generating": 0.5}, 0.1, {"training": 0.5}, "staleness", "each for the other"),
     ],
 )
 def test_each_verdict_names_settings_that_exist(generator, grading, trainer, bottleneck, words):

@@ -150,3 +150,10 @@ def succeed(commands):
     )
     for command in sorted(commands, key=lambda command: command.running):
         command.succeed()
+
+
+def announce_the_end_briefly():
+    """For `prepare`, in a controller that will miss a goodbye and so repeat the end to the last."""
+    from areal_bus_roles import controller
+
+    controller.END_INTERVAL_S = 0.05
