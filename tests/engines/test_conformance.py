@@ -106,6 +106,7 @@ def prompt_of(length, seed=0):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 async def test_the_torch_engine_in_bf16_gives_each_versions_logprobs_without_cudnn(tmp_path, on_gpu):
     models = [make_model(tmp_path / str(seed), "qwen2", seed) for seed in range(2)]
     settings = {"data": {"train": "unused"}, "generator": {"engine": "torch", "gpu_memory": 0.3}}

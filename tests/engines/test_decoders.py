@@ -49,6 +49,7 @@ def worst_gap_across_a_swap(model, decoder, folders):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.slow
 def test_fused_decoding_gives_each_versions_plain_logprobs(kind, dtype, tmp_path):
     folders = [model_with_uneven_norms(tmp_path / str(seed), kind, seed) for seed in range(2)]
     model, decoder = decoder_for(folders[0], dtype)

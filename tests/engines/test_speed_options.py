@@ -39,6 +39,7 @@ async def test_kept_caches_affect_only_the_answers_that_were_running(tiny_model,
     assert gap(folders, later) < 1e-3 < gap(folders, await spanning)
 
 
+@pytest.mark.slow
 async def test_int8_stays_near_each_version_and_far_from_the_other(tmp_path):
     folders = {version: make_model(tmp_path / str(version), "qwen2", seed=version) for version in (0, 1)}
     async with engine_with(folders[0], "generator.int8=true") as engine:

@@ -48,6 +48,7 @@ def record_forward_passes(engine):
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.slow
 async def test_an_architecture_generates_trains_swaps_and_scores(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "SHARD_BYTES", 50_000)
     settings, batched = ARCHITECTURES[kind]

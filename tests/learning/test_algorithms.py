@@ -6,6 +6,7 @@ import statistics
 from functools import cache
 from typing import get_args
 
+import numpy as np
 import pytest
 import torch
 
@@ -98,7 +99,7 @@ async def test_a_preset_makes_a_tiny_model_learn(tiny_model, tmp_path, preset):
         answers = await asyncio.gather(*(answer_to(prompt) for _ in range(8)))
         return Group(raw_prompt_ids=pack_ids(prompt), answers=answers)
 
-    rewards, metrics = [], []
+    rewards, entropies, metrics = [], [], []
     async with running_engine(config) as engine:
         for step in range(1, 21):
             batch = await asyncio.gather(group_for(2 * step), group_for(2 * step + 1))
@@ -106,9 +107,10 @@ async def test_a_preset_makes_a_tiny_model_learn(tiny_model, tmp_path, preset):
                 learner.publish(tmp_path / str(step - 1), step - 1)
                 await engine.swap(tmp_path / str(step - 1), step - 1)
             rewards.append(statistics.mean(reward for group in batch for reward in group.rewards))
+            entropies.append(-np.concatenate([a.logprobs for group in batch for a in group.answers]).mean())
             metrics.append(learner.step(batch, step))
     assert statistics.mean(rewards[-4:]) > statistics.mean(rewards[:3]) + 0.2
-    assert metrics[0]["logprob_gap_at_lag_0"] < 1e-5 and metrics[-1]["entropy"] < metrics[0]["entropy"]
+    assert metrics[0]["logprob_gap_at_lag_0"] < 1e-5 and entropies[-1] < entropies[0]
 
 
 def weighted(weight):

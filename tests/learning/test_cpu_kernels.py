@@ -33,6 +33,7 @@ def gradient_errors(folder, dtype="float32"):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.slow
 def test_lean_layers_and_the_fused_head_give_the_plain_gradient(kind, dtype, tmp_path):
     learner, errors = gradient_errors(model_with_uneven_norms(tmp_path, kind), dtype)
     assert learner.kernels == ["lean layers", "fused head"]

@@ -36,6 +36,7 @@ def test_the_published_model_starts_the_same_and_then_moves_as_far_as_the_master
     assert (moved @ asked / (asked @ asked)).item() == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.slow
 def test_a_small_lora_update_survives_being_merged(tmp_path):
     model, moved = make_model(tmp_path / "model", dtype=torch.bfloat16), {}
     for dtype in ("float32", "bfloat16"):

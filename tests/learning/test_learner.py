@@ -150,6 +150,7 @@ def test_a_loss_that_is_not_finite_is_skipped_even_if_its_gradient_is(tiny_model
     assert all(map(torch.equal, learner.pretrained.parameters(), plain_model(tiny_model).parameters()))
 
 
+@pytest.mark.slow
 def test_a_restored_learner_goes_on_exactly_as_the_saved_one(tiny_model, tmp_path):
     first, second = (make_batch(tiny_model, REWARDS, seed=seed) for seed in range(2))
     saved, restored = learner_for(tiny_model, lr=1e-2), learner_for(tiny_model, lr=1e-2)
@@ -179,6 +180,7 @@ def test_a_published_version_is_a_plain_model_and_damage_to_it_is_noticed(tiny_m
 UNEVEN = [[1.0, 0.0, 0.0, 1.0, 0.3], [0.2, 0.9], [1.0, 1.0, 1.0], [0.0, None, 1.0, 0.5]]
 
 
+@pytest.mark.slow
 def test_a_bf16_checkpoint_still_learns_at_a_rate_of_1e_6(tmp_path):
     model = make_model(tmp_path, dtype=torch.bfloat16)
     learner = Learner(learner_config(model, lr=1e-6).model_copy(update={"dtype": "bfloat16"}), model, False)

@@ -163,5 +163,4 @@ def test_no_rank_holds_the_whole_fp32_model_to_load_or_publish_it(tmp_path, dtyp
     )
     for peak, shard in on_ranks(2, tmp_path, peak_memory_beyond_the_shards, model, tmp_path / "0"):
         # Its half of the weights, of their gradients and of Adam's two moments, but not another half.
-        print("RATIO", peak / shard)
         assert 4 * shard < peak < 5 * shard
