@@ -111,6 +111,8 @@ class Answer(Record):
 
     def with_array(self, name: str, values: Sequence[float]) -> Self:
         """A copy with one more number for each token, which is stored with it and reaches the trainer."""
+        if name in self.arrays:
+            raise ValueError(f"the answer already has an array called {name}")
         raw_arrays = self.raw_arrays | {name: np.asarray(values, FLOAT32).tobytes()}
         return self.model_validate(dict(self) | {"raw_arrays": raw_arrays})
 

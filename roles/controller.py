@@ -91,7 +91,7 @@ class Controller:
             return refusal
         return events.Welcome(
             config_json=self.config.model_dump_json(),
-            ports=self.hub.ports | {"work": self.hub.open_outlet(name)},
+            ports=self.hub.ports | {"work": self.hub.open_work_queue(name)},
             model_fingerprint=self.inputs.model_fingerprint,
             code_fingerprints=self.inputs.code_fingerprints,
             needs_sandbox=self.inputs.needs_sandbox,

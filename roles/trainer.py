@@ -122,15 +122,15 @@ class Trainer:
 
         config, on_gpu = self.link.config, self.link.on_gpu
         config = config.model_copy(update={"dtype": precision_for_run(config.dtype, self.folder)})
-        ranks = Ranks.meet(self.place, listener, on_gpu)
+        ranks = Ranks.connect(self.place, listener, on_gpu)
         self.learner = Learner(config, model, on_gpu, ranks)
         if on_gpu:
             self.learner.reserve_memory(context_tokens(config, model))
         if self.checkpointed:
             self.learner.restore(self.folder.checkpoint(self.checkpointed))
-        elif ranks.follow([not self.folder.weights(0).exists()])[0]:
+        elif ranks.broadcast([not self.folder.weights(0).exists()])[0]:
             self.learner.publish(self.staged(self.folder.weights(0)), 0)
-            if ranks.leads:
+            if ranks.is_leader:
                 self.folder.promote(self.place.incarnation, self.folder.weights(0))  # the same from any team
         kernels = ", ".join(self.learner.kernels) or "plain"
         log.info(
@@ -147,7 +147,7 @@ class Trainer:
         key, step = f"batch/{self.version + 1}", self.version + 1
         reply = await self.report(events.NextBatch(key=key, step=step))
         heard = [isinstance(reply, events.Finish), getattr(reply, "final", 0), getattr(reply, "replay", 0)]
-        ends, final, replay = map(bool, await self.compute(self.learner.ranks.follow, heard))
+        ends, final, replay = map(bool, await self.compute(self.learner.ranks.broadcast, heard))
         return (
             events.Finish(key=key, final=final)
             if ends

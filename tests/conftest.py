@@ -10,7 +10,6 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRE
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would each compile the package
 
-import hypothesis
 import pytest
 import torch
 import uvloop
@@ -19,7 +18,6 @@ from tests.support.models import make_model
 from tests.support.network import Network
 from tests.support.runs import Run, commands_in
 
-hypothesis.settings.register_profile("thorough")
 SHARED = Path(__file__).parents[2] / "shared"
 # Asked now, because CUDA reads CUDA_VISIBLE_DEVICES once, and most tests blank it.
 HAS_GPU = torch.cuda.is_available()

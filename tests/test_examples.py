@@ -96,7 +96,10 @@ def test_the_tutorial_leads_from_questions_to_a_trained_model(clone, command, ti
         if arguments[0] == "status":
             started["train"].succeed()
     assert list(started) == ["data", "grade", "check", "train", "status", "report", "eval"]
-    printed, shown = {name: each.out for name, each in started.items()}, "".join(blocks(TUTORIAL, "text"))
+    printed, shown = (
+        {name: process.out for name, process in started.items()},
+        "".join(blocks(TUTORIAL, "text")),
+    )
 
     assert len(read_rows(printed["data"])) == 64 and printed["data"].splitlines()[0] in shown
     assert [row["reward"] for row in read_rows(printed["grade"])] == [1.0, 0.5, 0.1, 0.0]

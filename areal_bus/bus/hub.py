@@ -10,7 +10,7 @@ import zmq
 from zmq.asyncio import Socket
 
 from areal_bus.bus.codec import ANY_RUN, decode, encode
-from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, Outlet, Sockets, messages
+from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, SendQueue, Sockets, messages
 from areal_bus.bus.summaries import summarise
 from areal_bus.errors import UserError
 from areal_bus.events import AskStatus, BadEvent, Event, Refused
@@ -36,7 +36,7 @@ class Hub:
         self._former_ports = former_ports
         self._is_tapped = False
         self._summaries = itertools.count()
-        self._work_queues: dict[str, tuple[Outlet, int]] = {}
+        self._work_queues: dict[str, tuple[SendQueue, int]] = {}
         try:
             # ZeroMQ binds to numbers and interfaces, not to host names.
             self._bind = bind if bind.host in _EVERYWHERE else Address(socket.gethostbyname(bind.host), 0)
@@ -62,24 +62,24 @@ class Hub:
             self._receive(self._results, handle),
         )
 
-    def open_outlet(self, worker: str) -> int:
+    def open_work_queue(self, worker: str) -> int:
         if worker not in self._work_queues:
             push_socket, port = self._sockets.bind(zmq.PUSH, self._bind.at(0), queue=64)
-            self._work_queues[worker] = Outlet(push_socket), port
+            self._work_queues[worker] = SendQueue(push_socket), port
         return self._work_queues[worker][1]
 
-    def close_outlet(self, worker: str) -> None:
+    def close_work_queue(self, worker: str) -> None:
         if worker in self._work_queues:
             self._work_queues.pop(worker)[0].socket.close()
 
     def send(self, worker: str, event: Event) -> None:
         if worker in self._work_queues:
             self._work_queues[worker][0].post(encode(self._run, NAME, event))
-            self._tell_the_tap(event, NAME, worker)
+            self._publish_summary(event, NAME, worker)
 
     def broadcast(self, event: Event) -> None:
         self._publish(WORKERS_TOPIC, event)
-        self._tell_the_tap(event, NAME, "all")
+        self._publish_summary(event, NAME, "all")
 
     def _listen(self, name: str, kind: int, port: int = 0, queue: int = 1000) -> Socket:
         wanted = self._bind.at(port or self._former_ports.get(name, 0))
@@ -99,7 +99,7 @@ class Hub:
                     raise BadEvent("it belongs to another run")
                 reply = reply_to(sender, query)
                 if not isinstance(query, AskStatus):
-                    self._tell_the_tap(query, sender, NAME)
+                    self._publish_summary(query, sender, NAME)
             except BadEvent as error:
                 self._reject(error)
                 reply = Refused(reason=f"the message was rejected, because {error}")
@@ -109,7 +109,7 @@ class Hub:
         async for frames in messages(pull_socket):
             try:
                 _, sender, event = decode(frames[-1], self._run)
-                self._tell_the_tap(event, sender, NAME)
+                self._publish_summary(event, sender, NAME)
                 handle(sender, event)
             except BadEvent as error:
                 self._reject(error)
@@ -125,7 +125,7 @@ class Hub:
         if self.rejected.bit_count() == 1:  # powers of two, so that a flood cannot fill the log
             log.warning("event rejected", because=str(error), so_far=self.rejected)
 
-    def _tell_the_tap(self, event: Event, source: str, target: str) -> None:
+    def _publish_summary(self, event: Event, source: str, target: str) -> None:
         if self._is_tapped:
             self._publish(TAP_TOPIC, summarise(next(self._summaries), event, source, target))
 

@@ -14,7 +14,7 @@ from zmq.asyncio import Socket
 from areal_bus import events, users_code
 from areal_bus.bus.codec import ANY_RUN, decode, encode
 from areal_bus.bus.queries import ask_until_answered
-from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, Outlet, Sockets, messages
+from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, SendQueue, Sockets, messages
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
@@ -47,7 +47,7 @@ class Link:
         self._role = role
         self.device = device
         self._heartbeat: Callable[[], Heartbeat] = Heartbeat
-        self._send_queues: dict[str, Outlet] = {}
+        self._send_queues: dict[str, SendQueue] = {}
         self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold
         self._unanswered: dict[str, tuple[Request, asyncio.Future[Reply]]] = {}
         self._policy: PolicyVersion | None = None
@@ -161,8 +161,8 @@ class Link:
         for queue in self._send_queues.values():
             queue.socket.close()
         self._send_queues = {
-            "signals": Outlet(self.sockets.connect(zmq.PUSH, at["signals"])),
-            "results": Outlet(self.sockets.connect(zmq.PUSH, at["results"], BULK_QUEUE)),
+            "signals": SendQueue(self.sockets.connect(zmq.PUSH, at["signals"])),
+            "results": SendQueue(self.sockets.connect(zmq.PUSH, at["results"], BULK_QUEUE)),
         }
         for request, _ in self._unanswered.values():
             self.send(request)

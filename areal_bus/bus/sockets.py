@@ -115,7 +115,7 @@ class Sockets:
         return socket
 
 
-class Outlet:
+class SendQueue:
     """Sends frames in order, without waiting. If too many bytes are queued it drops, and retries recover."""
 
     def __init__(self, socket: Socket) -> None:

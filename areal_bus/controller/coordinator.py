@@ -32,7 +32,7 @@ _HEARTBEATS_TO_RETURN = 10  # for a generator to claim its leases from a control
 class Sender(Protocol):
     def send(self, worker: str, event: Event) -> None: ...
     def broadcast(self, event: Event) -> None: ...
-    def close_outlet(self, worker: str) -> None: ...
+    def close_work_queue(self, worker: str) -> None: ...
 
 
 class Coordinator:
@@ -303,7 +303,7 @@ class Coordinator:
         worker = self.workers.by_name[name]
         log.info("worker gone", worker=name, how=how)
         self.last_losses[worker.role] = f"{worker.label} {how.splitlines()[0].rstrip('.')}"
-        self.bus.close_outlet(name)
+        self.bus.close_work_queue(name)
         lost = self.workers.leave(name)
         self._weight_router.leave(name)
         self.usage.leave(name)

@@ -24,15 +24,17 @@ class ClusterPlan(NamedTuple):
     """The controller runs on node 0, and the trainer on the first nodes."""
 
     config: Config  # with train.ranks and reward.processes filled in
-    shares: list[NodeRole]
+    node_roles: list[NodeRole]
 
     def role_ranges(self) -> Iterator[list[NodeRole]]:
         """The roles, grouped where consecutive nodes run the same one in the same way."""
-        ranges = groupby(enumerate(self.shares), lambda pair: pair[1]._replace(node=pair[1].node - pair[0]))
+        ranges = groupby(
+            enumerate(self.node_roles), lambda pair: pair[1]._replace(node=pair[1].node - pair[0])
+        )
         return ([node_role for _, node_role in pairs] for _, pairs in ranges)
 
     def processes(self, node: int, *roles: Role) -> int:
-        return sum(entry.processes for entry in self.shares if entry.node == node and entry.role in roles)
+        return sum(entry.processes for entry in self.node_roles if entry.node == node and entry.role in roles)
 
     def reward_cpus(self, node: int) -> int:
         return self.processes(node, "reward") * self.config.cluster.reward_cpus
@@ -43,7 +45,7 @@ class ClusterPlan(NamedTuple):
             nodes = f"each of nodes {first.node}-{others[-1].node}" if others else f"node {first.node}"
             gpus = f", GPUs {span(first.gpus)}" if first.gpus else ""
             lines.append(f"{first.role}: {first.processes} on {nodes}{gpus}")
-        used = {(entry.node, gpu) for entry in self.shares for gpu in entry.gpus}
+        used = {(entry.node, gpu) for entry in self.node_roles for gpu in entry.gpus}
         if idle := self.config.cluster.node_count * self.config.cluster.gpus_per_node - len(used):
             lines.append(
                 f"warning: {idle} GPUs stay idle. See train.ranks, generator.workers and tensor_parallel."

@@ -77,7 +77,7 @@ class TmuxSession:
                 "exit $status",
             ]
         }
-        for node_role in self._plan.shares:
+        for node_role in self._plan.node_roles:
             name = f"{node_role.role}-{node_role.node}" if self._cluster.node_count > 1 else node_role.role
             worker = shell.worker(node_role, *self._cpu_options(node_role.node))
             if not node_role.gpus and node_role.role != "reward":

@@ -29,7 +29,7 @@ def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> None:
         save_state(state, checkpoint_id=target, process_group=ranks.writing)
     except CheckpointException as error:
         raise _cause(error) from None
-    if ranks.leads:
+    if ranks.is_leader:
         write_atomically(target / _HEADER, json.dumps({"format": FORMAT, "step": step}))
 
 

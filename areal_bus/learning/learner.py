@@ -16,7 +16,7 @@ from areal_bus.learning.advantages import Advantages, TrainingAnswer
 from areal_bus.learning.dither import dither
 from areal_bus.learning.health import Health
 from areal_bus.learning.loss import Loss
-from areal_bus.learning.packing import USUAL_BREAK_EVEN, attention_break_even, minibatches, share_out
+from areal_bus.learning.packing import USUAL_BREAK_EVEN, assign_to_ranks, attention_break_even, minibatches
 from areal_bus.learning.policy import Outputs, Policy
 from areal_bus.learning.ranks import ALONE, Ranks
 from areal_bus.learning.sharding import drop_gathered_weights, shard
@@ -45,7 +45,7 @@ class Learner:
         self._device = torch.device("cuda" if on_gpu else "cpu")
         self._dtype = compute_dtype(config.dtype, self._device, self._original)
         if ranks.count > 1:  # machines may differ in what auto stands for
-            self._dtype = (torch.float32, torch.bfloat16)[ranks.follow([self._dtype == torch.bfloat16])[0]]
+            self._dtype = (torch.float32, torch.bfloat16)[ranks.broadcast([self._dtype == torch.bfloat16])[0]]
         self._autocasts = ranks.count == 1 and self._dtype != torch.float32  # FSDP casts as it gathers
         self.advantages = Advantages(self._algorithm, config.rollout.max_new_tokens)
         self._loss = Loss(self._algorithm, config.rollout.max_new_tokens)
@@ -147,7 +147,7 @@ class Learner:
     def plan(self, answers: Sequence[TrainingAnswer], step: int = 1) -> Plan:
         """This rank's micro-batches. Answers with no gradient are left out, but count in the denominator."""
         wanted = [answer for answer in answers if answer.advantage or not self._loss.needs_an_advantage]
-        packed = share_out(wanted, self._token_budget, self.ranks.count, self._break_even)
+        packed = assign_to_ranks(wanted, self._token_budget, self.ranks.count, self._break_even)
         return [Tokens(micro_batch, self._device, step) for micro_batch in packed[self.ranks.rank]]
 
     def forward(self, tokens: Tokens, policy: Policy | None = None) -> Outputs:
@@ -217,7 +217,9 @@ class Learner:
 
     def _snapshot(self) -> Snapshot:
         ranks = self.ranks
-        return Snapshot(self.pretrained, self._dtype, ranks.count, ranks.leads, self._adapter, ranks.gather)
+        return Snapshot(
+            self.pretrained, self._dtype, ranks.count, ranks.is_leader, self._adapter, ranks.gather
+        )
 
     def _update(self, loss: float) -> float:
         """Returns the gradient's norm. If that or the loss is not finite, the weights stay as they are."""

@@ -20,7 +20,7 @@ def minibatches(answers: Sequence[TrainingAnswer], count: int) -> list[Sequence[
     return [answers[start:end] for start, end in pairwise(bounds) if start < end]
 
 
-def unit_tokens(answers: PromptAnswers) -> int:
+def packed_tokens(answers: PromptAnswers) -> int:
     # An answer's last token predicts nothing, so it is not fed in.
     fed = sum(training_answer.answer.ids.size - 1 for training_answer in answers)
     return answers[0].prompt_ids.size + fed
@@ -31,7 +31,7 @@ def _cost(answers: PromptAnswers, break_even: float) -> float:
     prompt = answers[0].prompt_ids.size
     lengths = (prompt + training_answer.answer.ids.size - 1 for training_answer in answers)
     squares = prompt**2 + sum(length**2 - prompt**2 for length in lengths)
-    return unit_tokens(answers) + squares / break_even
+    return packed_tokens(answers) + squares / break_even
 
 
 def attention_break_even(parameters: int, layers: int, width: int) -> float:
@@ -43,7 +43,7 @@ def attention_break_even(parameters: int, layers: int, width: int) -> float:
     return 6 * parameters / (7 / 0.75 * layers * width)
 
 
-def share_out(
+def assign_to_ranks(
     answers: Sequence[TrainingAnswer], budget: int, ranks: int, break_even: float = USUAL_BREAK_EVEN
 ) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. Some are empty, so that all ranks have as many.
@@ -52,7 +52,7 @@ def share_out(
     lasts as long as its costliest micro-batch. Those of similar cost therefore share a round.
     """
     if ranks == 1:
-        return [_micro_batches(sorted(_by_prompt(answers, budget), key=unit_tokens, reverse=True), budget)]
+        return [_micro_batches(sorted(_by_prompt(answers, budget), key=packed_tokens, reverse=True), budget)]
     packed = _even_micro_batches(_split_for_ranks(answers, budget, ranks), budget, ranks, break_even)
     return [packed[rank::ranks] for rank in range(ranks)]
 
@@ -66,7 +66,7 @@ def _micro_batches(longest_first: Sequence[PromptAnswers], budget: int) -> list[
     tokens: list[int] = []
     sequences: list[int] = []
     for answers in longest_first:
-        size = unit_tokens(answers)
+        size = packed_tokens(answers)
         with_room = [index for index, used in enumerate(tokens) if used + size <= budget]
         if not with_room:
             with_room = [len(packed)]
@@ -85,11 +85,11 @@ def _even_micro_batches(
 ) -> list[MicroBatch]:
     """Whole rounds, costliest first. Answers go, costliest first, into the cheapest micro-batch with room."""
     by_prompt = sorted(by_prompt, key=lambda answers: _cost(answers, break_even), reverse=True)
-    filled = sum(min(unit_tokens(answers) / max(budget, 1), 1) for answers in by_prompt)
+    filled = sum(min(packed_tokens(answers) / max(budget, 1), 1) for answers in by_prompt)
     packed: list[MicroBatch] = [[] for _ in range(ranks * math.ceil(filled / ranks))]
     tokens, costs = np.zeros(len(packed)), np.zeros(len(packed))
     for answers in by_prompt:
-        size = unit_tokens(answers)
+        size = packed_tokens(answers)
         has_room = (tokens + size <= budget) | (tokens == 0)
         if not has_room.any():
             packed += [[] for _ in range(ranks)]
@@ -104,7 +104,7 @@ def _even_micro_batches(
 
 def _split_for_ranks(answers: Sequence[TrainingAnswer], budget: int, ranks: int) -> list[PromptAnswers]:
     """Split groups, which then pack more evenly. Each part repeats its prompt, so long prompts split less."""
-    fair_share = sum(map(unit_tokens, _by_prompt(answers, budget))) // ranks
+    fair_share = sum(map(packed_tokens, _by_prompt(answers, budget))) // ranks
     by_prompt: list[PromptAnswers] = []
     for _, members in groupby(answers, key=attrgetter("group")):
         group = list(members)
@@ -118,7 +118,7 @@ def _by_prompt(answers: Sequence[TrainingAnswer], budget: int) -> Iterator[Promp
     for _, group in groupby(answers, key=attrgetter("group")):
         part: PromptAnswers = []
         for answer in group:
-            if part and unit_tokens([*part, answer]) > budget:
+            if part and packed_tokens([*part, answer]) > budget:
                 yield part
                 part = []
             part.append(answer)

@@ -32,20 +32,20 @@ class Ranks:
     up its messages, and two NCCL groups at work at once can deadlock."""
 
     @classmethod
-    def meet(cls, formation: Formation, listener: socket.socket, on_gpu: bool) -> Self:
+    def connect(cls, formation: Formation, listener: socket.socket, on_gpu: bool) -> Self:
         """Join the other ranks. `listener` is the socket whose port this rank gave the controller."""
         if formation.ranks == 1:
             return cls()
         # Otherwise gloo goes by the host name, which often stands for loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_towards(formation.leader_host))
-        leads = formation.rank == 0
+        is_leader = formation.rank == 0
         store = dist.TCPStore(  # type: ignore[attr-defined]
             formation.leader_host,
             formation.leader_port,
             formation.ranks,
-            is_master=leads,
+            is_master=is_leader,
             timeout=timedelta(minutes=30),
-            master_listen_fd=listener.detach() if leads else None,
+            master_listen_fd=listener.detach() if is_leader else None,
         )
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
@@ -58,7 +58,7 @@ class Ranks:
         return cls(formation.rank, formation.ranks, control, writing)
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def sum(self, values: Sequence[float]) -> list[float]:
@@ -67,17 +67,17 @@ class Ranks:
             dist.all_reduce(totals, group=self._control)
         return totals.tolist()
 
-    def follow(self, values: Sequence[int]) -> list[int]:
+    def broadcast(self, values: Sequence[int]) -> list[int]:
         """Rank 0's values, on every rank."""
-        return [int(value) for value in self.sum(values if self.leads else [0] * len(values))]
+        return [int(value) for value in self.sum(values if self.is_leader else [0] * len(values))]
 
     @torch.no_grad()
     def gather(self, sharded: Tensor, dtype: torch.dtype) -> Tensor:
         """One of FSDP's weights, whole in rank 0's host memory. Other ranks get a tensor with no data."""
         assert isinstance(sharded, DTensor) and sharded.placements == (Shard(0),)
         own = sharded.to_local().to(dtype).cpu()
-        whole = torch.empty(sharded.shape, dtype=dtype, device="cpu" if self.leads else "meta")
-        if self.leads:
+        whole = torch.empty(sharded.shape, dtype=dtype, device="cpu" if self.is_leader else "meta")
+        if self.is_leader:
             first, *others = whole.chunk(self.count)  # as FSDP cuts it, so the last ranks may have nothing
             transfers = [dist.irecv(rows, rank, self.writing) for rank, rows in enumerate(others, 1)]
             first.copy_(own)

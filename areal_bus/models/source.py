@@ -32,7 +32,7 @@ def find_model(model: str) -> Path:
     return folder
 
 
-def model_at_hand(model: str) -> Path:
+def find_local_model(model: str) -> Path:
     """As `find_model`, with no download."""
     folder = Path(model).expanduser().absolute()
     return (None if folder.exists() else _cached(model)) or find_model(str(folder))

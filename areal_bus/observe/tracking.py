@@ -17,7 +17,7 @@ from areal_bus.system.processes import python_module, signal_group, spawn
 from areal_bus.system.threads import for_ever, in_thread, race
 
 log = structlog.get_logger()
-LAST_CALL_S = 30.0  # for trackers to catch up when the run has ended
+CATCH_UP_S = 30.0  # for trackers to catch up when the run has ended
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 600.0
 
 
@@ -49,9 +49,9 @@ class Tracking:
         before = self.warnings
         self._ending.set()
         if self._unfinished:
-            await _wait_at_most(LAST_CALL_S, self._all_finished)
+            await _wait_at_most(CATCH_UP_S, self._all_finished)
         for name in self._unfinished:
-            self._warn(name, f"it had not caught up {LAST_CALL_S:g} s after the run's end")
+            self._warn(name, f"it had not caught up {CATCH_UP_S:g} s after the run's end")
         return self.warnings != before
 
     async def _supervise(self, name: str) -> None:

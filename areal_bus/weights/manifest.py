@@ -15,7 +15,7 @@ class BadWeights(RunFailed):
     """This copy of a version is missing, incomplete or not what the controller announced."""
 
 
-def seal(folder: Path, version: int) -> str:
+def write_manifest(folder: Path, version: int) -> str:
     """Write the folder's manifest, and return the version's checksum."""
     files = {
         path.name: {"bytes": path.stat().st_size, "xxh3_128": digest(path)}

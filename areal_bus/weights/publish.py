@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from areal_bus.store.files import atomic_folder
-from areal_bus.weights.manifest import seal
+from areal_bus.weights.manifest import write_manifest
 from areal_bus.weights.tensors import Snapshot
 
 
@@ -17,7 +17,7 @@ def publish(model: Snapshot, target: Path, version: int) -> str | None:
         return None
     with atomic_folder(target) as folder:
         model.save(folder)
-        return seal(folder, version)
+        return write_manifest(folder, version)
 
 
 def write_final(model: Snapshot, target: Path, original: Path) -> None:

@@ -18,18 +18,18 @@ from tests.support.runs import WORKERS, announce_the_end_briefly, succeed
 def lose_every_fifth_message():
     import itertools
 
-    from areal_bus.bus.sockets import Outlet
+    from areal_bus.bus.sockets import SendQueue
 
-    post, numbers = Outlet.post, itertools.count(1)
-    Outlet.post = lambda self, frame: next(numbers) % 5 and post(self, frame)
+    post, numbers = SendQueue.post, itertools.count(1)
+    SendQueue.post = lambda self, frame: next(numbers) % 5 and post(self, frame)
     announce_the_end_briefly()
 
 
 def send_every_message_twice():
-    from areal_bus.bus.sockets import Outlet
+    from areal_bus.bus.sockets import SendQueue
 
-    post = Outlet.post
-    Outlet.post = lambda self, frame: post(self, frame) or post(self, frame)
+    post = SendQueue.post
+    SendQueue.post = lambda self, frame: post(self, frame) or post(self, frame)
 
 
 def test_a_run_survives_a_bus_that_loses_messages(run):

@@ -180,7 +180,7 @@ class Simulation:
         for worker in self.workers:
             self.transmit("controller", worker, event)
 
-    def close_outlet(self, worker):
+    def close_work_queue(self, worker):
         pass
 
     def require_on_disk(self, worker, event):

@@ -1,6 +1,7 @@
 """Bounded lag, no lost or repeated work, and recovery, over whole simulated runs."""
 
 import logging
+import os
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import contextmanager
@@ -32,8 +33,8 @@ ALL_FAULTS = Faults(0.1, 0.2, 2, 0.2, 0.03, 0.02, 0.02)
 
 
 def examples(count):
-    """`--hypothesis-profile=thorough` tries a hundred times as many, and new ones each time."""
-    if settings.get_current_profile_name() == "thorough":
+    """THOROUGH=1 tries a hundred times as many, and new ones each time."""
+    if os.environ.get("THOROUGH"):
         return settings(max_examples=100 * count, deadline=None, derandomize=False)
     return settings(max_examples=count, deadline=None, derandomize=True, phases=[Phase.generate])
 

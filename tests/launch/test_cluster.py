@@ -8,7 +8,7 @@ from areal_bus.launch.cluster import plan_cluster
 
 def placed(*overrides, recipe="quickstart"):
     plan = plan_cluster(load_config(recipe, overrides))
-    return plan.config.train.ranks, [(s.role, s.node, s.processes, list(s.gpus)) for s in plan.shares]
+    return plan.config.train.ranks, [(s.role, s.node, s.processes, list(s.gpus)) for s in plan.node_roles]
 
 
 def test_three_quarters_of_the_gpus_generate():
@@ -41,4 +41,4 @@ def test_a_temperature_that_vllm_refuses_is_refused_before_any_node_is_taken():
     hot = ["output=unused", "rollout.temperature=3"]
     with pytest.raises(UserError, match=r"rollout\.temperature is 3\.0"):
         plan_cluster(load_config("math-7b", [*hot, "generator.engine=vllm"]))
-    assert plan_cluster(load_config("math-7b", [*hot, "generator.engine=torch"])).shares
+    assert plan_cluster(load_config("math-7b", [*hot, "generator.engine=torch"])).node_roles

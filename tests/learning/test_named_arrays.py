@@ -6,7 +6,7 @@ import torch
 
 from areal_bus.bus.codec import decode, encode
 from areal_bus.events import GroupDone
-from areal_bus.learning.tokens import Tokens
+from areal_bus.learning.tokens import Tokens, dummy_tokens
 from areal_bus.records import NOT_SAMPLED, Answer, Group, Rollout, pack_ids
 from areal_bus.store.rollouts import read_batch, write_rollouts
 from tests.support.batches import samples_of
@@ -82,4 +82,16 @@ def test_the_trainer_gets_each_sampled_tokens_own_number():
         ]
     )
     tokens = Tokens([[third], [first, second]], torch.device("cpu"))
-    assert tokens.arrays_N["teacher"].tolist() == tokens.ids_N.tolist() == [9, 10, 4, 7, 8]
+    assert tokens.array_N("teacher").tolist() == tokens.ids_N.tolist() == [9, 10, 4, 7, 8]
+
+
+def test_an_array_is_never_overwritten_or_made_up_for_a_real_answer():
+    plain, cpu = Answer.of([4], [-1.0], [0], 1.0), torch.device("cpu")
+    with pytest.raises(ValueError, match="already has"):
+        plain.with_array("logprobs", [0.0])
+    both = samples_of([group_of(plain, plain.with_array("teacher", [-2.0]))])
+    for answers in (both, both[::-1]):
+        with pytest.raises(KeyError, match="teacher"):
+            Tokens([answers], cpu).array_N("teacher")
+    for dummy in (Tokens([], cpu), dummy_tokens(4, [5, 6], cpu)):
+        assert dummy.array_N("teacher").tolist() == [0.0] * 4

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from areal_bus.learning.advantages import TrainingAnswer
-from areal_bus.learning.packing import attention_break_even, share_out, unit_tokens
+from areal_bus.learning.packing import assign_to_ranks, attention_break_even, packed_tokens
 from areal_bus.learning.tokens import Tokens
 from areal_bus.records import Answer
 from tests.support.batches import (
@@ -41,27 +41,27 @@ def long_tailed_samples(seed, prompt=150, median=7000, groups=128):
 def test_ranks_idle_for_under_4_percent_of_the_papers_recipes(seed, ranks, parameters, layers, width):
     def seconds_on_an_h100(unit):
         attention = sum(2 * layers * width * sample.answer.ids.size**2 for sample in unit)
-        return 8 * parameters * unit_tokens(unit) / 430e12 + attention * (2 / 330e12 + 2.5 / 290e12)
+        return 8 * parameters * packed_tokens(unit) / 430e12 + attention * (2 / 330e12 + 2.5 / 290e12)
 
     samples = long_tailed_samples(seed)
-    shares = share_out(samples, BUDGET, ranks, attention_break_even(parameters, layers, width))
+    shares = assign_to_ranks(samples, BUDGET, ranks, attention_break_even(parameters, layers, width))
     seconds = np.array([[sum(map(seconds_on_an_h100, micro)) for micro in share] for share in shares])
     assert 1 - seconds.mean(0).sum() / seconds.max(0).sum() < 0.04
     packed = [micro for share in shares for micro in share]
-    assert max(sum(map(unit_tokens, micro)) for micro in packed) <= BUDGET
+    assert max(sum(map(packed_tokens, micro)) for micro in packed) <= BUDGET
     assert sorted(id(sample) for micro in packed for unit in micro for sample in unit) == sorted(
         map(id, samples)
     )
 
 
 def test_a_long_prompt_is_not_computed_again_for_the_sake_of_balance():
-    shares = share_out(long_tailed_samples(0, prompt=8000, median=200), BUDGET, ranks=4)
+    shares = assign_to_ranks(long_tailed_samples(0, prompt=8000, median=200), BUDGET, ranks=4)
     assert sum(len(micro) for share in shares for micro in share) == 128
 
 
 def test_a_model_that_cannot_pack_gets_one_answer_a_pass_and_like_lengths_a_round():
     samples = long_tailed_samples(0, groups=2)
-    rounds = list(zip(*share_out(samples, budget=0, ranks=5), strict=True))
+    rounds = list(zip(*assign_to_ranks(samples, budget=0, ranks=5), strict=True))
     sizes = [[sample.answer.ids.size for unit in micro for sample in unit] for row in rounds for micro in row]
     assert sizes == [*sorted(([sample.answer.ids.size] for sample in samples), reverse=True), [], [], []]
 
@@ -72,13 +72,13 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("seed", range(5))
 def test_micro_batches_hold_each_answer_once_within_the_budget(tiny_model, seed):
     samples = samples_of(make_batch(tiny_model, [[0.0, 1.0] * 3] * 4, seed=seed))
-    (packed,) = share_out(samples, budget=64, ranks=1)
+    (packed,) = assign_to_ranks(samples, budget=64, ranks=1)
     assert sorted(id(sample) for micro in packed for unit in micro for sample in unit) == sorted(
         map(id, samples)
     )
     for micro in packed:
-        assert len(Tokens(micro, CPU).pack.ids_T) == sum(map(unit_tokens, micro)) <= 64
-    assert len(share_out(samples, budget=10_000, ranks=1)[0]) == 1
+        assert len(Tokens(micro, CPU).pack.ids_T) == sum(map(packed_tokens, micro)) <= 64
+    assert len(assign_to_ranks(samples, budget=10_000, ranks=1)[0]) == 1
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -94,8 +94,8 @@ def test_ranks_get_balanced_tokens_and_equally_many_micro_batches(seed):
         )
         for index, n in enumerate(lengths)
     ]
-    shares = share_out(samples, budget=1000, ranks=8)
-    loads = [sum(unit_tokens(unit) for micro in share for unit in micro) for share in shares]
+    shares = assign_to_ranks(samples, budget=1000, ranks=8)
+    loads = [sum(packed_tokens(unit) for micro in share for unit in micro) for share in shares]
     assert max(loads) < 1.1 * min(loads) and len(set(map(len, shares))) == 1
     assert sorted(
         id(sample) for share in shares for micro in share for unit in micro for sample in unit

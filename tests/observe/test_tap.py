@@ -87,7 +87,7 @@ def flood_the_tap_at_step_1():
     def commit_after_a_flood(self, version, checksum):
         Coordinator.commit = commit  # or each report that the waiting trainer resends would flood again
         for _ in range(10_000):  # more than ZeroMQ and the kernel will hold
-            self.bus._tell_the_tap(events.Grade(key="flood", response="x" * 4000), "any", "controller")
+            self.bus._publish_summary(events.Grade(key="flood", response="x" * 4000), "any", "controller")
         commit(self, version, checksum)
 
     Coordinator.commit = commit_after_a_flood

@@ -70,7 +70,7 @@ def test_both_trackers_get_every_step_and_evaluation_once_across_a_resume(run):
 def be_impatient():
     from areal_bus.observe import tracking
 
-    tracking.LAST_CALL_S = 1
+    tracking.CATCH_UP_S = 1
 
 
 def test_a_tracker_that_raises_or_freezes_never_stops_the_run(run):

@@ -40,7 +40,7 @@ def hold_writes_until_the_next_backward_pass_is_done(copies):
 
     def write_and_copy(state, target, step, ranks):
         write(state, target, step, ranks)
-        if ranks.leads:
+        if ranks.is_leader:
             shutil.copytree(target, copies / str(step))
         written.append(step)
 

@@ -40,7 +40,7 @@ def die_in_a_write_when_told(folder):
         return write
 
     FileSystemWriter.finish = armed(FileSystemWriter.finish, "kill in a checkpoint")
-    publish.seal = armed(publish.seal, "kill in a publish")
+    publish.write_manifest = armed(publish.write_manifest, "kill in a publish")
 
 
 def hold_steps_back(folder):

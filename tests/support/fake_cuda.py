@@ -66,7 +66,7 @@ class OneOfMany(Ranks):
     def sum(self, values):
         return list(values)
 
-    follow = sum
+    broadcast = sum
 
 
 def without_weights(folder, _):

@@ -36,7 +36,7 @@ def _rank(rank, count, listener, on_gpu, folder, function, arguments):
     place = Formation(
         key="", incarnation=1, rank=rank, ranks=count, leader_host=host, leader_port=port, checkpoint=0
     )
-    ranks = Ranks.meet(place, listener, on_gpu)
+    ranks = Ranks.connect(place, listener, on_gpu)
     torch.save(function(ranks, *arguments), folder / f"rank-{rank}.pt")
     ranks.sum([0])
     os._exit(0)

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from areal_bus.errors import UserError
-from areal_bus.models.source import model_at_hand
+from areal_bus.models.source import find_local_model
 from areal_bus.observe.report.runs import Run
 from areal_bus.records import Answer, Rollout
 from areal_bus.rollout.chat import load_tokenizer
@@ -84,7 +84,7 @@ def _chosen(rollouts: list[Rollout]) -> list[tuple[Rollout, Answer]]:
 def _decoder(run: Run) -> Decode:
     final = run.folder.final
     try:
-        tokenizer = load_tokenizer(final if final.exists() else model_at_hand(run.config.model))
+        tokenizer = load_tokenizer(final if final.exists() else find_local_model(run.config.model))
     except UserError:  # the folder was copied to a machine that lacks the model
         return lambda ids: "".join(f"[{token}]" for token in ids)
     return lambda ids: str(tokenizer.decode(ids))
