@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import shutil
@@ -11,29 +12,34 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would each compile the package
 
 import pytest
-import torch
 import uvloop
 
-from tests.support.models import make_model
 from tests.support.network import Network
-from tests.support.runs import Run, commands_in
 
 SHARED = Path(__file__).parents[2] / "shared"
-# Asked now, because CUDA reads CUDA_VISIBLE_DEVICES once, and most tests blank it.
-HAS_GPU = torch.cuda.is_available()
+
+
+# torch is imported only inside functions here, so that xdist's main process does not hold up its workers.
+@functools.cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test-quick` leaves out whatever starts processes or needs more than Python."""
+    has_gpu()  # asked now, because CUDA reads CUDA_VISIBLE_DEVICES once, and most tests blank it
     for item in items:
         needs = {*item.fixturenames, *(marker.name for marker in item.iter_markers())}
         if needs & {"command", "network", "tmux", "vllm", "gpu", "root", "programs"}:
             item.add_marker("slow")
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that all workers end together
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
+    if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA device")
     lacking = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
@@ -78,17 +84,23 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from tests.support.models import make_model
+
     return make_model(tmp_path_factory.mktemp("tiny"), tie_word_embeddings=True)
 
 
 @pytest.fixture
 def command(tmp_path):
+    from tests.support.runs import commands_in
+
     with commands_in(tmp_path) as start:
         yield start
 
 
 @pytest.fixture
 def run(command, tmp_path, tiny_model):
+    from tests.support.runs import Run
+
     return Run(command, tmp_path / "a run", tiny_model)
 
 
