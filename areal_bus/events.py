@@ -4,6 +4,7 @@ ZeroMQ loses messages, so nothing rests on one arriving. Work is leased and reis
 `Request` until its `Reply` comes, and the controller repeats the policy version with each heartbeat.
 
 To add an event, add a class here. The codec and the tap find it by its name, which is therefore public.
+docs/contributing.md says where each kind is handled.
 """
 
 from pydantic import Field, FiniteFloat, NonNegativeInt
@@ -15,6 +16,10 @@ PROTOCOL = 1
 
 class Event(Record):
     pass
+
+
+class Notice(Event):
+    """From a worker, only for the tap to show. It needs no handler."""
 
 
 class Request(Event):
@@ -257,7 +262,7 @@ class Chunk(Reply):
     base_checksum: str | None = None  # set if the data is a delta from that version
 
 
-class VersionLoaded(Event):
+class VersionLoaded(Notice):
     version: int
     fetch_s: float  # while decoding went on
     swap_s: float

@@ -2,7 +2,8 @@
 
 A *task* is one row of a data set. An *answer* is one attempt at it, and a *group* is all the answers to
 one task. A *batch* of groups makes one *step*, and step s turns *version* s-1 of the weights into version
-s. A token's *lag* is s-1 minus the version that sampled it. Work is handed out under a *lease*.
+s. A token's *lag* is s-1 minus the version that sampled it. Work is handed out under a *lease*. The
+trainer is a *team* of processes, its *ranks*, and each new team is the next *incarnation*, counted from 1.
 """
 
 import math

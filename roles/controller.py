@@ -1,6 +1,6 @@
 """The controller: it owns the data order, the buffer, the leases and the ledger.
 
-Four loops run side by side, and none of them computes or touches the disk:
+Four loops run side by side, and the ledger's writes go to a thread, so that none of them blocks:
 - the hub waits for events, and hands each to the `Coordinator`, which makes every decision;
 - the journal waits for the coordinator's changes, commits them, and lets out the events that rest on them;
 - `keep_time` waits for the next heartbeat, to expire leases and repeat the policy version;
@@ -37,7 +37,7 @@ from areal_bus.store.space import DiskFull, naming_a_full_disk
 from areal_bus.system.threads import SerialThread, race
 
 log = structlog.get_logger()
-# The end of the run is repeated until every worker has said goodbye.
+# The end of the run is repeated until every worker has said goodbye, or for 5 s.
 END_BROADCASTS, END_INTERVAL_S = 20, 0.25
 
 
@@ -56,7 +56,7 @@ class Controller:
         try:
             with naming_a_full_disk(self.folder.path):
                 await race(
-                    self.hub.serve(self.answer, self.coordinator.handle),
+                    self.hub.serve(self.reply_to_query, self.coordinator.handle),
                     self.journal.run(),
                     self.keep_time(stop_requested),
                     self.tracking.run(),
@@ -69,7 +69,7 @@ class Controller:
         if self.coordinator.error:
             raise Fatal(f"the run failed: {self.coordinator.error}")
 
-    def answer(self, sender: str, query: events.Event) -> events.Event:
+    def reply_to_query(self, sender: str, query: events.Event) -> events.Event:
         match query:
             case events.Join():
                 return self.welcome(sender, query)
@@ -100,7 +100,7 @@ class Controller:
         )
 
     def read_dtype(self) -> None:
-        """The first published version settles `auto`. Generators are told, as they may not see the folder."""
+        """`dtype: auto` becomes the precision of the published weights, which generators may not see."""
         self.dtype = precision_for_run(self.dtype, self.folder)
 
     async def keep_time(self, stop_requested: asyncio.Event) -> None:

@@ -37,9 +37,8 @@ class Generator:
     def heartbeat(self) -> Heartbeat:
         if not self.ready:
             return Heartbeat()
-        self.idle_heartbeats += (
-            not self.engine.busy
-        )  # waiting for a grader or the controller is no stall of ours
+        if not self.engine.busy:  # waiting for a grader or the controller counts as progress
+            self.idle_heartbeats += 1
         return Heartbeat(
             ready=True,
             version=self.engine.version,
@@ -76,7 +75,7 @@ class Generator:
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
 
     async def follow_policy(self) -> None:
-        """Adopt each new version. Waits for: a broadcast. Holds up: decoding, during the swap only."""
+        """Adopt each new version. Waits for: a broadcast. Decoding pauses only during the swap."""
         announced = await self.link.policy()
         while True:
             if announced.version > self.engine.version:

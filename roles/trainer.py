@@ -52,7 +52,7 @@ class Trainer:
         self.server = WeightServer(link, self.folder.weights)
         self.thread, self.writing_thread = SerialThread("trainer"), SerialThread("writer")
         self.writing: asyncio.Task[None] | None = None
-        self.activity = ExitStack()  # of the step, which is "training" only while it does not wait
+        self.activity = ExitStack()  # times the step as "training", except while it waits for the writer
         self.write_wait_s = 0.0
         self.version = self.checkpointed = 0
         self.ready = False
@@ -76,7 +76,7 @@ class Trainer:
             raise
 
     async def learn(self) -> NoReturn:
-        """Waits for: the next batch. Never for a generator."""
+        """Waits for: the next batch."""
         with self.link.meter.doing("loading"):
             await self.start()
         # Until a restarted trainer has made one new version, it does one thing at a time. If it crashes
@@ -91,11 +91,11 @@ class Trainer:
                     continue
                 await self.train(order.replay, waited_s=time.monotonic() - asked_at)
                 if not overlaps:
-                    await self.written()
+                    await self.wait_for_writes()
                     overlaps = not order.replay
 
     async def start(self) -> None:
-        """Waits for: all of train.ranks to join."""
+        """Waits for: all of train.ranks to join. `Muster` asks for a rank, and `Formation` assigns it."""
         link = self.link
         link.require_the_controllers_code()
         model = await self.thread(matching_model, link.config.model, link.welcome.model_fingerprint)
@@ -131,7 +131,9 @@ class Trainer:
         elif ranks.broadcast([not self.folder.weights(0).exists()])[0]:
             self.learner.publish(self.staged(self.folder.weights(0)), 0)
             if ranks.is_leader:
-                self.folder.promote(self.place.incarnation, self.folder.weights(0))  # the same from any team
+                self.folder.promote(
+                    self.place.incarnation, self.folder.weights(0)
+                )  # it is the same after any restart
         kernels = ", ".join(self.learner.kernels) or "plain"
         log.info(
             "model loaded",
@@ -145,7 +147,7 @@ class Trainer:
     async def next_order(self) -> events.BatchReady | events.Finish:
         """Only rank 0 hears the controller's reply, so it passes that on to the other ranks."""
         key, step = f"batch/{self.version + 1}", self.version + 1
-        reply = await self.report(events.NextBatch(key=key, step=step))
+        reply = await self.request(events.NextBatch(key=key, step=step))
         heard = [isinstance(reply, events.Finish), getattr(reply, "final", 0), getattr(reply, "replay", 0)]
         ends, final, replay = map(bool, await self.compute(self.learner.ranks.broadcast, heard))
         return (
@@ -174,11 +176,11 @@ class Trainer:
     async def pause_for_writes(self) -> None:
         started = time.monotonic()
         self.activity.close()
-        await self.written()
+        await self.wait_for_writes()
         self.activity.enter_context(self.link.meter.doing("training"))
         self.write_wait_s += time.monotonic() - started
 
-    async def written(self) -> None:
+    async def wait_for_writes(self) -> None:
         if self.writing:
             await self.writing
 
@@ -192,42 +194,42 @@ class Trainer:
     async def write(
         self, step: int, metrics: "Metrics", version: "Write | None", checkpoint: "Write | None"
     ) -> None:
-        """Waits for: the ledger to have the version. A run resumed from its checkpoint would not make it."""
+        """Waits for: the ledger to have the version, or a resume could start past an unpublished one."""
         with self.link.meter.doing("saving"):
             started = time.monotonic()
-            if version and (checksum := await self.writing_thread(_together, version)):
+            if version and (checksum := await self.writing_thread(_with_the_team, version)):
                 metrics["publish_s"] = round(time.monotonic() - started, 3)
                 done = events.StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
-                await self.report(done)
+                await self.request(done)
             log.info("trained" if version else "replayed", step=step, **metrics)
             if checkpoint:
                 await self.write_checkpoint(step, checkpoint)
 
     async def write_checkpoint(self, step: int, checkpoint: "Write") -> None:
-        await self.writing_thread(_together, checkpoint)
-        await self.report(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
+        await self.writing_thread(_with_the_team, checkpoint)
+        await self.request(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
         self.checkpointed = step
 
     async def finish(self, final: bool) -> None:
-        await self.written()
+        await self.wait_for_writes()
         with self.link.meter.doing("saving"):
             if self.version > self.checkpointed:
                 await self.write_checkpoint(self.version, await self.prepare_checkpoint())
             if final:
                 await self.compute(self.learner.write_final, self.staged(self.folder.final))
-            await self.report(events.TrainerDone(key=f"done/{self.version}", final=final))
+            await self.request(events.TrainerDone(key=f"done/{self.version}", final=final))
 
-    async def report(self, request: events.Request) -> events.Reply | None:
+    async def request(self, request: events.Request) -> events.Reply | None:
         return await self.link.request(request) if self.place.rank == 0 else None
 
     def staged(self, target: Path) -> Path:
         return self.folder.staged(self.place.incarnation, target)
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await self.thread(_together, function, *arguments)
+        return await self.thread(_with_the_team, function, *arguments)
 
 
-def _together(function: Callable[..., T], *arguments: Any) -> T:
+def _with_the_team(function: Callable[..., T], *arguments: Any) -> T:
     from areal_bus.learning.ranks import starting_over_if_a_rank_is_lost
 
     with starting_over_if_a_rank_is_lost():

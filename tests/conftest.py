@@ -27,6 +27,11 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return (os.cpu_count() or 1) + 1  # tests of leases and launchers spend much of their time waiting
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test-quick` leaves out whatever starts processes or needs more than Python."""

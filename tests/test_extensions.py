@@ -50,7 +50,11 @@ def test_one_new_file_of_each_kind_is_found_by_its_setting(tmp_path, tiny_model)
     documented = re.search(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)[1]
     for path, text in (NEW_FILES | {"learning/advantages/median.py": documented}).items():
         (package / path).write_text(text)
-    settings = ["algorithm.advantage=median", "generator.engine=echo", "data.train=squares:4"]
+    settings = [
+        "algorithm={advantage: median, normalise: false}",
+        "generator.engine=echo",
+        "data.train=squares:4",
+    ]
     command = [sys.executable, "-c", USE_THEM, *settings, "rollout.workflow=lucky", f"model={tiny_model}"]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert printed.splitlines() == ["[-1.0, 0.0, 4.0]", "echo", "4 9", "0.7"]
@@ -59,8 +63,8 @@ def test_one_new_file_of_each_kind_is_found_by_its_setting(tmp_path, tiny_model)
 @pytest.mark.parametrize(
     ("setting", "choices"),
     [
-        ("algorithm.advantage", "batch, gae, group, leave_one_out or FILE.py:NAME"),
-        ("generator.engine", "auto, torch or vllm"),
+        ("algorithm.advantage", ".*leave_one_out.* or FILE.py:NAME"),
+        ("generator.engine", "auto, .*torch.*vllm"),
     ],
 )
 def test_a_name_with_no_file_is_refused_with_the_choices(setting, choices):

@@ -65,6 +65,7 @@ def _table(section: type[Section], prefix: str = "") -> Iterator[str]:
         else:
             value = None if field.is_required() else json.dumps(field.get_default(call_default_factory=True))
             default = f"`{value.strip(chr(34)) or value}`" if value else "required"
+            default = "`runs/CONFIG_NAME`" if prefix + name == "output" else default  # set by the loader
             meaning = str(field.description).replace("\n", " ")
             yield f"| `{prefix}{name}` | {default} | {meaning} |"
     for name, subsection in inner.items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgpack
 
 from areal_bus.errors import RunFailed
-from areal_bus.events import PROTOCOL, BadEvent, Event, Reply, Request
+from areal_bus.events import PROTOCOL, BadEvent, Event, Notice, Reply, Request
 
 MAX_EVENT_BYTES = 64 << 20
 ANY_RUN = ""  # what a client sends before it knows the run's id
@@ -20,7 +20,7 @@ class Envelope(NamedTuple):
 
 def _kinds(base: type[Event]) -> Iterator[type[Event]]:
     for kind in base.__subclasses__():
-        if kind not in (Request, Reply):
+        if kind not in (Request, Reply, Notice):
             yield kind
         yield from _kinds(kind)
 

@@ -58,9 +58,9 @@ async def try_reward(inputs: Inputs) -> str:
                 raise UserError(f"reward.function fails on task {task.row + 1} of data.train: {cause}")
             rewards.append(score.reward)
         if not has_references:
-            return f"it runs on the first {len(rewards)} tasks, which have no answers of their own to score"
+            return f"it runs on the first {len(rewards)} tasks, which have no references to score"
         return (
-            f"the first {len(rewards)} tasks' own answers score {sum(rewards) / len(rewards):.2f} on average"
+            f"the first {len(rewards)} tasks' references score {sum(rewards) / len(rewards):.2f} on average"
         )
 
     return await race(pool.run(), grade_references())

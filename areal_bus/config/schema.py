@@ -359,7 +359,9 @@ class Config(Section):
             raise ValueError("algorithm.refill would drop every group of one; raise rollout.group_size")
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
-        if self.generator.int8 and (self.generator.engine == "vllm" or self.cluster.gpus_per_node):
+        if self.generator.int8 and (
+            self.generator.engine not in ("auto", "torch") or self.cluster.gpus_per_node
+        ):
             raise ValueError("generator.int8 is for the torch engine on a CPU")
         if self.generator.swap == "keep_cache" and self.generator.vllm.get("enable_prefix_caching"):
             raise ValueError(

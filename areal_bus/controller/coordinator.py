@@ -146,8 +146,8 @@ class Coordinator:
                 self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_steady)
             case events.FindWeights() if worker.role == "generator":
                 self._weight_router.ask(sender, event)
-            case events.VersionLoaded():
-                return  # for the tap
+            case events.Notice():
+                return
             case events.Goodbye():
                 if event.fatal:
                     self.stop(event.error)

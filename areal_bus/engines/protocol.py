@@ -45,7 +45,7 @@ class Completion:
 
 class Engine(Protocol):
     version: int
-    sampled_tokens: int
+    sampled_tokens: int  # must keep rising while it is busy, or the generator is taken to be stuck
 
     @property
     def busy(self) -> bool:
@@ -55,10 +55,10 @@ class Engine(Protocol):
         """The other methods work only while this runs. Raises if the engine dies. Cancel it to shut down."""
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
-        """Sample one completion. Cancelling the call removes it from the engine's batch."""
+        """Sample at least one token, with logprobs at that temperature. Cancelling the call ends it."""
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
         """The logprob of each of `ids` after the prompt, at temperature 1. `ids` must not be empty."""
 
     async def swap(self, weights: Path, version: int) -> None:
-        """Pause, load the folder, drop all caches unless told to keep them, and go on with every answer."""
+        """Pause, load the folder and go on. Caches are dropped unless `generator.swap` is keep_cache."""

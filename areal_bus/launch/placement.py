@@ -92,5 +92,5 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
     if config.generator.vllm and choose_engine(config.generator, bool(gpus)) == "vllm":
         check_options(config.generator.vllm, installed_options())
     elif config.generator.vllm:
-        notes.append("warning: generator.vllm has no effect on the torch engine")
+        notes.append("warning: generator.vllm has no effect on an engine other than vLLM")
     return placements, notes

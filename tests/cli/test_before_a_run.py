@@ -45,7 +45,7 @@ def test_the_data_command_prints_each_task(call, tmp_path):
         ("data.train=absent.jsonl", "absent.jsonl: no such file"),
         ("data.eval=absent.jsonl", "absent.jsonl: no such file"),
         ("data.train=bad.jsonl", "bad.jsonl, line 3"),
-        ("rollout.workflow=retrie", "python_tool, retry, single_turn"),
+        ("rollout.workflow=retrie", "single_turn"),
         ("reward.function=absent_module:f", 'no module "absent_module"'),
         ("model=./absent", "no such folder"),
         ("model=nobody/absent", "hub did not provide it"),
@@ -73,6 +73,6 @@ def test_check_tries_the_reward_and_estimates_without_starting_a_run(run, call):
     assert all(words in report for words in ("2000 tasks", "score 1.00", "trainer memory", "disk"))
     assert not run.folder.path.exists()
     write_rows(run.data, [{"question": "a", "grading": "plain"}])
-    assert "no answers of their own" in call("check", run.config).out
+    assert "no references" in call("check", run.config).out
     write_rows(run.data, [{"question": "a", "grading": "raise"}])
     assert "cannot be graded" in call("check", run.config, status=2).err

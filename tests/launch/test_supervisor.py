@@ -60,7 +60,7 @@ def test_answers_that_kill_reward_workers_do_not_use_up_the_restarts(run):
     write_rows(run.data, [*questions(1, grading="kill_the_worker"), *questions(20)])
     settings = (
         "data.shuffle=false",
-        "recovery={max_restarts: 3, backoff_s: 0}",  # one answer may cost three, and all of them at least five
+        "recovery={max_restarts: 3, backoff_s: 0}",  # one answer costs up to 3, and all 5 or more
         "rollout.group_size=3",
         "train.steps=1",
     )
