@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from areal_bus import load_config
+from areal_bus import extensions, load_config
 from areal_bus.cli.app import exit_status
 from areal_bus.config.load import recipes
 from tests.support.data_files import EXPECTED, LINES, TABLE, save
@@ -45,7 +45,7 @@ def test_the_data_command_prints_each_task(call, tmp_path):
         ("data.train=absent.jsonl", "absent.jsonl: no such file"),
         ("data.eval=absent.jsonl", "absent.jsonl: no such file"),
         ("data.train=bad.jsonl", "bad.jsonl, line 3"),
-        ("rollout.workflow=retrie", "single_turn"),
+        ("rollout.workflow=retrie", ", ".join(extensions.names("workflow"))),
         ("reward.function=absent_module:f", 'no module "absent_module"'),
         ("model=./absent", "no such folder"),
         ("model=nobody/absent", "hub did not provide it"),

@@ -155,7 +155,7 @@ def test_reference_solutions_pass_their_own_tests_and_not_the_next_rows(
     responses = [f"```python\n{solution(row)}\n```" for row in rows]
     assert sum(map(score, responses, rows, [patient_sandbox] * len(rows))) == passing
     hasty = Sandbox(SandboxConfig(timeout_s=1))
-    assert sum(map(score, responses[::5], rows[1::5], [hasty] * len(rows))) == 0
+    assert sum(map(score, responses, rows[1:], [hasty] * len(rows))) == 0
     hasty.close()
 
 

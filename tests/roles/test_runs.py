@@ -108,9 +108,15 @@ def test_an_evaluation_uses_one_version_while_training_goes_on(run, tmp_path):
     assert [row["step"] for row in run.evals()] == [0, 5]
 
 
-@pytest.mark.parametrize(
-    "order", [("controller", *WORKERS), (*reversed(WORKERS), "controller")], ids="-".join
-)
+ORDERS = [  # each role takes each place, and comes both before and after each other role
+    ("controller", "generator", "reward", "trainer"),
+    ("trainer", "reward", "generator", "controller"),
+    ("generator", "controller", "trainer", "reward"),
+    ("reward", "trainer", "controller", "generator"),
+]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
 def test_roles_start_in_any_order_with_no_address(run, command, order):
     roles = []
     for role in order:
@@ -216,7 +222,7 @@ def test_a_slow_group_is_waited_for_or_trained_late(run, tmp_path, stragglers):
     ("role", "owner", "method", "workers"),
     [
         ("controller", "areal_bus.bus.sockets:Sockets", "authenticate", ""),
-        ("controller", "areal_bus_roles.controller:Controller", "answer", "reward"),
+        ("controller", "areal_bus_roles.controller:Controller", "reply_to_query", "reward"),
         ("controller", "areal_bus.controller.coordinator:Coordinator", "handle", "reward"),
         ("controller", "areal_bus.controller.coordinator:Coordinator", "tick", ""),
         ("controller", "areal_bus.controller.ledger:Ledger", "release", "generator reward trainer"),

@@ -150,11 +150,12 @@ def test_a_wrong_delta_is_noticed_and_the_full_version_is_pulled(run, tmp_path):
 @pytest.mark.parametrize(
     ("role", "owner", "method", "number"),
     [
+        ("trainer", "areal_bus.weights.server:WeightServer", "chunk", signal.SIGKILL),
         ("trainer", "areal_bus.weights.server:WeightServer", "chunk", signal.SIGSTOP),
         ("generator", "areal_bus.weights.download:Download", "_store", signal.SIGKILL),
         ("generator", "areal_bus.weights.download:Download", "_store", signal.SIGSTOP),
     ],
-    ids=["frozen sender", "killed receiver", "frozen receiver"],
+    ids=["killed sender", "frozen sender", "killed receiver", "frozen receiver"],
 )
 def test_a_transfer_ends_when_either_end_dies_in_the_middle(
     run, wide_model, tmp_path, role, owner, method, number

@@ -4,9 +4,12 @@ Each file NAME.py in this folder is a value of `rollout.workflow`, and defines t
 needs set-up and tear-down is a callable object that is also an async context manager.
 """
 
+import asyncio
 import inspect
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+
+import structlog
 
 from areal_bus import extensions, users_code
 from areal_bus.errors import UserError
@@ -23,5 +26,14 @@ async def open_workflow(spec: str) -> AsyncIterator[Workflow]:
         workflow = getattr(extensions.load("workflow", spec), spec)
     if inspect.isfunction(workflow) and not inspect.iscoroutinefunction(workflow):
         raise UserError(f"rollout.workflow: {spec} must be an `async def` that takes an episode.")
-    async with workflow if isinstance(workflow, AbstractAsyncContextManager) else nullcontext():
-        yield workflow
+    async with AsyncExitStack() as stack:
+        if isinstance(workflow, AbstractAsyncContextManager):
+            await stack.enter_async_context(workflow)
+        try:
+            yield workflow
+        except asyncio.CancelledError:  # this is how a run ends, so the workflow is told of no error
+            try:
+                await stack.aclose()
+            except Exception:
+                structlog.get_logger().exception("the workflow's tear-down failed")
+            raise
