@@ -45,7 +45,11 @@ def test_refilling_replaces_groups_with_no_signal_and_the_figures_still_count_th
         row["reward_unfiltered"] * 2 * (2 + count) for row, count in zip(metrics, dropped, strict=True)
     )
     assert total == pytest.approx(sum(row["reward"] for row in rollouts))
-    assert all(row["samples"] == 4 and row["truncated_share"] > 0.5 for row in metrics)
+    assert all(row["samples"] == 4 for row in metrics)
+    truncated = sum(
+        row["truncated_share"] * 2 * (2 + count) for row, count in zip(metrics, dropped, strict=True)
+    )
+    assert truncated == pytest.approx(sum(row["truncated"] for row in rollouts)) and truncated > 0
 
 
 def start_generator(run, engine):
