@@ -73,7 +73,7 @@ def start(run, *settings, **options):
 def test_every_kind_of_fault_leaves_each_group_trained_once_and_the_weights_as_if_undisturbed(
     run, network, seed, transport
 ):
-    Chaos(run, network, seed, FAULTS[seed::2], transport=transport, steps_per_fault=3).play()
+    Chaos(run, network, seed, FAULTS[seed::2], transport=transport).play()
 
 
 @pytest.mark.parametrize(

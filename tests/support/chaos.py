@@ -21,7 +21,7 @@ FAULTS = [
     ("kill in a publish", "trainer"),
     ("freeze, replace and wake", "trainer"),
 ]
-LEASE_S = 2.0
+LEASE_S, STEPS_PER_FAULT = 2.0, 6
 
 
 def die_in_a_write_when_told(folder):
@@ -65,10 +65,9 @@ from areal_bus.cli.app import main; main()
 
 
 class Chaos:
-    def __init__(self, run, network, seed, faults, ranks=1, transport="disk", steps_per_fault=6):
+    def __init__(self, run, network, seed, faults, ranks=1, transport="disk"):
         self.run, self.network, self.faults = run, network, faults
-        self.steps_per_fault = steps_per_fault
-        self.chance = random.Random(seed)
+        self.random = random.Random(seed)
         names = [
             "controller",
             "reward",
@@ -79,30 +78,30 @@ class Chaos:
         self.hosts = {
             name: network.add(name.replace("generator", "g").replace("controller", "c")) for name in names
         }
-        self.steps = self.steps_per_fault * (len(faults) + 2)
+        self.steps = STEPS_PER_FAULT * (len(faults) + 2)
         self.settings = [
-            f"train={{steps: {self.steps}, ranks: {ranks}, checkpoint_every: {2 * steps_per_fault // 3}}}",
+            f"train={{steps: {self.steps}, ranks: {ranks}, checkpoint_every: 4}}",
             f"bus.lease_s={LEASE_S}",
             f"weights={{transport: {transport}, cache: {run.home}/cache}}",
-            f"staleness.max={self.chance.choice([0, 1, 2, 4])}",
+            f"staleness.max={self.random.choice([0, 1, 2, 4])}",
             f"seed={seed}",
             "generator.max_concurrent=8",
             "eval.every=5",
             run.eval_set(questions(3)),
         ]
         self.processes = {}
-        self._allow(self.steps_per_fault)
+        self._allow(STEPS_PER_FAULT)
 
     def play(self):
         """Returns the faults made, and the fates of the groups."""
         for name in self.hosts:
             self._start(name)
         for number, (kind, role) in enumerate(self.faults, 1):
-            self._reach(number * self.steps_per_fault - self.chance.randrange(1, 3))
+            self._reach(number * STEPS_PER_FAULT - self.random.randrange(1, 3))
             if kind.startswith("kill in"):  # now, while a checkpoint is still to come
                 (self.run.home / kind).touch()
-            self._allow((number + 1) * self.steps_per_fault)
-            time.sleep(0.1 * self.chance.random())  # to land anywhere in a step
+            self._allow((number + 1) * STEPS_PER_FAULT)
+            time.sleep(0.1 * self.random.random())  # to land anywhere in a step
             self._strike(kind, role)
         self._allow(self.steps)
         self.processes["controller"].succeed()
@@ -127,14 +126,16 @@ class Chaos:
         def reached():
             for name, process in self.processes.items():
                 assert process.running, f"{name} ended by itself:\n{process.err[-3000:]}"
-            return len(self.run.metrics()) >= step
+            # A trainer that was started for the last fault must have joined before it meets the next.
+            ranks = [process for name, process in self.processes.items() if name.startswith("trainer")]
+            return len(self.run.metrics()) >= step and all("model loaded" in rank.err for rank in ranks)
 
         until(reached)
 
     def _strike(self, kind, role):
-        name = self.chance.choice([host for host in self.hosts if role in ("all", host.partition("-")[0])])
+        name = self.random.choice([host for host in self.hosts if role in ("all", host.partition("-")[0])])
         victim = self.processes[name]
-        away_s = LEASE_S * self.chance.choice([0.4, 1.3])  # within a lease, or past it
+        away_s = LEASE_S * self.random.choice([0.4, 1.3])  # within a lease, or past it
         if kind == "kill":
             doomed = list(self.hosts) if role == "all" else [name]
             for host in doomed:
