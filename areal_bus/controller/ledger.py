@@ -62,10 +62,9 @@ class Ledger:
         if not found:
             self._db.executescript(_SCHEMA)
         latest = f"SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step DESC LIMIT {_RECENT_STEPS}"
+        newest_first = [json.loads(line) for (line,) in self._db.execute(latest)]
         # Replaced and never changed, so that any thread may read it.
-        self.recent_metrics: list[JsonObject] = [json.loads(line) for (line,) in self._db.execute(latest)][
-            ::-1
-        ]
+        self.recent_metrics: list[JsonObject] = newest_first[::-1]
 
     def close(self) -> None:
         self._db.close()

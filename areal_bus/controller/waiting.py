@@ -85,9 +85,8 @@ def _silent_ranks(run: Coordinator) -> str:
 
 def _named(run: Coordinator, workers: Sequence[Worker[Work]]) -> str:
     """The likeliest culprits first."""
-    likeliest = sorted(workers, key=lambda worker: (not _silence(run, worker), worker.progressed_at))[
-        :_MOST_NAMED
-    ]
+    ranked = sorted(workers, key=lambda worker: (not _silence(run, worker), worker.progressed_at))
+    likeliest = ranked[:_MOST_NAMED]
     others = f" and {len(workers) - len(likeliest)} more" if len(workers) > len(likeliest) else ""
     return " and ".join(worker.label + _silence(run, worker) for worker in likeliest) + others
 

@@ -47,9 +47,8 @@ class DataSet:
             hasher.update(row.as_json.encode("utf-8", "replace"))
         if not self._rows:
             raise UserError(f"{self.name}: has no rows.")
-        self.fingerprint = (
-            hasher.hexdigest()
-        )  # of the rows as given, so a change in parsing does not alter it
+        # Of the rows as given, so that a change in parsing does not alter it.
+        self.fingerprint = hasher.hexdigest()
 
     def _check(self, row: Row) -> None:
         try:

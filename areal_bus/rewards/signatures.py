@@ -34,9 +34,8 @@ class RewardAdapter:
         self._takes_anything = inspect.Parameter.VAR_KEYWORD in kinds.values()
         variadic = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
         self._names = names = [name for name, kind in kinds.items() if kind not in variadic]
-        self._loop = (
-            asyncio.new_event_loop()
-        )  # one for all calls, because an async client is bound to its loop
+        # One loop for all calls, because an async client is bound to its loop.
+        self._loop = asyncio.new_event_loop()
         if "solution_str" in names:
             self._kind, self.reward = "verl's", self._verl
         elif names[:1] == ["prompt"] and names[1:2] in (["completions"], ["completion"], ["response"]):

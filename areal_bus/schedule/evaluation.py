@@ -45,7 +45,7 @@ class Evaluations:
             self._open[version, name] = _OpenSet(eval_tasks)
 
     def unassigned(self) -> deque[EvalTask]:
-        """A queue to take eval_tasks from; empty when all of the current version's are handed out."""
+        """A queue to take tasks from; empty when all of the current version's are handed out."""
         current = self.version
         queues = (progress.unassigned for (version, _), progress in self._open.items() if version == current)
         return next(filter(None, queues), deque())

@@ -164,10 +164,17 @@ class Workers(Generic[Work]):
         ]
 
     def statuses(self, busy: Mapping[str, float]) -> list[WorkerStatus]:
-        shown = WorkerStatus.model_fields.keys() - {"busy", "silent_s"}
         return [
             WorkerStatus(
-                **{name: getattr(worker, name) for name in shown},
+                name=worker.name,
+                role=worker.role,
+                host=worker.host,
+                pid=worker.pid,
+                device=worker.device,
+                version=worker.version,
+                ready=worker.ready,
+                load=worker.load,
+                capacity=worker.capacity,
                 busy=busy.get(worker.name),
                 silent_s=round(self.silence(worker), 1),
             )
