@@ -17,6 +17,10 @@ class Fatal(RunFailed):
     """A failure that restarting this process would not fix."""
 
 
+class EndsTheRun(Fatal):
+    """A worker's failure that no other worker would escape, so the controller ends the run for it."""
+
+
 class StartOver(Exception):
     """The trainer ranks' process group has broken up. This rank must restart to join the next one."""
 

@@ -61,6 +61,7 @@ class Welcome(Event):
     needs_sandbox: bool
     bind_host: str  # where the controller listens
     dtype: Precision = "auto"  # what the run computes in, once that is settled
+    model_commit: str | None = None  # of a hub model
 
 
 class Refused(Event):
@@ -191,11 +192,19 @@ class Heartbeat(Event):
     serves_at: str | None = None  # where others can pull weights from it
     holds: int | None = None  # the newest version that a generator can pass on
     seconds: dict[Activity, FiniteFloat] = Field(default_factory=dict)  # since it started
+    warnings: list[str] = Field(default_factory=list)  # for `status`, such as an episode that is stuck
 
 
 class Goodbye(Event):
     error: str | None
     fatal: bool = False  # the run cannot go on either
+
+
+class Diverged(Request):
+    """Ends the run at once, with no checkpoint. The controller adds the command that goes back."""
+
+    version: int  # the oldest whose weights may be at fault
+    reason: str
 
 
 class Ack(Reply):
@@ -325,6 +334,7 @@ class Formation(Reply):
     leader_host: str
     leader_port: int
     checkpoint: int  # the step to start from
+    unpublished: int | None = None  # a committed version whose files are gone, which generators wait for
 
 
 class NoPlace(Reply):
@@ -355,8 +365,16 @@ class StepDone(Request):
     metrics: dict[str, float | int | None]
 
 
+class VersionRestored(Request):
+    """The trainer has written the weights of an earlier step again, because their files were gone."""
+
+    step: int
+    checksum: str
+
+
 class CheckpointSaved(Request):
     step: int
+    checksum: str | None = None
 
 
 class TrainerDone(Request):

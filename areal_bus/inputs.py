@@ -33,6 +33,7 @@ class Inputs:
     model_fingerprint: str
     code_fingerprints: dict[Role, str]
     own_notes: tuple[str, ...] = ()  # beside those of each set
+    model_commit: str | None = None  # of a hub model
 
     @property
     def notes(self) -> list[str]:

@@ -98,6 +98,7 @@ class Controller:
             needs_sandbox=self.inputs.needs_sandbox,
             bind_host=self.hub.bind_host,
             dtype=self.dtype,
+            model_commit=self.inputs.model_commit,
         )
 
     def read_dtype(self) -> None:

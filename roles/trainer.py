@@ -84,6 +84,8 @@ class Trainer:
         overlaps = self.place.incarnation == 1
         async with asyncio.TaskGroup() as self.tasks:
             while True:
+                if self.version == self.place.unpublished:
+                    await self.restore_version()
                 asked_at = time.monotonic()
                 order = await self.next_order()
                 if isinstance(order, events.Finish):
@@ -170,7 +172,10 @@ class Trainer:
             times = {"wait_s": waited_s, "train_s": train_s, "write_wait_s": self.write_wait_s}
             metrics |= {name: round(seconds, 3) for name, seconds in times.items()}
         version = None if replay else await self.prepare(self.learner.publish, self.folder.weights(step))
-        checkpoint = await self.prepare_checkpoint() if step % config.checkpoint_every == 0 else None
+        is_due = step % config.checkpoint_every == 0
+        if is_due and replay:  # each checkpoint has its weights
+            await self.restore_version()
+        checkpoint = await self.prepare_checkpoint() if is_due else None
         self.writing = self.tasks.create_task(self.write(step, metrics, version, checkpoint))
 
     async def pause_for_writes(self) -> None:
@@ -187,6 +192,17 @@ class Trainer:
     async def prepare(self, method: Callable[[Path, int], object], target: Path) -> "Write":
         with self.link.meter.doing("saving"):
             return await self.compute(self.learner.writes.defer, method, self.staged(target), self.version)
+
+    async def restore_version(self) -> None:
+        """Write an earlier step's weights again, if they are gone."""
+        target = self.folder.weights(self.version)
+        if (await self.compute(self.learner.ranks.broadcast, [target.exists()]))[0]:
+            return
+        await self.wait_for_writes()
+        write = await self.prepare(self.learner.publish, target)
+        if checksum := await self.writing_thread(_with_the_team, write):
+            key = f"version/{self.version}"
+            await self.request(events.VersionRestored(key=key, step=self.version, checksum=checksum))
 
     async def prepare_checkpoint(self) -> "Write":
         return await self.prepare(self.learner.save, self.folder.checkpoint(self.version))
@@ -206,14 +222,15 @@ class Trainer:
                 await self.write_checkpoint(step, checkpoint)
 
     async def write_checkpoint(self, step: int, checkpoint: "Write") -> None:
-        await self.writing_thread(_with_the_team, checkpoint)
-        await self.request(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
+        checksum = await self.writing_thread(_with_the_team, checkpoint)
+        await self.request(events.CheckpointSaved(key=f"checkpoint/{step}", step=step, checksum=checksum))
         self.checkpointed = step
 
     async def finish(self, final: bool) -> None:
         await self.wait_for_writes()
         with self.link.meter.doing("saving"):
             if self.version > self.checkpointed:
+                await self.restore_version()
                 await self.write_checkpoint(self.version, await self.prepare_checkpoint())
             if final:
                 await self.compute(self.learner.write_final, self.staged(self.folder.final))

@@ -2,7 +2,7 @@
 
 import itertools
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn
 
 import structlog
@@ -51,15 +51,21 @@ class Hub:
         self.address = Address(host, self.ports[QUERY_PORT])
 
     async def serve(
-        self, reply_to: Callable[[str, Event], Event], handle: Callable[[str, Event], None]
+        self,
+        reply_to: Callable[[str, Event], Event],
+        handle: Callable[[str, Event], None],
+        room: Callable[[], Awaitable[object]] | None = None,
     ) -> NoReturn:
-        """Both callbacks take the sender and the event, and raise BadEvent for one that is out of place."""
+        """Both callbacks take the sender and the event, and raise BadEvent for one that is out of place.
+
+        No further result is read until `room` returns.
+        """
         await for_ever(
             self._sockets.authenticate(),
             self._reply_to_queries(reply_to),
             self._watch_for_taps(),
             self._receive(self._signals, handle),
-            self._receive(self._results, handle),
+            self._receive(self._results, handle, room),
         )
 
     def open_work_queue(self, worker: str) -> int:
@@ -105,7 +111,12 @@ class Hub:
                 reply = Refused(reason=f"the message was rejected, because {error}")
             await self._queries.send_multipart([client, encode(self._run, NAME, reply)])
 
-    async def _receive(self, pull_socket: Socket, handle: Callable[[str, Event], None]) -> None:
+    async def _receive(
+        self,
+        pull_socket: Socket,
+        handle: Callable[[str, Event], None],
+        room: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
         async for frames in messages(pull_socket):
             try:
                 _, sender, event = decode(frames[-1], self._run)
@@ -113,6 +124,8 @@ class Hub:
                 handle(sender, event)
             except BadEvent as error:
                 self._reject(error)
+            if room:
+                await room()
 
     async def _watch_for_taps(self) -> None:
         """Summaries are sent only while a tap listens. XPUB reports a topic's first and last subscriber."""

@@ -17,11 +17,10 @@ from areal_bus.bus.queries import ask_until_answered
 from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, SendQueue, Sockets, messages
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
-from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
+from areal_bus.errors import EndsTheRun, Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.events import BadEvent, Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
-from areal_bus.store.space import DiskFull
 from areal_bus.system.meter import Meter
 from areal_bus.system.threads import for_ever, race
 
@@ -84,7 +83,7 @@ class Link:
             ending = await race(self._stay_connected(), for_ever(work), self._watch_progress())
         except Exception as failure:
             if not isinstance(cause := first_cause(failure), StartOver):
-                goodbye = events.Goodbye(error=describe(cause), fatal=isinstance(cause, DiskFull))
+                goodbye = events.Goodbye(error=describe(cause), fatal=isinstance(cause, EndsTheRun))
             raise
         finally:
             self.send(goodbye)

@@ -46,7 +46,7 @@ def _lines(section: Section, indent: str) -> Iterator[str]:
     for name, value in section.model_dump(mode="json").items():
         inner = getattr(section, name)
         if isinstance(inner, Section):
-            yield f"\n{name}:"
+            yield f"{indent}{name}:" if indent else f"\n{name}:"
             yield from _lines(inner, indent + "  ")
         else:
             yield textwrap.indent(str(type(section).model_fields[name].description), f"{indent}# ")

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, StrictBool, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from areal_bus import extensions
 from areal_bus.config.algorithm import AlgorithmConfig
 from areal_bus.config.base import Arguments, Beta, Count, Proportion, Section, Sources, Text, Whole, one_of
+from areal_bus.config.cluster import ClusterConfig
 from areal_bus.records import BYTES_PER_TOKEN, Precision
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
@@ -81,6 +82,9 @@ class RewardConfig(Section):
     """Grading processes in each reward worker. `null` starts one for every four cores, from 1 to 16."""
     timeout_s: PositiveFloat = 10.0
     """Seconds allowed for grading one answer. After that the grader is killed, and the answer left out."""
+    memory_mb: Annotated[int, Field(ge=64)] | None = 8192
+    """The most memory that a grader may use, in MB, with the processes that it starts. Beyond that it is
+    killed, and the answer left out. `null` sets no limit."""
 
     @property
     def weights(self) -> dict[str, float]:
@@ -116,6 +120,9 @@ class RolloutConfig(Section):
     """The most turns that the model gets in the `retry` and `python_tool` workflows."""
     max_turn_tokens: Count | None = None
     """The most tokens in one turn. `null` lets a turn use all that is left of `rollout.max_new_tokens`."""
+    episode_timeout_s: PositiveFloat = 1800.0
+    """An episode that makes no progress for this many seconds costs that answer. Waiting for the engine, a
+    swap, a grader or the controller does not count."""
 
     @model_validator(mode="before")
     @classmethod
@@ -142,6 +149,9 @@ class BufferConfig(Section):
     batches, or 16 batches if lag has no bound."""
     max_consecutive_drops: Count = 200
     """The run fails once this many groups in a row have been dropped instead of trained on."""
+    memory_mb: Count = 256
+    """The most memory, in MB, that the controller gives to answers that wait for a grader or for the disk.
+    When that is full, generators hold theirs back. Groups that wait for a step are kept on disk."""
 
 
 class GeneratorConfig(Section):
@@ -228,11 +238,21 @@ class WeightsConfig(Section):
     """Whether to download only the lossless difference from the previous weights, when that is smaller."""
 
 
+class KeptCheckpoints(Section):
+    last: Count = 2
+    """How many of the latest checkpoints stay in the run folder. Each keeps its version of the weights."""
+    every: Count | None = None
+    """Each checkpoint whose step is a multiple of this stays too."""
+    best: Whole = 1
+    """So do this many with the best accuracy on the first evaluation set, of those that were evaluated."""
+
+
 class KeepConfig(Section):
     rollouts: Count | Literal["all"] = 20
     """How many of the latest steps keep their answers in the run folder, or `all`."""
     weights: Count | Literal["all"] = 2
     """How many of the latest versions of the weights stay in the run folder, or `all`."""
+    checkpoints: KeptCheckpoints = KeptCheckpoints()
 
 
 class TrackConfig(Section):
@@ -248,7 +268,7 @@ class BusConfig(Section):
     lease_s: PositiveFloat = 30.0
     """Work is given to another worker when its own has not confirmed it for this many seconds."""
     stall_s: PositiveFloat = 900.0
-    """A worker whose work makes no progress for this many seconds exits, so that it can be restarted."""
+    """A worker or trainer that makes no progress for this many seconds exits, so that it can be restarted."""
     controller_timeout_s: PositiveFloat = 600.0
     """A worker exits when it has not reached the controller for this many seconds."""
 
@@ -265,45 +285,21 @@ class RecoveryConfig(Section):
     max_attempts: Count = 3
     """A task is dropped after this many workers have died while running it. The run fails after this many
     trainer crashes in one step."""
+    max_skipped_updates: Count = 3
+    """The run stops as diverged when this many updates in a row, in more than one step, have been skipped
+    because their loss or gradient was not finite."""
+    stop_timeout_s: PositiveFloat = 60.0
+    """A run that is stopping ends without a checkpoint if the trainer makes no progress for this long."""
     report_stall_s: PositiveFloat = 120.0
     """After this many seconds without a step, the controller logs what the run is waiting for."""
-
-
-class ClusterConfig(Section):
-    nodes: Count | None = None
-    """Machines that `areal-bus launch` uses. `null` uses all of `cluster.hosts`, or one if that is empty."""
-    gpus_per_node: Whole = 0
-    """GPUs to use on each machine. 0 runs on CPUs."""
-    generator_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """The share of the GPUs that generate. The rest train."""
-    reward_cpus: Count = 2
-    """CPUs that each reward worker has to itself."""
-    hosts: list[Text] = Field(default_factory=list)
-    """For tmux: the machines to reach by ssh. An empty list means this machine."""
-    ssh: Text = "ssh"
-    """For tmux: the ssh command that reaches a host, with any options."""
-    setup: str | list[str] = Field(default_factory=list)
-    """Shell lines to run before the roles start, such as `module load cuda`."""
-    wrap: str | list[str] = ""
-    """A prefix for each role's command, such as one that enters a container: shell text, or a list."""
-    python: Text | None = None
-    """The Python interpreter on the nodes, inside `cluster.wrap`. `null` uses the one you launch with."""
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default_factory=dict)
-    """Environment variables for every role. The shell does not expand their values."""
-    sbatch: dict[Annotated[str, Field(pattern=r"^-*[A-Za-z][\w-]*$")], StrictBool | str | None] = Field(
-        default_factory=dict
-    )
-    """For SLURM: options for sbatch, such as `{partition: gpu, time: "24:00:00"}`. `true` passes a flag with
-    no value, and `null` removes an option that areal-bus would set."""
-
-    @property
-    def node_count(self) -> int:
-        return self.nodes or len(self.hosts) or 1
 
 
 class Config(Section):
     model: Text
     """The model to train: a Hugging Face hub name or a folder."""
+    model_revision: Text | None = None
+    """The hub model's branch, tag or commit. `null` takes the default branch. A run stays on the commit that
+    it began with."""
     output: Text
     """The run folder, for weights, metrics and logs. If it already holds a run, that run is resumed."""
     seed: Whole = 0

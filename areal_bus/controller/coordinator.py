@@ -7,6 +7,7 @@ from typing import Protocol
 import structlog
 
 from areal_bus import events
+from areal_bus.controller.gradings import Gradings
 from areal_bus.controller.journal import Journal
 from areal_bus.events import BadEvent, Event
 from areal_bus.inputs import Inputs
@@ -60,6 +61,7 @@ class Coordinator:
         self.evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
         group_size, attempts = config.rollout.group_size, config.recovery.max_attempts
         self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size, attempts)
+        self.gradings = Gradings(self.dispatcher, self._task_of, (config.buffer.memory_mb << 20) // 2)
         self.versions = Versions(config, self.evaluations, history)
         self._drops = ConsecutiveDrops(config.buffer.max_consecutive_drops)
         self.symptoms = Symptoms(config, log.warning)
@@ -162,8 +164,11 @@ class Coordinator:
                     self.error = self.error or event.error  # also in a stop that has begun
                 how = f"failed: {event.error}" if event.error else "left"
                 self.remove(sender, how, crashed=bool(event.error))
+            case events.Diverged():
+                self.stop(f"it has diverged: {event.reason}")
+                self.state, self.error = "failed", self.error or f"it has diverged: {event.reason}"
             case events.Grade() if worker.role == "generator":
-                self.dispatcher.queue_grading(Grading(sender, event))
+                self.gradings.receive(sender, event)
             case events.Score():
                 if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
                     self.bus.send(grading.generator, event)
@@ -290,23 +295,29 @@ class Coordinator:
     def _assign(self, worker: str, work: Work) -> None:
         match work:
             case Grading():
-                self.bus.send(worker, work.request)
+                self.bus.send(worker, self.gradings.for_the_grader(work))
             case EvalTask():
-                task, answers = self.inputs.eval_sets[work.set][work.row], self.config.eval.samples
-                self.bus.send(worker, self._generate(work, task, answers))
+                self.bus.send(worker, self._generate(work, self.config.eval.samples))
             case Slot():
                 epoch, row = self.order.locate(work.position)
-                task = self.inputs.train_set[self.order.task_index(row)]
-                answers = self.config.rollout.group_size
                 self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
-                self.reply(worker, self._generate(work, task, answers))
+                self.reply(worker, self._generate(work, self.config.rollout.group_size))
 
-    def _generate(self, work: EvalTask | Slot, task: Task, answers: int) -> events.Generate:
+    def _task_of(self, work: EvalTask | Slot) -> Task:
+        if isinstance(work, EvalTask):
+            return self.inputs.eval_sets[work.set][work.row]
+        return self.inputs.train_set[self.order.task_index(self.order.locate(work.position)[1])]
+
+    def _generate(self, work: EvalTask | Slot, answers: int) -> events.Generate:
         train, evaluation = self.config.train, isinstance(work, EvalTask)
         epoch = work.version * train.batch_size / len(self.inputs.train_set)
         progress = Progress(step=work.version, steps=train.steps, epoch=epoch)
         return events.Generate(
-            lease=work.lease, task=task, answers=answers, evaluation=evaluation, progress=progress
+            lease=work.lease,
+            task=self._task_of(work),
+            answers=answers,
+            evaluation=evaluation,
+            progress=progress,
         )
 
     def reply(self, worker: str, event: Event) -> None:

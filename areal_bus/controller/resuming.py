@@ -74,6 +74,7 @@ def open_run(inputs: Inputs) -> RunInfo:
         fingerprints = {
             "model_fingerprint": inputs.model_fingerprint,
             "data_fingerprint": inputs.train_set.fingerprint,
+            "model_commit": inputs.model_commit,
         }
         folder.write_info(RunInfo(id=os.urandom(6).hex(), **fingerprints))
         write_data_record(folder, record_of(inputs.train_set))

@@ -23,7 +23,7 @@ Trained = dict[str, nn.Parameter]  # frozen weights come from the model's own fo
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # true of any one-rank run
 
 
-def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> None:
+def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> str | None:
     """Each rank writes its own shards. Any number of ranks can load them."""
     try:
         save_state(state, checkpoint_id=target, process_group=ranks.writing)
@@ -31,9 +31,10 @@ def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> None:
         raise _cause(error) from None
     if ranks.is_leader:
         write_atomically(target / _HEADER, json.dumps({"format": FORMAT, "step": step}))
+    return None
 
 
-def restore(trained: Trained, optimizer: torch.optim.Optimizer, source: Path) -> None:
+def restore(trained: Trained, optimizer: torch.optim.Optimizer, source: Path, ranks: Ranks) -> None:
     """In place. The optimizer's settings are not stored, so a resumed run takes them from its config."""
     try:
         require_format(json.loads((source / _HEADER).read_text())["format"], FORMAT, source)

@@ -219,12 +219,13 @@ class Learner:
     def write_final(self, target: Path) -> None:
         write_final(self._snapshot(), target)
 
-    def save(self, target: Path, step: int) -> None:
+    def save(self, target: Path, step: int) -> str | None:
+        """Every rank writes its part. Rank 0 gets the checksum."""
         state = checkpoints.state_of(self._trained, self.optimizer)
-        self.writes.run(partial(checkpoints.write, state, target, step, self.ranks))
+        return self.writes.run(partial(checkpoints.write, state, target, step, self.ranks))
 
     def restore(self, source: Path) -> None:
-        checkpoints.restore(self._trained, self.optimizer, source)
+        checkpoints.restore(self._trained, self.optimizer, source, self.ranks)
 
     def _snapshot(self) -> Snapshot:
         ranks = self.ranks

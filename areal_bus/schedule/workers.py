@@ -39,6 +39,7 @@ class Worker(Generic[Work]):
     serves_at: str | None = None
     holds: int | None = None
     leaving: bool = False
+    warnings: list[str] = field(default_factory=list)
     joined: bool = True  # False while we know it only from the ledger
 
     @property
@@ -110,7 +111,7 @@ class Workers(Generic[Work]):
         worker.heard_at, worker.progress = now, heartbeat.progress
         worker.ready, worker.version, worker.capacity = heartbeat.ready, heartbeat.version, heartbeat.capacity
         worker.serves_at, worker.holds = heartbeat.serves_at, heartbeat.holds if heartbeat.serves_at else None
-        worker.leaving = heartbeat.leaving
+        worker.leaving, worker.warnings = heartbeat.leaving, heartbeat.warnings
         if heartbeat.ready and heartbeat.version is not None:
             worker.oldest_weights = heartbeat.version
         if now - worker.progressed_at <= self._stall_s:

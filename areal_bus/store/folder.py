@@ -1,16 +1,16 @@
 """The run folder: where each thing lies, and who may write there."""
 
-import fcntl
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Self, get_args
 
 from pydantic import BaseModel
 
 from areal_bus.errors import UserError
-from areal_bus.store.files import is_locked, move_into_place, remove, write_atomically
+from areal_bus.store.files import move_into_place, remove, write_atomically
+from areal_bus.store.lock import RunLock
 
 FORMAT = 1
 Kind = Literal["weights", "checkpoints", "rollouts", "staging"]
@@ -23,6 +23,7 @@ class RunInfo(BaseModel):
     id: str
     model_fingerprint: str
     data_fingerprint: str
+    model_commit: str | None = None  # of a hub model
     pid: int = 0
     address: str = ""
     ports: dict[str, int] = {}
@@ -44,7 +45,7 @@ class RunFolder:
         self.launch = self.path / "launch"
         self.address = self.path / "address"  # for shell scripts
         self._info = self.path / "run.json"
-        self._lock = self.path / "controller.lock"
+        self.lock = RunLock(self.path / "controller.lock")
 
     @classmethod
     def existing(cls, path: str | Path) -> Self:
@@ -117,22 +118,14 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Held by the controller for as long as it lives."""
         self.create()
-        with self._lock.open("a") as file:
-            while True:
-                self.require_no_controller()
-                with suppress(BlockingIOError):  # a `status` command holds the lock for an instant
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
+        with self.lock.held():
             yield
 
     def require_no_controller(self) -> None:
-        if self.has_controller():
-            raise UserError(
-                f"{self.path} has a running controller. Stop it with `areal-bus stop`, or set another output."
-            )
+        self.lock.require_free()
 
     def has_controller(self) -> bool:
-        return is_locked(self._lock)
+        return self.lock.is_held()
 
 
 def require_format(found: int, known: int, path: Path) -> None:

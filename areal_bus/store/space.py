@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, first_cause
+from areal_bus.errors import EndsTheRun, RunFailed, StartOver, UserError, first_cause
 
 _MESSAGES = ("No space left on device", "Disk quota exceeded", "database or disk is full")
 _MIN_FREE_BYTES = 64 << 10
 
 
-class DiskFull(Fatal):
+class DiskFull(EndsTheRun):
     pass
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -66,7 +67,7 @@ def values_of(annotation):
 def every_setting(section=Config, path=()):
     for name, field in section.model_fields.items():
         if hasattr(field.annotation, "model_fields"):
-            yield from every_setting(field.annotation, (name,))
+            yield from every_setting(field.annotation, (*path, name))
         else:
             yield (*path, name), values_of(field.annotation)
 
@@ -77,7 +78,7 @@ def configs(draw, candidates=tuple(every_setting())):  # noqa: B008
     config = Config(model="m", output="o", data={"train": "t"})
     for (*section, name), values in candidates:
         offered = config.model_dump()
-        (offered[section[0]] if section else offered)[name] = draw(values)
+        reduce(dict.get, section, offered)[name] = draw(values)
         with suppress(ValidationError):
             config = Config.model_validate(offered)
     return config
