@@ -8,6 +8,17 @@ from typing import NoReturn, Protocol, runtime_checkable
 from areal_bus.errors import UserError
 
 
+class NotFinite(Exception):
+    """The weights of `version` gave logprobs that are not finite. `generate` and `score` raise it."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(version)
+        self.version = version
+
+    def __str__(self) -> str:
+        return f"the weights of version {self.version} give logprobs that are not finite"
+
+
 @dataclass(frozen=True)
 class ModelInput:
     """What the model reads: token ids, and the hash of each image that their placeholders stand for."""
