@@ -24,14 +24,14 @@ _LOADED_FIRST = (
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
 
-def find_model(model: str) -> Path:
+def find_model(model: str, revision: str | None = None) -> Path:
     """The model's folder, downloaded if need be."""
     folder = Path(model).expanduser()
     if not folder.exists():
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise UserError(f"model {model}: no such folder.")
         # A complete cached copy comes first: it works offline, and a resumed run gets the same revision.
-        folder = _cached(model) or _download(model)
+        folder = _cached(model, revision) or _download(model, revision)
     if problem := _problem(folder):
         raise UserError(f"model {model}: {problem}. It must be a Hugging Face folder or hub name.")
     return folder
@@ -104,8 +104,8 @@ def fingerprint(folder: Path) -> str:
     return hasher.hexdigest()
 
 
-def matching_model(model: str, controllers_fingerprint: str) -> Path:
-    folder = find_model(model)
+def matching_model(model: str, controllers_fingerprint: str, commit: str | None = None) -> Path:
+    folder = find_model(model, commit)
     if fingerprint(folder) != controllers_fingerprint:
         raise UserError(
             f"model {model}: the files in {folder} differ from the controller's. Copy those here."
@@ -136,19 +136,21 @@ def _problem(folder: Path) -> str | None:
     return None
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, revision: str | None = None) -> Path | None:
     with suppress(OSError, ValueError):
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str) and not _problem(Path(cached).parent):
             return Path(cached).parent
     return None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, revision: str | None) -> Path:
     try:
         for weights in _WEIGHT_FILES:
             patterns = [*_SMALL_FILES, weights]
-            folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
             if _all_weight_files(Path(folder)):
                 break
     except Exception as error:  # the hub's and its HTTP client's errors have no common base
