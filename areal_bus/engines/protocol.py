@@ -1,14 +1,15 @@
 """What a generator needs from an engine."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn, Protocol, runtime_checkable
 
-from areal_bus.errors import UserError
+from areal_bus.errors import RunFailed, UserError
 
 
-class NotFinite(Exception):
+class NotFinite(RunFailed):
     """The weights of `version` gave logprobs that are not finite. `generate` and `score` raise it."""
 
     def __init__(self, version: int) -> None:
@@ -16,7 +17,14 @@ class NotFinite(Exception):
         self.version = version
 
     def __str__(self) -> str:
-        return f"the weights of version {self.version} give logprobs that are not finite"
+        return f"the weights of version {self.version} give logprobs that are not finite."
+
+
+def checked_scores(logprobs: list[float], version: int) -> list[float]:
+    """A token that was not sampled may be one that the model masks, so minus infinity is a proper score."""
+    if not all(logprob < math.inf for logprob in logprobs):
+        raise NotFinite(version)
+    return logprobs
 
 
 @dataclass(frozen=True)

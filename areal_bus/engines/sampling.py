@@ -1,5 +1,6 @@
 """Drawing the next tokens, and their logprobs under the distribution they were drawn from."""
 
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -8,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areal_bus.engines.protocol import Completion, Sampling
-from areal_bus.errors import RunFailed
 
 _BLOCK = 128
 
@@ -38,13 +38,20 @@ class Generation:
         return (self.completion.ids or self.prompt)[-1]
 
     @property
+    def has_diverged(self) -> bool:
+        logprobs = self.completion.logprobs
+        return bool(logprobs) and not math.isfinite(logprobs[-1])
+
+    @property
     def finished(self) -> bool:
+        if self.has_diverged:
+            return True
         ids = self.completion.ids
         return bool(ids) and (ids[-1] in self.sampling.stop_ids or self.length >= self.max_length)
 
 
 def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> None:
-    """Add one token to each generation."""
+    """Add one token to each generation. Logits that give no distribution give a logprob of NaN."""
     settings = [
         (generation.sampling.temperature, generation.sampling.top_p, generation.rng.random())
         for generation in generations
@@ -61,8 +68,7 @@ def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> No
     ids_B1, total_B1 = _draw(probabilities_BV, draw_B1)
     if any(temperature == 0 for temperature, _, _ in settings):
         ids_B1 = torch.where(greedy_B1, logits_BV.argmax(-1, keepdim=True), ids_B1)
-    if not total_B1.isfinite().all():
-        raise RunFailed(f"version {version} of the model gives logits that are not finite.")
+    ids_B1 = ids_B1.clamp(max=logits_BV.shape[1] - 1)  # a row of NaN may draw the padding
     logprobs = (probabilities_BV.gather(-1, ids_B1) / total_B1).log().flatten().tolist()
     for generation, token, logprob in zip(generations, ids_B1.flatten().tolist(), logprobs, strict=True):
         generation.completion.ids.append(token)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import structlog
 
-from areal_bus.engines.protocol import Engine, ModelInput, Overwritable
+from areal_bus.engines.protocol import Engine, ModelInput, NotFinite, Overwritable
 from areal_bus.errors import UserError
 from areal_bus.models.source import text_config
 
@@ -31,7 +31,10 @@ async def check_swap(engine: Engine, model: Path, context: int) -> None:
     first, *ids = [size // 8 + index * 7919 % max(size // 2, 1) for index in range(min(_TOKENS, context))]
 
     async def score() -> list[float]:
-        return await engine.score(ModelInput([first]), ids)
+        try:
+            return await engine.score(ModelInput([first]), ids)
+        except NotFinite:
+            return [math.nan] * len(ids)
 
     before = await score()
     if not all(map(math.isfinite, before)):

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from areal_bus.config.schema import Config
 from areal_bus.engines.decoders import BatchDecoder, choose_decoder
 from areal_bus.engines.int8 import int8_layers
-from areal_bus.engines.protocol import Completion, ModelInput, Sampling
+from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.sampling import Generation, sample
 from areal_bus.errors import UserError
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
@@ -97,6 +97,8 @@ class TorchEngine:
         self._has_work.set()
         try:
             await finished.wait()
+            if generation.has_diverged:
+                raise NotFinite(generation.completion.versions[-1])
             return generation.completion
         finally:
             generation.abandoned = True
@@ -127,7 +129,7 @@ class TorchEngine:
         losses = [
             F.cross_entropy(model.logits(hidden), targets, reduction="none") for hidden, targets in chunks
         ]
-        return torch.cat(losses).neg().tolist()
+        return checked_scores(torch.cat(losses).neg().tolist(), self.version)
 
     def _load(self, weights: Path, version: int) -> None:
         load_into(self._model.pretrained, weights)

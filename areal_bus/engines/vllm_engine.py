@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import math
 import os
 import time
+from contextlib import aclosing
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,7 +14,7 @@ import structlog
 import torch
 
 from areal_bus.config.schema import Config
-from areal_bus.engines.protocol import Completion, ModelInput, Sampling
+from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.vllm_core import TiedToGenerator
 from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
 from areal_bus.errors import RunFailed, UserError
@@ -104,11 +106,17 @@ class VllmEngine:
             flat_logprobs=True,  # a list of floats, rather than a dict and an object for each token
             detokenize=False,
         )
-        counted, earlier_resets = 0, self._cache_resets
-        async for result in self._submit(prompt.text_ids(), parameters):
-            output = result.outputs[0]
-            self.sampled_tokens += len(output.token_ids) - counted
-            counted = len(output.token_ids)
+        earlier_resets = self._cache_resets
+        logprobs: list[float] = []
+        async with aclosing(self._submit(prompt.text_ids(), parameters)) as results:
+            async for result in results:
+                output = result.outputs[0]
+                flat = output.logprobs
+                latest = [flat.logprobs[start] for start in flat.start_indices[len(logprobs) :]]
+                if not all(map(math.isfinite, latest)):  # vLLM would go on to the limit on tokens
+                    raise NotFinite(self.version)
+                self.sampled_tokens += len(latest)
+                logprobs += latest
         if output.finish_reason not in ("stop", "length"):
             raise RunFailed(f"vLLM ended an answer with the reason {output.finish_reason!r}.")
         # A swap that resets the cache preempts every running answer too, which is no sign of a full cache.
@@ -120,7 +128,6 @@ class VllmEngine:
             for span in output.weight_versions
             for _ in range(span.start, span.end)
         ]
-        logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
         return Completion(list(output.token_ids), logprobs, versions)
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
@@ -130,7 +137,8 @@ class VllmEngine:
         )
         (result,) = [part async for part in self._submit(prompt.text_ids() + ids[:-1], parameters)]
         positions = [*result.prompt_logprobs[len(prompt.ids) :], result.outputs[0].logprobs[0]]
-        return [logprobs[token].logprob for logprobs, token in zip(positions, ids, strict=True)]
+        scores = [logprobs[token].logprob for logprobs, token in zip(positions, ids, strict=True)]
+        return checked_scores(scores, self.version)
 
     async def swap(self, weights: Path, version: int) -> None:
         await in_thread(self._require_every_tensor, weights)
@@ -139,8 +147,8 @@ class VllmEngine:
         await self._llm.collective_rpc("swap_weights", args=(str(weights),))
         await self._llm.update_weight_version(str(version))
         self._cache_resets += not self._keeps_cache
-        await self._llm.resume_generation()
         self.version = version
+        await self._llm.resume_generation()
 
     async def overwrite_weights(self, value: float) -> None:
         await self._llm.collective_rpc("overwrite_weights", args=(value,))

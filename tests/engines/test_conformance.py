@@ -4,6 +4,7 @@ import asyncio
 import math
 import multiprocessing
 import random
+import shutil
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import product
@@ -13,13 +14,14 @@ import pytest_asyncio
 import torch
 
 from areal_bus import Config
-from areal_bus.engines.protocol import Engine, ModelInput, Sampling
+from areal_bus.engines.protocol import Engine, ModelInput, NotFinite, Sampling
 from areal_bus.errors import RunFailed, UserError
 from tests.support.engines import ON_VLLM, sample_more, start_engine
 from tests.support.models import (
     END,
     OTHER_END,
     TOKENS,
+    edit_tensors,
     make_model,
     plain_logprobs,
     plain_model,
@@ -272,3 +274,20 @@ async def test_a_prompt_with_media_is_refused_and_the_engine_goes_on(bench):
     with pytest.raises(UserError, match="reads only text"):
         await bench.engine.score(prompt, [5, 6])
     assert len((await bench.engine.generate(replace(prompt, media=()), Sampling(4))).ids) == 4
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+async def test_logprobs_that_are_not_finite_name_their_version_and_the_engine_goes_on(bench, tmp_path, value):
+    engine, prompt = bench.engine, prompt_of(5)
+    broken = shutil.copytree(bench.models[0], tmp_path / "broken")
+    edit_tensors(broken, {"model.norm.weight": torch.full_like(plain_model(broken).model.norm.weight, value)})
+    running = asyncio.create_task(engine.generate(ModelInput(prompt), Sampling(1000)))
+    await sample_more(engine, 2)
+    await engine.swap(broken, version := engine.version + 1)
+    samplings = Sampling(1000), Sampling(1000, 0.0), Sampling(1000, 0.7, top_p=0.5), Sampling(1)
+    calls = [running, *(engine.generate(ModelInput(prompt), sampling) for sampling in samplings)]
+    errors = await asyncio.gather(*calls, engine.score(ModelInput(prompt), [5, 6]), return_exceptions=True)
+    assert [(type(error), error.version) for error in errors] == [(NotFinite, version)] * 6
+    assert not engine.busy
+    await bench.swap()
+    assert bench.gap(prompt, await engine.generate(ModelInput(prompt), Sampling(8))) < TOLERANCE

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.protocol import NotFinite, Sampling, checked_scores
 from areal_bus.engines.sampling import Generation, _draw, sample
 
 
@@ -25,3 +25,18 @@ def test_drawing_by_blocks_picks_the_token_that_one_running_sum_would(vocabulary
         for name in ("ids", "logprobs")
     )
     torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, ids), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(9), Sampling(9, 0.0), Sampling(9, 0.5, top_p=0.5)])
+def test_only_logits_that_give_no_distribution_end_their_answer(sampling):
+    logits = torch.tensor([[0, 1, -math.inf], [0, 1, math.nan], [0, 1, math.inf], [-math.inf] * 3])
+    generations = [Generation((1,), sampling) for _ in logits]
+    sample(logits, generations, 0)
+    assert [generation.has_diverged for generation in generations] == [False, True, True, True]
+    assert [generation.finished for generation in generations] == [False, True, True, True]
+
+
+def test_a_masked_token_may_score_minus_infinity():
+    assert checked_scores([-1.0, -math.inf], 3) == [-1.0, -math.inf]
+    with pytest.raises(NotFinite, match="version 3"):
+        checked_scores([-1.0, math.nan], 3)
