@@ -14,23 +14,26 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 import structlog
 
 from areal_bus import events
 from areal_bus.bus.link import Link
-from areal_bus.errors import UserError
+from areal_bus.errors import UserError, first_cause
+from areal_bus.learning.divergence import Divergence
 from areal_bus.learning.lr_schedule import lr_share
-from areal_bus.models.precision import precision_for_run
-from areal_bus.models.source import context_tokens, matching_model
+from areal_bus.learning.threads import Threads
+from areal_bus.learning.watchdog import Watchdog
+from areal_bus.models.source import matching_model
 from areal_bus.store.files import remove
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_batch
 from areal_bus.store.space import DiskFull, naming_a_full_disk
 from areal_bus.system.network import address_towards
-from areal_bus.system.threads import SerialThread, race
+from areal_bus.system.threads import for_ever, in_thread, race
 from areal_bus.weights.server import WeightServer
 
 if TYPE_CHECKING:
@@ -38,7 +41,6 @@ if TYPE_CHECKING:
     from areal_bus.learning.writes import Write
 
 log = structlog.get_logger()
-T = TypeVar("T")
 
 
 class Trainer:
@@ -50,7 +52,8 @@ class Trainer:
         self.link = link
         self.folder = RunFolder(link.config.output)
         self.server = WeightServer(link, self.folder.weights)
-        self.thread, self.writing_thread = SerialThread("trainer"), SerialThread("writer")
+        self.watchdog = Watchdog(link.config, lambda: link.leaving)
+        self.threads = Threads(link, self.watchdog)
         self.writing: asyncio.Task[None] | None = None
         self.activity = ExitStack()  # times the step as "training", except while it waits for the writer
         self.write_wait_s = 0.0
@@ -61,6 +64,7 @@ class Trainer:
         return events.Heartbeat(
             ready=self.ready,
             version=self.version if self.ready else None,
+            progress=self.watchdog.progress,
             serves_at=self.server.address,
             leaving=self.link.leaving,
         )
@@ -70,10 +74,21 @@ class Trainer:
             raise UserError(f"the trainer must share the run folder {self.folder.path} with the controller.")
         try:
             with naming_a_full_disk(self.folder.path):
-                await race(self.server.run(), self.learn())
+                await race(self.server.run(), self.learn_until_divergence(), self.watchdog.run())
         except DiskFull:
             remove(self.staged(self.folder.final).parent)  # which leaves the controller room to end in order
             raise
+
+    async def learn_until_divergence(self) -> NoReturn:
+        try:
+            await self.learn()
+        except* Divergence as group:  # on every rank
+            found = first_cause(group)
+            assert isinstance(found, Divergence)
+            log.error("diverged", reason=found.reason)
+            await self.request(events.Diverged(key="diverged", version=found.version, reason=found.reason))
+        with self.watchdog.waiting():
+            await for_ever()
 
     async def learn(self) -> NoReturn:
         """Waits for: the next batch."""
@@ -100,16 +115,19 @@ class Trainer:
         """Waits for: all of train.ranks to join. `Muster` asks for a rank, and `Formation` assigns it."""
         link = self.link
         link.require_the_controllers_code()
-        model = await self.thread(matching_model, link.config.model, link.welcome.model_fingerprint)
+        wanted = link.config.model, link.welcome.model_fingerprint, link.welcome.model_commit
+        with self.watchdog.waiting():  # another process may be downloading it for us
+            model = await in_thread(matching_model, *wanted)
         with socket.create_server((address_towards(link.address.host), 0)) as listener:
             host, port = listener.getsockname()
-            place = await link.request(events.Muster(key="muster", host=host, port=port))
+            with self.watchdog.waiting():
+                place = await link.request(events.Muster(key="muster", host=host, port=port))
             if isinstance(place, events.NoPlace):
                 raise UserError(f"this rank is not needed: {place.reason}.")
             assert isinstance(place, events.Formation)
             self.place, link.incarnation = place, place.incarnation
             self.version = self.checkpointed = place.checkpoint
-            await self.compute(self.load, model, listener)
+            await self.load(model, listener)
         loop = asyncio.get_running_loop()
         self.learner.writes.before_update = lambda: asyncio.run_coroutine_threadsafe(
             self.pause_for_writes(), loop
@@ -117,41 +135,24 @@ class Trainer:
         self.ready = True
         link.send_heartbeat()
 
-    def load(self, model: Path, listener: socket.socket) -> None:
-        # Imported here because it takes seconds, during which heartbeats must go on.
-        from areal_bus.learning.learner import Learner
+    async def load(self, model: Path, listener: socket.socket) -> None:
+        # Imported in a thread, because it takes seconds, during which heartbeats must go on.
+        await self.threads.transfer(import_module, "areal_bus.learning.start")
         from areal_bus.learning.ranks import Ranks
+        from areal_bus.learning.start import start_learner
 
-        config, on_gpu = self.link.config, self.link.on_gpu
-        config = config.model_copy(update={"dtype": precision_for_run(config.dtype, self.folder)})
-        ranks = Ranks.connect(self.place, listener, on_gpu)
-        self.learner = Learner(config, model, on_gpu, ranks)
-        if on_gpu:
-            self.learner.reserve_memory(context_tokens(config, model))
-        if self.checkpointed:
-            self.learner.restore(self.folder.checkpoint(self.checkpointed))
-        elif ranks.broadcast([not self.folder.weights(0).exists()])[0]:
-            self.learner.publish(self.staged(self.folder.weights(0)), 0)
-            if ranks.is_leader:
-                self.folder.promote(
-                    self.place.incarnation, self.folder.weights(0)
-                )  # it is the same after any restart
-        kernels = ", ".join(self.learner.kernels) or "plain"
-        log.info(
-            "model loaded",
-            version=self.version,
-            rank=ranks.rank,
-            device=self.link.device,
-            dtype=self.learner.precision,
-            kernels=kernels,
-        )
+        link, place, watchdog = self.link, self.place, self.watchdog
+        with watchdog.waiting():
+            ranks = await self.threads.compute(Ranks.connect, place, listener, link.on_gpu)
+        watchdog.pool = ranks.add_to_counts
+        self.learner = await self.threads.transfer(start_learner, link, model, place, ranks, watchdog.advance)
 
     async def next_order(self) -> events.BatchReady | events.Finish:
         """Only rank 0 hears the controller's reply, so it passes that on to the other ranks."""
         key, step = f"batch/{self.version + 1}", self.version + 1
         reply = await self.request(events.NextBatch(key=key, step=step))
         heard = [isinstance(reply, events.Finish), getattr(reply, "final", 0), getattr(reply, "replay", 0)]
-        ends, final, replay = map(bool, await self.compute(self.learner.ranks.broadcast, heard))
+        ends, final, replay = map(bool, await self.threads.compute(self.learner.ranks.broadcast, heard))
         return (
             events.Finish(key=key, final=final)
             if ends
@@ -164,15 +165,20 @@ class Trainer:
         with self.activity:
             self.activity.enter_context(self.link.meter.doing("training"))
             is_skipped = step in config.skip_steps
-            batch = [] if is_skipped else await self.compute(read_batch, self.folder.rollouts(step))
-            metrics = await self.compute(self.learner.step, batch, step, lr_share(config, step))
+            path = self.folder.rollouts(step)
+            batch = [] if is_skipped else await self.threads.transfer(read_batch, path)
+            metrics = await self.threads.compute(self.learner.step, batch, step, lr_share(config, step))
             await self.pause_for_writes()  # a step that made no update has not waited yet
+            # Weights that give a loss that is not finite are suspect, so a checkpoint waits for an update.
+            is_due = step // config.checkpoint_every > self.checkpointed // config.checkpoint_every
+            is_due = is_due and not self.learner.skipped.count
+            self.learner.skipped.require_few()
+            await self.threads.compute(self.learner.require_sound, step, is_due)
         self.version, train_s = step, time.monotonic() - started - self.write_wait_s
         if not replay:
             times = {"wait_s": waited_s, "train_s": train_s, "write_wait_s": self.write_wait_s}
             metrics |= {name: round(seconds, 3) for name, seconds in times.items()}
         version = None if replay else await self.prepare(self.learner.publish, self.folder.weights(step))
-        is_due = step % config.checkpoint_every == 0
         if is_due and replay:  # each checkpoint has its weights
             await self.restore_version()
         checkpoint = await self.prepare_checkpoint() if is_due else None
@@ -191,16 +197,18 @@ class Trainer:
 
     async def prepare(self, method: Callable[[Path, int], object], target: Path) -> "Write":
         with self.link.meter.doing("saving"):
-            return await self.compute(self.learner.writes.defer, method, self.staged(target), self.version)
+            return await self.threads.compute(
+                self.learner.writes.defer, method, self.staged(target), self.version
+            )
 
     async def restore_version(self) -> None:
         """Write an earlier step's weights again, if they are gone."""
         target = self.folder.weights(self.version)
-        if (await self.compute(self.learner.ranks.broadcast, [target.exists()]))[0]:
+        if (await self.threads.compute(self.learner.ranks.broadcast, [target.exists()]))[0]:
             return
         await self.wait_for_writes()
         write = await self.prepare(self.learner.publish, target)
-        if checksum := await self.writing_thread(_with_the_team, write):
+        if checksum := await self.threads.write(write):
             key = f"version/{self.version}"
             await self.request(events.VersionRestored(key=key, step=self.version, checksum=checksum))
 
@@ -213,7 +221,7 @@ class Trainer:
         """Waits for: the ledger to have the version, or a resume could start past an unpublished one."""
         with self.link.meter.doing("saving"):
             started = time.monotonic()
-            if version and (checksum := await self.writing_thread(_with_the_team, version)):
+            if version and (checksum := await self.threads.write(version)):
                 metrics["publish_s"] = round(time.monotonic() - started, 3)
                 done = events.StepDone(key=f"step/{step}", step=step, checksum=checksum, metrics=metrics)
                 await self.request(done)
@@ -222,35 +230,33 @@ class Trainer:
                 await self.write_checkpoint(step, checkpoint)
 
     async def write_checkpoint(self, step: int, checkpoint: "Write") -> None:
-        checksum = await self.writing_thread(_with_the_team, checkpoint)
+        checksum = await self.threads.write(checkpoint)
         await self.request(events.CheckpointSaved(key=f"checkpoint/{step}", step=step, checksum=checksum))
         self.checkpointed = step
 
     async def finish(self, final: bool) -> None:
         await self.wait_for_writes()
+        if final and not self.place.checkpoint:
+            self.learner.skipped.require_an_update()
         with self.link.meter.doing("saving"):
-            if self.version > self.checkpointed:
+            if self.learner.skipped.count:
+                log.warning("no checkpoint is written, because the last update was skipped")
+            elif self.version > self.checkpointed:
+                await self.threads.compute(self.learner.require_sound, self.version, True)
                 await self.restore_version()
                 await self.write_checkpoint(self.version, await self.prepare_checkpoint())
             if final:
-                await self.compute(self.learner.write_final, self.staged(self.folder.final))
+                await self.threads.transfer(self.learner.write_final, self.staged(self.folder.final))
             await self.request(events.TrainerDone(key=f"done/{self.version}", final=final))
 
     async def request(self, request: events.Request) -> events.Reply | None:
-        return await self.link.request(request) if self.place.rank == 0 else None
+        if self.place.rank:
+            return None
+        with self.watchdog.waiting():
+            return await self.link.request(request)
 
     def staged(self, target: Path) -> Path:
         return self.folder.staged(self.place.incarnation, target)
-
-    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await self.thread(_with_the_team, function, *arguments)
-
-
-def _with_the_team(function: Callable[..., T], *arguments: Any) -> T:
-    from areal_bus.learning.ranks import starting_over_if_a_rank_is_lost
-
-    with starting_over_if_a_rank_is_lost():
-        return function(*arguments)
 
 
 async def main(link: Link) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Annotated, Any
 
@@ -23,9 +24,10 @@ from areal_bus.controller.resuming import gather_inputs
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.events import AskConfig, Settings
 from areal_bus.inputs import Inputs
-from areal_bus.launch.children import DO_NOT_RESTART, Child
+from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED, Child
+from areal_bus.launch.ending import controllers_address, exit_if_a_stop_hangs
 from areal_bus.launch.placement import Placement, gpus_per_process
-from areal_bus.launch.supervisor import Supervisor
+from areal_bus.launch.supervisor import Supervisor, require_the_run
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
 from areal_bus.system.devices import (
@@ -37,7 +39,7 @@ from areal_bus.system.devices import (
     use_expandable_segments,
     visible_gpus,
 )
-from areal_bus.system.processes import exit_if_loop_hangs, python_module, start_over
+from areal_bus.system.processes import exit_if_loop_hangs, kill_descendants_at_exit, python_module, start_over
 from areal_bus.system.signals import StopSignals
 from areal_bus.system.threads import race
 
@@ -51,6 +53,10 @@ def role_main(role: Role) -> Callable[..., Coroutine[Any, Any, None]]:
 
 async def run_controller(inputs: Inputs, bind: Address) -> int | None:
     signals = StopSignals()
+    address = partial(controllers_address, RunFolder(inputs.config.output), os.getpid())
+    status = DO_NOT_RESTART if SUPERVISED in os.environ else RunFailed.exit_status
+    exit_if_a_stop_hangs(signals, inputs.config, address, status)
+    kill_descendants_at_exit()
     controller = role_main("controller")(inputs, bind, signals.requested)
     return await race(signals.until_forced(), controller, exit_if_loop_hangs(inputs.config.bus.stall_s))
 
@@ -82,6 +88,8 @@ async def run_worker(
     default = visible[: config.generator.tensor_parallel if role == "generator" else 1]
     gpu_lists = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
     if len(gpu_lists) == 1 and not restart:
+        exit_if_a_stop_hangs(signals, config, lambda: address, RunFailed.exit_status)
+        kill_descendants_at_exit()
         return await _work(role, gpu_lists[0], address, signals)
     threads = given_threads() or max(cores() // len(gpu_lists), 1)
     supervisor = Supervisor(config, signals, log.warning)
@@ -90,6 +98,8 @@ async def run_worker(
         with Sockets(read_key()) as sockets:
             placements = [Placement(role, own_gpus, threads) for own_gpus in gpu_lists]
             children = await supervisor.supervise_workers(placements, sockets, address, restart)
+        if restart and not signals.first and supervisor.run_ended and supervisor.run_ended.state != "failed":
+            return 0  # a worker that died at the very end was no longer needed
         return max(map(_exit_status, children))
 
     return await race(supervise(), _forward_signals(signals, supervisor))
@@ -197,8 +207,12 @@ def run(
         if restart:
             arguments = ["--config", config, "--", *(overrides or [])]
             raise typer.Exit(uvloop.run(supervise_controller(settings, arguments, address)))
-        RunFolder(settings.output).require_no_controller()
+        folder = RunFolder(settings.output)
+        folder.require_no_controller()
+        held_a_run = folder.holds_a_run()
         inputs = gather_inputs(settings)
+        if held_a_run:
+            require_the_run(folder)
         status = None if already_finished(inputs.config) else uvloop.run(run_controller(inputs, address))
         raise typer.Exit(status or 0)
     if config or bind or overrides:

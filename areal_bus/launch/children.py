@@ -5,7 +5,7 @@ import signal
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -13,12 +13,14 @@ import psutil
 
 from areal_bus.config.schema import BusConfig
 from areal_bus.errors import UserError
-from areal_bus.system.processes import python_module, signal_group, spawn
+from areal_bus.launch import logs as log_files
+from areal_bus.system.processes import has_a_pending_signal, python_module, signal_group, spawn
 from areal_bus.system.threads import race
 
 SUPERVISED = "AREAL_BUS_SUPERVISED"
 DO_NOT_RESTART = 3  # the exit status of a `Fatal` error, under a supervisor only
 _TAIL_BYTES = 16384
+_CLEAN_UP_S = 5.0
 
 
 class Child:
@@ -29,7 +31,8 @@ class Child:
         self.process = process
         self._log = log
         self._tail = b""
-        self._froze = False
+        self.told_to_stop = asyncio.Event()
+        self._killed_because: str | None = None
 
     @classmethod
     async def start(
@@ -51,8 +54,8 @@ class Child:
 
     @property
     def ending(self) -> str:
-        if self._froze:
-            return "was frozen, and so was killed"
+        if self._killed_because:
+            return f"{self._killed_because}, and so was killed"
         if self.status < 0:
             return f"was killed by {signal.Signals(-self.status).name}"
         return f"exited with status {self.status}"
@@ -66,9 +69,16 @@ class Child:
         return "\n".join([heading, *tail.strip().splitlines()[-15:]])
 
     def terminate(self) -> None:
+        self.told_to_stop.set()
         if self.process.returncode is None:
             with suppress(ProcessLookupError):
                 self.process.terminate()
+            signal_group(self.process, signal.SIGCONT)  # a suspended process gets no other signal
+
+    def kill(self, because: str) -> None:
+        if self.process.returncode is None:
+            self._killed_because = because
+            signal_group(self.process, signal.SIGKILL)
 
     async def watch(self, bus: BusConfig) -> None:
         """Wait until it ends, and then kill whatever it started. Cancelling this kills it too."""
@@ -78,19 +88,19 @@ class Child:
         finally:
             signal_group(self.process, signal.SIGKILL)
             await self.process.wait()
-            with suppress(TimeoutError):  # something that it started may still hold the pipe
-                await asyncio.wait_for(copying, 1)
+            with suppress(TimeoutError):  # its reaper holds the pipe until its descendants are dead
+                await asyncio.wait_for(copying, _CLEAN_UP_S)
 
     async def _copy_output(self) -> None:
         assert self.process.stdout
         while data := await self.process.stdout.read(_TAIL_BYTES):
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
-            with (
-                suppress(OSError),
-                self._log.open("ab") if self._log else nullcontext(sys.stderr.buffer) as file,
-            ):
-                file.write(data)
-                file.flush()
+            with suppress(OSError):
+                if self._log:
+                    log_files.append(self._log, data)
+                else:
+                    sys.stderr.buffer.write(data)
+                    sys.stderr.buffer.flush()
 
     async def _kill_if_frozen(self, bus: BusConfig) -> NoReturn:
         frozen_s = 0.0
@@ -99,6 +109,7 @@ class Child:
             with suppress(psutil.Error):
                 stopped = psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
                 frozen_s = frozen_s + bus.heartbeat_s if stopped else 0.0
-            if frozen_s > bus.lease_s:
-                self._froze = True
-                signal_group(self.process, signal.SIGKILL)
+            if frozen_s and has_a_pending_signal(self.process.pid, signal.SIGTERM, signal.SIGINT):
+                signal_group(self.process, signal.SIGCONT)  # or a restart would undo someone's order to stop
+            elif frozen_s > bus.lease_s:
+                self.kill("was frozen")

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from areal_bus.bus.keys import ensure_key
 from areal_bus.bus.queries import ask_status
-from areal_bus.bus.sockets import LOOPBACK, Address, Sockets
+from areal_bus.bus.sockets import LOOPBACK, Sockets
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import Status
@@ -37,7 +37,7 @@ async def run_locally(
         await signals.until_forced()
 
     async def run_workers(sockets: Sockets) -> NoReturn:
-        while not (address := _controller_address(supervisor, folder)):  # noqa: ASYNC110 - it comes in a file
+        while not (address := supervisor.address):  # noqa: ASYNC110 - it comes in a file
             await asyncio.sleep(0.05)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(supervisor.supervise_workers(placements, sockets, address))
@@ -59,11 +59,3 @@ async def run_locally(
     failed = supervisor.failed_worker or controller
     kind = UserError if failed.status == UserError.exit_status else RunFailed
     raise kind(failed.failure_message().removeprefix("controller: "))
-
-
-def _controller_address(supervisor: Supervisor, folder: RunFolder) -> Address | None:
-    """Where the controller listens, once it has written that to the run folder."""
-    controller = supervisor.latest.get("controller")
-    if controller and folder.holds_a_run() and (info := folder.info()).pid == controller.process.pid:
-        return Address.parse(info.address)
-    return None

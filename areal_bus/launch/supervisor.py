@@ -7,19 +7,23 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from areal_bus.bus.hub import QUERY_PORT
 from areal_bus.bus.queries import ask_status
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import Config
-from areal_bus.errors import UserError
-from areal_bus.events import Died, Event, Status, Stop
+from areal_bus.errors import Fatal, UserError
+from areal_bus.events import Died, Event, RunEnded, Status, Stop
 from areal_bus.launch.children import DO_NOT_RESTART, Child
+from areal_bus.launch.ending import controllers_info, grace_s, hear_the_end, until_unresponsive
 from areal_bus.launch.placement import Placement
-from areal_bus.store.folder import RunFolder
+from areal_bus.store.folder import RunFolder, RunInfo
 from areal_bus.system.signals import StopSignals
+from areal_bus.system.threads import for_ever, race
 
 _LONGEST_BACKOFF_S = 60.0
+_OWN_EXIT_S = 2.0  # a stuck role usually ends itself, and then prints where it was stuck
 
 
 class Supervisor:
@@ -28,6 +32,8 @@ class Supervisor:
     ) -> None:
         self.latest: dict[str, Child] = {}
         self.failed_worker: Child | None = None  # the first worker that we gave up on
+        self.run_ended: RunEnded | None = None
+        self.address: Address | None = None  # the controller's, once it listens
         self._config, self._signals, self._say, self._logs = config, signals, say, logs
 
     def terminate(self, *names: str) -> None:
@@ -39,23 +45,40 @@ class Supervisor:
         """Run the controller until it will not be restarted again, and return its last process."""
         folder = RunFolder(self._config.output)
         arguments = ["--role", "controller", "--bind", str(bind), *first_arguments]
+        run: RunInfo | None = None
 
-        async def after_death(child: Child) -> Status | None:
-            if not folder.holds_a_run() or (info := folder.info()).pid != child.process.pid:
-                return None
+        def find_the_run() -> bool:
+            nonlocal run
+            child = self.latest.get("controller")
+            if not child or not (info := controllers_info(folder, child.process.pid)):
+                return False
+            run, self.address = info, Address.parse(info.address)
             # The same port, for workers to find, and the same settings, even if the user's file changed.
             arguments[3:] = [str(bind.at(info.ports[QUERY_PORT])), "--config", str(folder.config)]
-            with suppress(FileNotFoundError):
-                return Status.model_validate_json(folder.status.read_bytes())
+            return True
+
+        async def wait_for_the_run() -> None:
+            while not find_the_run():  # noqa: ASYNC110 - it comes in a file
+                await asyncio.sleep(0.05)
+
+        async def after_death(_: Child) -> Status | None:
+            with suppress(OSError, ValueError):
+                return Status.model_validate_json(folder.status.read_bytes()) if find_the_run() else None
             return None
 
+        def before_restart() -> None:
+            if run:
+                require_the_run(folder, run.id)
+
         limit = self._config.recovery.max_restarts
-        return await self._supervise("controller", arguments, {}, after_death, limit)
+        supervising = self._supervise("controller", arguments, {}, after_death, limit, before_restart)
+        return await race(supervising, for_ever(wait_for_the_run()))
 
     async def supervise_workers(
         self, placements: Sequence[Placement], sockets: Sockets, address: Address, restart: bool = True
     ) -> list[Child]:
         """Run the workers until none will be restarted. With `restart`, giving up on one fails the run."""
+        self.address = address
 
         async def report(event: Event, child: Child) -> Status | None:
             """Retry, as the controller may be restarting too. After a `Fatal` error it is probably gone."""
@@ -64,7 +87,7 @@ class Supervisor:
             while True:
                 with suppress(TimeoutError, UserError):
                     return await ask_status(sockets, address, event)
-                if self._signals.first or time.monotonic() > deadline:
+                if self._signals.first or self.run_ended or time.monotonic() > deadline:
                     return None
                 await asyncio.sleep(self._config.bus.heartbeat_s)
 
@@ -77,7 +100,7 @@ class Supervisor:
             arguments = ["--role", placement.role, "--controller", str(address)]
             limit = self._config.recovery.max_restarts if restart else 0
             child = await self._supervise(name, arguments, placement.environment, after_death, limit)
-            if child.status and restart and not self._signals.first:
+            if child.status and restart and not self._signals.first and not self.run_ended:
                 status = await report(Stop(error=child.failure_message()), child)
                 if status and status.error == child.failure_message():
                     self.failed_worker = child
@@ -85,12 +108,33 @@ class Supervisor:
 
         numbers: Counter[str] = Counter()
         async with asyncio.TaskGroup() as tasks:
-            supervising = []
+            listening, supervising = tasks.create_task(self._end_with_the_run(sockets, address)), []
             for placement in placements:
                 name = f"{placement.role}-{numbers[placement.role]}"
                 supervising.append(tasks.create_task(supervise(name, placement)))
                 numbers[placement.role] += 1
-        return [task.result() for task in supervising]
+            children = [await task for task in supervising]
+            listening.cancel()
+        return children
+
+    async def _end_with_the_run(self, sockets: Sockets, address: Address) -> None:
+        self.run_ended = await hear_the_end(sockets, address, self._config.bus.heartbeat_s)
+        await asyncio.sleep(grace_s(self._config))
+        for name, child in self.latest.items():
+            if name != "controller":
+                self._kill(child, "did not end with the run")
+
+    async def _kill_if_it_will_not_stop(self, child: Child) -> NoReturn:
+        await child.told_to_stop.wait()
+        await until_unresponsive(self._config, lambda: self.address, child.process.pid)
+        await asyncio.sleep(_OWN_EXIT_S)
+        self._kill(child, "did not stop when told to")
+        await for_ever()
+
+    def _kill(self, child: Child, because: str) -> None:
+        if child.process.returncode is None:
+            child.kill(because)
+            self._say(f"{child.name} {child.ending}.")
 
     async def _supervise(
         self,
@@ -99,22 +143,43 @@ class Supervisor:
         environment: Mapping[str, str],
         after_death: Callable[[Child], Awaitable[Status | None]],
         limit: int,
+        before_restart: Callable[[], None] = lambda: None,
     ) -> Child:
         """Only deaths with no progress between them count towards `limit`."""
+
+        def is_over() -> bool:
+            return bool(self._signals.first or (self.run_ended and name != "controller"))
+
         restarts, progress = 0, None
         while True:
             child = self.latest[name] = await Child.start(name, arguments, environment, self._logs)
-            await child.watch(self._config.bus)
+            if self._signals.first:  # it came while the child was starting
+                child.terminate()
+            await race(child.watch(self._config.bus), self._kill_if_it_will_not_stop(child))
             if child.status and (status := await after_death(child)):
                 if status.state in ("stopping", "stopped", "failed"):
                     return child
+                if status.state == "finished" and name != "controller":  # a controller says so again
+                    self.run_ended = RunEnded(state=status.state, error=None)
                 if progress != (status.version, status.given_up):
                     restarts, progress = 0, (status.version, status.given_up)
-            if not child.should_restart or self._signals.first or restarts == limit:
+            if not child.should_restart or is_over() or restarts == limit:
                 return child
+            before_restart()
             pause_s = min(self._config.recovery.backoff_s * 2 ** min(restarts, 20), _LONGEST_BACKOFF_S)
             restarts += 1
             self._say(f"{name} {child.ending}. Starting it again in {pause_s:g} s ({restarts} of {limit}).")
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._signals.requested.wait(), pause_s)
+            if is_over():
                 return child
+            before_restart()
+
+
+def require_the_run(folder: RunFolder, run_id: str | None = None) -> None:
+    """A controller that came back to no run would start an empty one."""
+    if not folder.holds_a_run() or run_id not in (None, folder.info().id):
+        raise Fatal(
+            f"the run folder {folder.path} has been moved or deleted, so the controller is not started "
+            "again. To resume a run that was moved, set output to its new place."
+        )

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,8 @@ from areal_bus.errors import UserError
 from areal_bus.learning import checkpoints, kernels
 from areal_bus.learning.advantages import Advantages, TrainingAnswer
 from areal_bus.learning.dither import dither
+from areal_bus.learning.divergence import Divergence, SkippedUpdates
+from areal_bus.learning.finite import largest
 from areal_bus.learning.health import Health
 from areal_bus.learning.loss import Loss
 from areal_bus.learning.packing import USUAL_BREAK_EVEN, assign_to_ranks, attention_break_even, minibatches
@@ -37,13 +39,22 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, float | int | None]
 Plan = list[Tokens]  # this rank's micro-batches of one minibatch
+_PROBE_TOKENS = 16
 
 
 class Learner:
     """Master weights and Adam's state are fp32, whatever the checkpoint's or the computing precision."""
 
-    def __init__(self, config: Config, model: Path | str, on_gpu: bool, ranks: Ranks = ALONE) -> None:
-        self.ranks = ranks
+    def __init__(
+        self,
+        config: Config,
+        model: Path | str,
+        on_gpu: bool,
+        ranks: Ranks = ALONE,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.ranks, self._on_progress = ranks, on_progress
+        self.skipped = SkippedUpdates(config.recovery.max_skipped_updates)
         self._config, self._algorithm = config, config.algorithm.resolved
         self._original = Path(model)
         require_usable(self._original, config.model)
@@ -99,6 +110,7 @@ class Learner:
     def _prepare(self, policy: Policy) -> list[str]:
         if self.ranks.count > 1:
             shard(policy, self._device, self._dtype, self.ranks.count)
+        policy.report_progress(self._on_progress)
         return kernels.choose_kernels(policy, self._config.train, self._device, self._dtype, self.forward)
 
     def _optimizer(self) -> torch.optim.Optimizer:
@@ -146,6 +158,8 @@ class Learner:
         for part, plan in zip(parts, plans, strict=True):
             losses.append(self._accumulate(plan, self._loss.denominator(part), health, first=not losses))
             norms.append(self._update(losses[-1]))
+            if plan:  # with nothing to run, an update says nothing about the weights
+                self.skipped.note(step, skipped=not math.isfinite(norms[-1]))
         finite = [norm for norm in norms if math.isfinite(norm)]
         figures = health.report(self.ranks) | {
             "loss": sum(losses) / len(losses),
@@ -154,6 +168,30 @@ class Learner:
             "lr": self._config.train.lr * lr_share,
         }
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+    def require_sound(self, version: int, with_optimizer: bool) -> None:
+        """Raises on every rank if the weights may not be written."""
+        weight = largest(self._trained.values())
+        merged = self._adapter.largest_update(weight) if self._adapter else 0.0
+        states = self.optimizer.state.values() if with_optimizer else ()
+        moment = largest(state[name] for state in states for name in ("exp_avg", "exp_avg_sq"))
+        faults = {
+            "are not finite": not math.isfinite(weight),
+            f"are too large for {self.precision}": max(weight, merged) > torch.finfo(self._dtype).max,
+            "give logprobs that are not finite": self._gives_nan(),
+            "have an optimizer state that is not finite": not math.isfinite(moment),
+        }
+        for fault, ranks_with_it in zip(faults, self.ranks.sum(list(faults.values())), strict=True):
+            if ranks_with_it:
+                raise Divergence(version, f"the weights after step {version} {fault}.")
+
+    @torch.no_grad()
+    def _gives_nan(self) -> bool:
+        """Finite weights may still overflow in a pass. Minus infinity is only a masked token."""
+        probe = dummy_tokens(_PROBE_TOKENS, self.policy.model.ordinary_ids(_PROBE_TOKENS), self._device)
+        logprobs_N = self.forward(probe).logprobs_N
+        drop_gathered_weights(self.policy)
+        return bool(logprobs_N.isnan().any())
 
     def plan(self, answers: Sequence[TrainingAnswer], step: int = 1) -> Plan:
         """This rank's micro-batches. Answers with no gradient are left out, but count in the denominator."""

@@ -21,10 +21,11 @@ class Lora:
         rank, alpha, targets = config.lora.rank, config.lora.alpha, config.lora.targets
         assert rank
         wanted = [targets] if isinstance(targets, str) else targets
+        self._alpha = alpha or 2 * rank
         self._settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=rank,
-            lora_alpha=alpha or 2 * rank,
+            lora_alpha=self._alpha,
             target_modules="all-linear" if wanted in (None, ["all-linear"]) else wanted,
         )
         head = pretrained.get_output_embeddings()
@@ -65,6 +66,10 @@ class Lora:
         down, up = self._matrices(name.removesuffix(".weight"))
         update: Tensor = up @ down * layer.scaling[_NAME]
         return update.T if layer.fan_in_fan_out else update
+
+    def largest_update(self, largest_weight: float) -> float:
+        """A bound on `update`, and on the product within it, if no entry of a matrix is above that."""
+        return largest_weight * largest_weight * max(self._alpha, int(self._settings.r))
 
     def save(self, folder: Path | None) -> None:
         """Every rank takes part, and the one with a folder writes."""

@@ -1,6 +1,7 @@
 """The model's logprobs, entropies and values for a micro-batch's sampled tokens."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,18 @@ class Policy(nn.Module):
 
     def layers(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def report_progress(self, report: Callable[[], None]) -> None:
+        """Call `report` at each layer of each pass. On a CPU, one micro-batch can take many minutes."""
+
+        def after_forward(_module: nn.Module, _inputs: Any, outputs: Any) -> None:
+            report()
+            output = outputs[0] if isinstance(outputs, tuple) else outputs
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(lambda _: report())
+
+        for module in (*self.layers(), self):
+            module.register_forward_hook(after_forward)
 
     def trained(self) -> dict[str, nn.Parameter]:
         """The trained parameters, by the names that checkpoints use."""

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
@@ -30,6 +30,7 @@ class Ranks:
     writing: dist.ProcessGroup | None = None
     """For versions and checkpoints, which another thread writes. Two threads that shared a group would mix
     up its messages, and two NCCL groups at work at once can deadlock."""
+    _counts: "dist.Store | None" = None
 
     @classmethod
     def connect(cls, formation: Formation, listener: socket.socket, on_gpu: bool) -> Self:
@@ -55,7 +56,7 @@ class Ranks:
             timeout=timedelta(hours=1),
         )
         control, writing = (dist.new_group(backend="gloo", timeout=_NO_TIMEOUT) for _ in range(2))
-        return cls(formation.rank, formation.ranks, control, writing)
+        return cls(formation.rank, formation.ranks, control, writing, store.clone())
 
     @property
     def is_leader(self) -> bool:
@@ -70,6 +71,13 @@ class Ranks:
     def broadcast(self, values: Sequence[int]) -> list[int]:
         """Rank 0's values, on every rank."""
         return [int(value) for value in self.sum(values if self.is_leader else [0] * len(values))]
+
+    def add_to_counts(self, amounts: Sequence[int]) -> list[int]:
+        """The team's totals. This is no collective, so it works while the others are stuck in one."""
+        with suppress(RuntimeError):  # rank 0 has gone, which the next collective or the controller will say
+            if self._counts:
+                return [self._counts.add(f"count/{index}", amount) for index, amount in enumerate(amounts)]
+        return [0] * len(amounts)
 
     @torch.no_grad()
     def gather(self, sharded: Tensor, dtype: torch.dtype) -> Tensor:

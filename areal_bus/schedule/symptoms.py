@@ -1,15 +1,27 @@
-"""Noticing early that a run learns nothing, or learns from wrong numbers."""
+"""Noticing early that a run learns nothing, learns from wrong numbers, or gets worse."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from areal_bus.config.schema import Config
 from areal_bus.records import Group, all_equal
 from areal_bus.schedule.evaluation import FULL_MARKS
+from areal_bus.schedule.trend import WINDOW, Trend
 
 LARGE_GAP = 0.1  # in mean absolute logprob. Rounding in bf16 gives 0.01 to 0.07.
 _FEWEST_GROUPS = 8  # fewer could be alike by chance
 _LATER_FACTOR = 4  # once a run has been healthy, a streak must be this much longer
+_SKIPPED = (
+    "an update was skipped, because its loss or gradient was not finite. No checkpoint is written until "
+    "another has been made. If this recurs, lower train.lr."
+)
+# The share of its best level that each must lose, and what to try then.
+_FALLS = {
+    "entropy": (2 / 3, "The model has stopped exploring. Lower train.lr, or set algorithm.entropy_bonus."),
+    "mean answer length": (1 / 2, "Read some answers with `areal-bus tap RUN --answers`."),
+    "mean reward": (1 / 2, "Consider `areal-bus branch` from an earlier checkpoint, with a lower train.lr."),
+}
 
 
 class _Streak:
@@ -42,6 +54,7 @@ class Symptoms:
         self._compares_groups = not is_per_group or config.rollout.group_size == 1
         self._last_rewards: list[float] = []
         self._solved_groups = 0  # in a row
+        self._trends = {name: Trend(share) for name, (share, _) in _FALLS.items()}
         self._warnings: dict[str, str] = {}
 
     @property
@@ -64,6 +77,25 @@ class Symptoms:
             # A gap that hovers at the limit would otherwise be announced again and again.
             limit = LARGE_GAP / 2 if "gap" in self._warnings else LARGE_GAP
             self._update("gap", gap > limit, lambda: self._gap_warning(gap))
+        if "lr" in metrics:  # a step in train.skip_steps has none
+            self._update("skipped", bool(metrics["skipped_updates"]), lambda: _SKIPPED)
+        tokens, samples = metrics.get("response_tokens"), metrics.get("samples")
+        values = (
+            metrics.get("entropy"),
+            tokens / samples if tokens and samples else None,
+            metrics.get("reward_mean"),
+        )
+        for (name, trend), value in zip(self._trends.items(), values, strict=True):
+            if value is not None:
+                trend.add(value)
+                self._update(name, trend.has_fallen, partial(self._fall_warning, name))
+
+    def _fall_warning(self, name: str) -> str:
+        trend = self._trends[name]
+        return (
+            f"the {name} has fallen from {trend.best:.3g} to {trend.level:.3g} "
+            f"(medians of {WINDOW} steps). {_FALLS[name][1]}"
+        )
 
     def _update(self, symptom: str, is_present: bool, warning: Callable[[], str]) -> None:
         if not is_present:

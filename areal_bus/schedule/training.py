@@ -15,6 +15,11 @@ from areal_bus.store.folder import RunFolder
 _MISSED_HEARTBEATS = 5  # before a silent rank gives way to one that waits
 
 
+def stop_patience_s(config: Config) -> float:
+    """How long a stop waits for a trainer that makes no progress."""
+    return min(config.recovery.stop_timeout_s, config.bus.stall_s)
+
+
 class Order(NamedTuple):
     rank: str
     reply: events.BatchReady | events.Finish
@@ -37,12 +42,44 @@ class Training:
         self._workers = dispatcher.workers
         self._current_step: int | None = None  # what a crash would be blamed on
         self._crashes: Counter[int] = Counter()
+        self._clock = clock
+        self._looked_at: float | None = None  # by `can_checkpoint`, so only in a stop
+        self._progress: list[int] = []
+        self._stalled_s = 0.0
 
     @property
     def can_checkpoint(self) -> bool:
+        """Whether a stop should go on waiting. The time without progress counts from the first call."""
         ranks = [self._workers.by_name[name] for name in self.team.members]
         are_alive = all(self._workers.silence(rank) < self._config.bus.lease_s for rank in ranks)
-        return are_alive and any(rank.ready for rank in ranks)
+        self._note_progress([rank.progress for rank in ranks])
+        return are_alive and any(rank.ready for rank in ranks) and not self._is_stalled
+
+    @property
+    def _is_stalled(self) -> bool:
+        return self._stalled_s > stop_patience_s(self._config)
+
+    def _note_progress(self, progress: list[int]) -> None:
+        now = self._clock()
+        if self._looked_at is None or progress != self._progress:
+            self._stalled_s = 0.0
+        else:  # a longer gap is the controller's own pause
+            self._stalled_s += min(now - self._looked_at, 2 * self._config.bus.heartbeat_s)
+        self._looked_at, self._progress = now, progress
+
+    def missing_checkpoint(self) -> str | None:
+        """What to tell the user, if the run has been stopped without its last checkpoint."""
+        first, last = self._versions.checkpoint + 1, self._versions.committed
+        if first > last and not self._is_stalled:
+            return None
+        cause = "no trainer was ready to write one"
+        if self.done:
+            cause = "the last update was skipped"
+        elif self._is_stalled:
+            cause = f"the trainer made no progress for {stop_patience_s(self._config):g} s"
+        steps = f"steps {first} to {last}" if first < last else f"step {last}"
+        replay = f" A resume first replays {steps}." if first <= last else ""
+        return f"the run stopped without a checkpoint, because {cause}.{replay}"
 
     @property
     def wants_a_batch(self) -> bool:

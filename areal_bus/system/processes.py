@@ -1,17 +1,21 @@
-"""Child processes that never outlive their parent."""
+"""Child processes, and their descendants, that never outlive their parent."""
 
 import asyncio
 import ctypes
 import faulthandler
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
 from asyncio.subprocess import Process
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
+
+from areal_bus.system import reaper
 
 _PARENT = "AREAL_BUS_PARENT"
 _PR_SET_PDEATHSIG = 1
@@ -36,6 +40,28 @@ async def spawn(command: Sequence[str], environment: Mapping[str, str], **stream
 def signal_group(process: Process, number: signal.Signals) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)
+
+
+def has_a_pending_signal(pid: int, *numbers: signal.Signals) -> bool:
+    """Whether a suspended process would get one of these if it went on. Linux only."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
+            if line.startswith(b"ShdPnd:"):
+                return any(int(line.split()[1], 16) >> (number - 1) & 1 for number in numbers)
+    return False
+
+
+def kill_descendants_at_exit() -> None:
+    """However this process ends, and even those that have left its session. See reaper.py."""
+    pid, ours = os.getpid(), Path("/proc/self")
+    # Another namespace's /proc would give our ids to other processes.
+    if not ours.is_symlink() or ours.readlink().name != str(pid) or (start := reaper.started_at(pid)) is None:
+        return
+    if (marker := reaper.marker(pid, start)) not in os.environ:  # it is there after `start_over`
+        # It holds our output open, so whoever reads that to its end has waited for the clean-up.
+        command = [sys.executable, "-I", "-S", reaper.__file__, str(pid), str(start)]
+        subprocess.run(command, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True, check=True)
+        os.environ[marker] = "1"
 
 
 def start_over(command: Sequence[str]) -> NoReturn:

@@ -5,11 +5,17 @@ import itertools
 import os
 import re
 import signal
+import subprocess
 import sys
+import time
 
+import psutil
+import pytest
+
+from areal_bus.launch import logs
 from tests.support.audit import audit
 from tests.support.forking import fork_roles
-from tests.support.processes import until
+from tests.support.processes import alive, until
 from tests.support.runs import questions, succeed, write_rows
 
 
@@ -108,3 +114,81 @@ def test_a_controller_that_dies_while_stopping_does_not_come_back_running(run, c
     until(lambda: '"stopping"' in run.folder.status.read_text())
     os.kill(pid_of(run, "controller"), signal.SIGKILL)
     assert stop.wait() == 1 and controller.wait() == 128 + signal.SIGKILL
+
+
+def misbehave_at_the_end(ending):
+    from areal_bus_roles import reward
+
+    from areal_bus.launch import ending as launch_ending
+
+    main = reward.main
+
+    async def main_and_misbehave(link):
+        await main(link)
+        os._exit(9) if ending == "dies" else time.sleep(999)
+
+    reward.main, launch_ending._EXIT_S = main_and_misbehave, 0
+    fork_roles()
+
+
+@pytest.mark.parametrize("ending", ["dies", "hangs"])
+def test_a_worker_is_neither_restarted_nor_left_running_after_the_run_has_finished(run, ending):
+    controller = run.controller("train.steps=1", "recovery.stop_timeout_s=1")
+    reward = run.worker("reward", "--restart", prepare=(misbehave_at_the_end, ending))
+    succeed([controller, reward, *map(run.worker, ("generator", "trainer"))])
+    assert "Starting it again" not in reward.err
+    assert ("did not end with the run" in reward.err) == (ending == "hangs")
+
+
+def start_daemons_in_the_controller(pids):
+    """One is no longer a descendant, and the other has none of our environment."""
+    from areal_bus_roles import controller
+
+    main = controller.main
+
+    def start_daemons_first(*arguments):
+        options = {"start_new_session": True, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        orphan = subprocess.run("sleep 999 >/dev/null & echo $!", shell=True, **options).stdout
+        child = subprocess.Popen(["/bin/sleep", "999"], env={}, **options)
+        time.sleep(1)  # for the second to be seen
+        pids.write_text(f"{int(orphan)} {child.pid}")
+        return main(*arguments)
+
+    controller.main = start_daemons_first
+    fork_roles()
+
+
+@pytest.mark.parametrize(
+    ("flags", "number"),
+    [((), signal.SIGKILL), (("--restart",), signal.SIGKILL), (("--restart",), signal.SIGTERM)],
+    ids=["role killed", "supervisor killed", "orderly stop"],
+)
+def test_what_a_role_starts_does_not_outlive_it_and_nothing_else_is_touched(run, tmp_path, flags, number):
+    controller = run.controller(*flags, prepare=(start_daemons_in_the_controller, tmp_path / "pids"))
+    daemons = [psutil.Process(int(pid)) for pid in (tmp_path / "pids").read_text().split()]
+    bystander = psutil.Popen(["sleep", "999"])
+    try:
+        controller.signal(number)
+        until(lambda: not alive(daemons), 30)
+        assert alive([bystander])
+    finally:
+        for process in alive([*daemons, bystander]):
+            process.kill()
+
+
+def test_a_log_keeps_its_latest_lines_in_two_capped_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "MAX_BYTES", 10)
+    for number in range(100, 200):
+        logs.append(tmp_path / "role.log", f"{number}\n".encode())
+    found = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert found == {"role.log.1": "196\n197\n", "role.log": "198\n199\n"}
+
+
+def test_a_controller_is_not_started_again_once_its_folder_has_gone(run, command):
+    train = command("train", run.config, "train.steps=9999", prepare=(fork_roles,))
+    run.wait_for_step(1)
+    os.kill(controller := run.folder.info().pid, signal.SIGSTOP)  # so that it cannot notice by itself
+    run.folder.path.rename(run.home / "moved")
+    os.kill(controller, signal.SIGKILL)
+    assert train.wait() == 1 and "has been moved or deleted" in train.err and "Traceback" not in train.err
+    assert not run.folder.path.exists()

@@ -1,5 +1,7 @@
 """A run's early warnings."""
 
+import random
+
 import pytest
 
 from areal_bus.config.load import default_config
@@ -81,6 +83,52 @@ def test_a_large_gap_without_int8_names_the_engine_and_the_precision():
     symptoms = Symptoms(default_config(["generator.engine=vllm", "dtype=bfloat16"]), announced.append)
     symptoms.note_step({"logprob_gap_at_lag_0": 0.34})
     assert "Try generator.engine=torch or dtype=float32" in announced[0]
+
+
+def watch_steps(rows):
+    announced = []
+    symptoms = Symptoms(default_config([]), announced.append)
+    for row in rows:
+        symptoms.note_step({"entropy": 1.0, "reward_mean": 0.5, "response_tokens": 800, "samples": 8} | row)
+    return announced, symptoms.warnings
+
+
+@pytest.mark.parametrize(
+    ("metric", "level", "words"),
+    [("entropy", 1.0, "entropy"), ("reward_mean", 0.5, "mean reward"), ("response_tokens", 800, "length")],
+)
+@pytest.mark.parametrize("falling_steps", [1, 100])
+def test_a_collapse_is_named_once_and_until_it_is_over(metric, level, words, falling_steps):
+    chance = random.Random(0)
+    shares = [1.0] * 10 + [max(1 - 0.9 * step / falling_steps, 0.1) for step in range(falling_steps + 10)]
+    rows = [{metric: level * share * chance.uniform(0.9, 1.1)} for share in shares]
+    (warning,), lasting = watch_steps(rows)
+    assert f"{words} has fallen" in warning and lasting == [warning]
+    assert watch_steps([*rows, *rows[:10]]) == ([warning], [])
+
+
+NOISE = {
+    "small batches": lambda chance, _: sum(chance.random() < 0.3 for _ in range(4)) / 4,
+    "rare successes": lambda chance, _: (chance.random() < 0.1) * chance.random(),
+    "around zero": lambda chance, _: chance.gauss(0, 1),
+    "long tails": lambda chance, _: chance.lognormvariate(0, 0.7),
+    "late learning": lambda chance, step: (step > 200) * chance.gauss(0.3, 0.15),
+    "a slow decline by a third": lambda chance, step: (1 - step / 1200) * chance.uniform(0.95, 1.05),
+    "huge": lambda chance, _: chance.choice([1e308, -1e308]),
+}
+
+
+@pytest.mark.parametrize("noise", NOISE)
+def test_ordinary_noise_is_no_collapse(noise):
+    for chance in map(random.Random, range(10)):
+        values = [NOISE[noise](chance, step) for step in range(400)]
+        assert watch_steps({"reward_mean": value, "entropy": abs(value)} for value in values) == ([], [])
+
+
+def test_a_skipped_update_is_named_but_a_step_that_the_user_skips_is_not():
+    assert watch_steps([{"skipped_updates": 1}]) == ([], [])
+    (warning,), lasting = watch_steps([{"skipped_updates": count, "lr": 1.0} for count in (0, 1, 1, 0)])
+    assert "an update was skipped" in warning and not lasting
 
 
 @pytest.mark.slow
