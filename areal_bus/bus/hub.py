@@ -1,29 +1,37 @@
 """The controller's end of the bus."""
 
+import asyncio
 import itertools
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import NoReturn
 
 import structlog
 import zmq
 from zmq.asyncio import Socket
 
-from areal_bus.bus.codec import ANY_RUN, decode, encode
-from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, SendQueue, Sockets, messages
+from areal_bus.bus.codec import ANY_RUN, decode, decode_all, encode
+from areal_bus.bus.offers import Offer, Permit, Sent
+from areal_bus.bus.open_files import most_workers, raise_file_limit, too_few_files
+from areal_bus.bus.permits import Permits
+from areal_bus.bus.queues import Channel, SendQueue
+from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, Sockets, messages
 from areal_bus.bus.summaries import summarise
 from areal_bus.errors import UserError
-from areal_bus.events import AskStatus, BadEvent, Event, Refused
+from areal_bus.events import AskStatus, BadEvent, Event, Grade, Join, Refused, Rejoin
+from areal_bus.system.devices import reuse_message_memory
 from areal_bus.system.threads import for_ever
 
 log = structlog.get_logger()
 NAME = "controller"
 QUERY_PORT = "door"  # the key that run folders store it under
 _EVERYWHERE = ("*", "0.0.0.0")
+_SIGNALS_QUEUE = 16  # messages that ZeroMQ holds for each worker, in each direction
 
 
 class Hub:
-    """Sockets for queries, broadcasts, workers' signals and results, and one to send each worker its work.
+    """Sockets for queries, broadcasts, workers' signals and their work, and results.
 
     Results have a socket of their own, so that a heartbeat never queues behind megabytes of tokens.
     """
@@ -36,7 +44,11 @@ class Hub:
         self._former_ports = former_ports
         self._is_tapped = False
         self._summaries = itertools.count()
-        self._work_queues: dict[str, tuple[SendQueue, int]] = {}
+        self._work_queues: dict[str, SendQueue] = {}
+        self._permits = Permits(32 << 20, lambda _: True)
+        self._is_reading_results = True
+        self._file_limit = raise_file_limit()
+        reuse_message_memory()
         try:
             # ZeroMQ binds to numbers and interfaces, not to host names.
             self._bind = bind if bind.host in _EVERYWHERE else Address(socket.gethostbyname(bind.host), 0)
@@ -44,11 +56,16 @@ class Hub:
         except (zmq.ZMQError, OSError) as error:
             raise UserError(f"cannot listen on {bind}: {error.strerror}. Choose another --bind.") from None
         self._broadcasts = self._listen("broadcasts", zmq.XPUB)
-        self._signals = self._listen("signals", zmq.PULL)
-        self._results = self._listen("results", zmq.PULL, queue=BULK_QUEUE)
+        self._signals = Channel(self._listen("signals", zmq.ROUTER, queue=_SIGNALS_QUEUE))
+        self._signals.socket.router_mandatory = True  # say when a message cannot go, and do not drop it
+        self._results = Channel(self._listen("results", zmq.PULL, queue=BULK_QUEUE))
         self.bind_host = self._bind.host
         host = socket.gethostname() if bind.host in _EVERYWHERE else bind.host
         self.address = Address(host, self.ports[QUERY_PORT])
+
+    def limit_results(self, travelling_bytes: int, can_hold_gradings: Callable[[int], bool]) -> None:
+        """Generators hold back results beyond these limits. Call it before `serve`."""
+        self._permits = Permits(travelling_bytes, can_hold_gradings)
 
     async def serve(
         self,
@@ -60,31 +77,36 @@ class Hub:
 
         No further result is read until `room` returns.
         """
-        await for_ever(
-            self._sockets.authenticate(),
-            self._reply_to_queries(reply_to),
-            self._watch_for_taps(),
-            self._receive(self._signals, handle),
-            self._receive(self._results, handle, room),
-        )
+        with self._signals, self._results:
+            await for_ever(
+                self._sockets.authenticate(),
+                self._reply_to_queries(reply_to),
+                self._watch_for_taps(),
+                self._receive_signals(handle),
+                self._receive_results(handle, room),
+                self._expire_permits(),
+            )
 
-    def open_work_queue(self, worker: str) -> int:
+    def open_work_queue(self, worker: str) -> None:
         if worker not in self._work_queues:
-            push_socket, port = self._sockets.bind(zmq.PUSH, self._bind.at(0), queue=64)
-            self._work_queues[worker] = SendQueue(push_socket), port
-        return self._work_queues[worker][1]
+            self._work_queues[worker] = SendQueue(self._signals, worker.encode())
 
     def close_work_queue(self, worker: str) -> None:
-        if worker in self._work_queues:
-            self._work_queues.pop(worker)[0].socket.close()
+        self._permits.leave(worker)
+        if queue := self._work_queues.pop(worker, None):
+            queue.close()
 
     def send(self, worker: str, event: Event) -> None:
-        if worker in self._work_queues:
-            self._work_queues[worker][0].post(encode(self._run, NAME, event))
+        if queue := self._work_queues.get(worker):
+            frame = partial(encode, self._run, NAME, event)
+            queue.post(frame if type(event) is Grade else frame())  # queued gradings still share their row
             self._publish_summary(event, NAME, worker)
 
     def broadcast(self, event: Event) -> None:
-        self._publish(WORKERS_TOPIC, event)
+        if isinstance(event, Rejoin):  # after a restart, each worker would get one for every other worker
+            self._signals.try_to_send(encode(self._run, NAME, event), event.worker.encode())
+        else:
+            self._publish(WORKERS_TOPIC, event)
         self._publish_summary(event, NAME, "all")
 
     def _listen(self, name: str, kind: int, port: int = 0, queue: int = 1000) -> Socket:
@@ -103,7 +125,7 @@ class Hub:
                 run, sender, query = decode(frames[-1])
                 if run not in (ANY_RUN, self._run):
                     raise BadEvent("it belongs to another run")
-                reply = reply_to(sender, query)
+                reply = self._refuse_if_full(sender, query) or reply_to(sender, query)
                 if not isinstance(query, AskStatus):
                     self._publish_summary(query, sender, NAME)
             except BadEvent as error:
@@ -111,21 +133,58 @@ class Hub:
                 reply = Refused(reason=f"the message was rejected, because {error}")
             await self._queries.send_multipart([client, encode(self._run, NAME, reply)])
 
-    async def _receive(
-        self,
-        pull_socket: Socket,
-        handle: Callable[[str, Event], None],
-        room: Callable[[], Awaitable[object]] | None = None,
+    def _refuse_if_full(self, sender: str, query: Event) -> Refused | None:
+        joined = len(self._work_queues)
+        is_new = isinstance(query, Join) and sender not in self._work_queues
+        if not is_new or joined < most_workers(self._file_limit):
+            return None
+        reason = too_few_files(self._file_limit, joined + 1)
+        log.warning("worker refused", worker=sender, because=reason)
+        return Refused(reason=reason)
+
+    async def _receive_signals(self, handle: Callable[[str, Event], None]) -> None:
+        async for message in self._signals.messages():
+            self._deliver(message, handle)
+
+    async def _receive_results(
+        self, handle: Callable[[str, Event], None], room: Callable[[], Awaitable[object]] | None
     ) -> None:
-        async for frames in messages(pull_socket):
-            try:
-                _, sender, event = decode(frames[-1], self._run)
-                self._publish_summary(event, sender, NAME)
-                handle(sender, event)
-            except BadEvent as error:
-                self._reject(error)
+        async for message in self._results.messages():
+            self._deliver(message, handle)
             if room:
+                self._is_reading_results = False
                 await room()
+                self._is_reading_results = True
+
+    def _deliver(self, message: memoryview, handle: Callable[[str, Event], None]) -> None:
+        try:
+            envelopes = decode_all(message, self._run)
+        except BadEvent as error:
+            self._reject(error)
+            return
+        for _, sender, event in envelopes:
+            if type(event) is Offer:
+                if sender in self._work_queues and self._permits.hear(sender, event):
+                    self._permit(sender, event)
+            elif type(event) is Sent:
+                self._permits.release(sender, event.number)
+            else:
+                try:
+                    self._publish_summary(event, sender, NAME)
+                    handle(sender, event)
+                except BadEvent as error:
+                    self._reject(error)
+        for worker, offer in self._permits.grants():
+            self._permit(worker, offer)
+
+    def _permit(self, worker: str, offer: Offer) -> None:
+        self._work_queues[worker].post(encode(self._run, NAME, Permit(number=offer.number)))
+
+    async def _expire_permits(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if self._is_reading_results:
+                self._permits.age(1)
 
     async def _watch_for_taps(self) -> None:
         """Summaries are sent only while a tap listens. XPUB reports a topic's first and last subscriber."""

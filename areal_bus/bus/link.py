@@ -1,26 +1,31 @@
 """A worker's end of the bus."""
 
 import asyncio
+import itertools
 import os
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import structlog
 import zmq
-from zmq.asyncio import Socket
 
 from areal_bus import events, users_code
-from areal_bus.bus.codec import ANY_RUN, decode, encode
+from areal_bus.bus.codec import ANY_RUN, MAX_EVENT_BYTES, decode_all, encode
+from areal_bus.bus.offers import Permit, Sent, size_of
+from areal_bus.bus.outbox import Outbox
 from areal_bus.bus.queries import ask_until_answered
-from areal_bus.bus.sockets import BULK_QUEUE, WORKERS_TOPIC, Address, SendQueue, Sockets, messages
+from areal_bus.bus.queues import Channel, SendQueue
+from areal_bus.bus.sockets import WORKERS_TOPIC, Address, Sockets
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
 from areal_bus.errors import EndsTheRun, Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.events import BadEvent, Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
+from areal_bus.system.devices import reuse_message_memory
 from areal_bus.system.meter import Meter
 from areal_bus.system.threads import for_ever, race
 
@@ -47,6 +52,12 @@ class Link:
         self.device = device
         self._heartbeat: Callable[[], Heartbeat] = Heartbeat
         self._send_queues: dict[str, SendQueue] = {}
+        numbers = itertools.count()
+        self._outboxes: dict[type[Event], Outbox] = {
+            events.Grade: Outbox("gradings", numbers),
+            events.GroupDone: Outbox("groups", numbers),
+        }
+        self._offering: asyncio.Handle | None = None
         self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold
         self._unanswered: dict[str, tuple[Request, asyncio.Future[Reply]]] = {}
         self._policy: PolicyVersion | None = None
@@ -55,6 +66,7 @@ class Link:
 
     @classmethod
     async def join(cls, sockets: Sockets, address: Address, role: Role, device: str = "cpu") -> Self:
+        reuse_message_memory()
         link = cls(sockets, address, role, device)
         await link._join(BusConfig().controller_timeout_s)
         log.info("joined", name=link.name, controller=str(address), output=link.config.output)
@@ -87,8 +99,7 @@ class Link:
             raise
         finally:
             self.send(goodbye)
-            if queue := self._send_queues.get("signals"):
-                queue.socket.close(linger=500)
+            self._disconnect(linger_ms=500)
         log.info("run ended", state=ending.state)
         if ending.state == "failed":
             raise Fatal(f"the run failed: {ending.error}")
@@ -99,26 +110,43 @@ class Link:
 
     def send(self, event: Event) -> None:
         """Send once, with no promise that it arrives."""
-        bulky = isinstance(event, events.GroupDone | events.Grade)
-        if queue := self._send_queues.get("results" if bulky else "signals"):
+        if outbox := self._outboxes.get(type(event)):
+            assert isinstance(event, Request)
+            if (size := size_of(event)) > MAX_EVENT_BYTES // 2:
+                encode(self.run, self.name, event)  # if it is too large, its sender must hear of it
+            outbox.add(event, size)
+            self._offering = self._offering or asyncio.get_running_loop().call_soon(self._offer)
+        elif queue := self._send_queues.get("signals"):
             queue.post(encode(self.run, self.name, event))
+            if type(event) is not events.Score:  # those come in crowds, and can go together
+                queue.flush()
 
     def send_heartbeat(self) -> None:
         self.send(self._heartbeat().model_copy(update={"seconds": self.meter.read()}))
 
     async def request(self, request: Request) -> Reply:
         """Resend the request, at growing intervals, until the reply comes."""
-        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        reply: asyncio.Future[Reply] = loop.create_future()
+        timer: asyncio.TimerHandle
+
+        def resend(waited_s: float) -> None:
+            nonlocal timer
+            self.send(request)
+            retry_s = min(2 * waited_s, self.config.bus.lease_s)
+            timer = loop.call_later(retry_s, resend, retry_s)
+
+        self.send(request)
         self._unanswered[request.key] = request, reply
-        retry_s = _MISSED_HEARTBEATS * self.config.bus.heartbeat_s
+        first_s = _MISSED_HEARTBEATS * self.config.bus.heartbeat_s
+        timer = loop.call_later(first_s, resend, first_s)
         try:
-            while not reply.done():
-                self.send(request)
-                await asyncio.wait([reply], timeout=retry_s)
-                retry_s = min(2 * retry_s, self.config.bus.lease_s)
-            return reply.result()
+            return await reply
         finally:
+            timer.cancel()
             del self._unanswered[request.key]
+            if outbox := self._outboxes.get(type(request)):
+                outbox.withdraw(request.key)
 
     async def work(self) -> AsyncIterator[Event]:
         while True:
@@ -157,19 +185,38 @@ class Link:
 
     async def _connect_and_listen(self) -> RunEnded | None:
         at = {name: self.address.at(port) for name, port in self.welcome.ports.items()}
-        for queue in self._send_queues.values():
-            queue.socket.close()
-        self._send_queues = {
-            "signals": SendQueue(self.sockets.connect(zmq.PUSH, at["signals"])),
-            "results": SendQueue(self.sockets.connect(zmq.PUSH, at["results"], BULK_QUEUE)),
-        }
+        self._disconnect()
+        signals = Channel(self.sockets.connect_as(self.name, at["signals"]))
+        results = Channel(self.sockets.connect(zmq.PUSH, at["results"]))
+        self._send_queues = {"signals": SendQueue(signals), "results": SendQueue(results)}
         for request, _ in self._unanswered.values():
             self.send(request)
         with (
-            self.sockets.subscribe(at["broadcasts"], WORKERS_TOPIC) as broadcasts,
-            self.sockets.connect(zmq.PULL, at["work"]) as work,
+            self.sockets.subscribe(at["broadcasts"], WORKERS_TOPIC) as subscription,
+            Channel(subscription) as broadcasts,
+            signals,
         ):
-            return await race(self._listen(broadcasts), self._listen(work), self._send_heartbeats())
+            return await race(self._listen(broadcasts), self._listen(signals), self._send_heartbeats())
+
+    def _disconnect(self, linger_ms: int = 0) -> None:
+        for queue in self._send_queues.values():
+            queue.close()
+            queue.channel.socket.close(linger_ms)
+        self._send_queues = {}
+
+    def _offer(self) -> None:
+        self._offering = None
+        for outbox in self._outboxes.values():
+            if offer := outbox.new_offer():
+                self.send(offer)
+
+    def _send_results(self, permit: Permit) -> None:
+        queue = self._send_queues["results"]
+        for outbox in self._outboxes.values():
+            for result in outbox.take(permit.number):
+                queue.post(partial(encode, self.run, self.name, result))
+        queue.post(encode(self.run, self.name, Sent(number=permit.number)))
+        self._offer()
 
     async def _send_heartbeats(self) -> None:
         """Returns when the controller has gone quiet."""
@@ -178,6 +225,9 @@ class Link:
         while missed < _MISSED_HEARTBEATS:
             heard_at = self._heard_at
             self.send_heartbeat()
+            for outbox in self._outboxes.values():
+                if outbox.open_offer:  # it or its permit may have been lost
+                    self.send(outbox.open_offer)
             await asyncio.sleep(interval_s)
             missed = missed + 1 if heard_at == self._heard_at else 0
 
@@ -192,33 +242,38 @@ class Link:
             progress = heartbeat.progress
         raise RunFailed(f"this worker's work has not advanced for bus.stall_s = {bus.stall_s:g} s.")
 
-    async def _listen(self, source: Socket) -> RunEnded | None:
+    async def _listen(self, source: Channel) -> RunEnded | None:
         """Returns None when the controller asks us to join again."""
-        async for frames in messages(source):
+        async for message in source.messages():
             try:
-                event = decode(frames[-1], self.run).event
+                envelopes = decode_all(message, self.run)
             except BadEvent as error:
                 log.warning("event rejected", because=str(error))
                 continue
             self._heard_at = time.monotonic()
-            match event:
-                case RunEnded():
+            for _, _, event in envelopes:
+                if type(event) is RunEnded:
                     return event
-                case events.Rejoin():
-                    if event.worker == self.name:
-                        break
-                case PolicyVersion():
-                    if self._policy is None or event.version > self._policy.version:
-                        self._policy = event
-                        self._policy_heard.set()
-                case events.TrainerWaits():
-                    self.trainer_waits = event.waits
-                case Reply():
-                    if (waiting := self._unanswered.get(event.key)) and not waiting[1].done():
-                        waiting[1].set_result(event)
-                case _:
-                    self._work.put_nowait(event)
+                if type(event) is events.Rejoin:
+                    return None
+                self._receive(event)
         return None
+
+    def _receive(self, event: Event) -> None:
+        match event:
+            case Reply():
+                if (waiting := self._unanswered.get(event.key)) and not waiting[1].done():
+                    waiting[1].set_result(event)
+            case Permit():
+                self._send_results(event)
+            case PolicyVersion():
+                if self._policy is None or event.version > self._policy.version:
+                    self._policy = event
+                    self._policy_heard.set()
+            case events.TrainerWaits():
+                self.trainer_waits = event.waits
+            case _:
+                self._work.put_nowait(event)
 
 
 def _require_the_same_settings(old: Welcome, new: Welcome) -> None:

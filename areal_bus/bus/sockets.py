@@ -1,11 +1,11 @@
-"""ZeroMQ sockets that are always encrypted, always authenticated and never block their sender."""
+"""ZeroMQ sockets that are always encrypted and always authenticated."""
 
 import asyncio
 import hmac
 import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import NamedTuple, NoReturn, Self
 
 import zmq
 import zmq.asyncio
@@ -21,7 +21,6 @@ WORKERS_TOPIC = b"workers"
 TAP_TOPIC = b"tap"
 BULK_QUEUE = 4  # messages in ZeroMQ's own queue, each at most MAX_EVENT_BYTES
 _BURST = 8  # messages taken before other tasks get a turn
-MAX_BACKLOG_BYTES = 4 * MAX_EVENT_BYTES
 
 
 class Address(NamedTuple):
@@ -73,6 +72,8 @@ class Sockets:
         socket.curve_server = True
         socket.backlog = 4096  # all workers may connect at once
         socket.zap_domain = b"areal-bus"  # without a domain, CURVE lets in any client key
+        if kind == zmq.ROUTER:
+            socket.router_handover = True  # a peer's new connection replaces one that only looks alive
         try:
             socket.bind(str(address))
         except zmq.ZMQError:
@@ -87,6 +88,14 @@ class Sockets:
 
     def connect(self, kind: int, address: Address, queue: int = 1000) -> Socket:
         socket = self.client(kind, queue)
+        socket.connect(str(address))
+        return socket
+
+    def connect_as(self, name: str, address: Address) -> Socket:
+        """To a ROUTER, which can then send to `name`."""
+        socket = self.client(zmq.DEALER)
+        socket.routing_id = name.encode()
+        socket.immediate = True
         socket.connect(str(address))
         return socket
 
@@ -113,30 +122,6 @@ class Sockets:
         socket.sndhwm = socket.rcvhwm = queue
         socket.immediate = kind == zmq.PUSH  # or it would go on queueing for a dead peer
         return socket
-
-
-class SendQueue:
-    """Sends frames in order, without waiting. If too many bytes are queued it drops, and retries recover."""
-
-    def __init__(self, socket: Socket) -> None:
-        self.socket = socket
-        self._backlog_bytes = 0
-
-    def post(self, frame: bytes) -> None:
-        size = len(frame)
-        if self._backlog_bytes + size > MAX_BACKLOG_BYTES:
-            return
-        if not self._backlog_bytes:
-            with suppress(zmq.Again):  # the plain call spares a future, which costs more than the send
-                zmq.Socket.send(self.socket, frame, zmq.NOBLOCK)
-                return
-        sending: Any = self.socket.send(frame)
-        if not sending.done():
-            self._backlog_bytes += size
-            sending.add_done_callback(lambda _: self._sent(size))
-
-    def _sent(self, size: int) -> None:
-        self._backlog_bytes -= size
 
 
 async def messages(socket: Socket) -> AsyncIterator[list[bytes]]:

@@ -1,22 +1,78 @@
-"""Answers on their way from a generator to a reward worker."""
+"""Answers on their way from a generator to a reward worker, counted in bytes."""
 
-from collections.abc import Callable
+from collections import OrderedDict
+from dataclasses import dataclass
 
-from areal_bus.events import Grade
-from areal_bus.records import Task
-from areal_bus.schedule.buffer import Slot
+from areal_bus.bus.offers import size_of
+from areal_bus.events import Grade, Score
 from areal_bus.schedule.dispatch import Dispatcher, Grading
-from areal_bus.schedule.evaluation import EvalTask
+
+_OVERHEAD_BYTES = 1500  # of Python's objects for one grading or score
+
+
+@dataclass
+class _Row:
+    columns_json: str
+    users: int = 0
 
 
 class Gradings:
-    def __init__(
-        self, dispatcher: Dispatcher, task_of: Callable[[Slot | EvalTask], Task], max_bytes: int
-    ) -> None:
-        self._dispatcher, self._task_of, self._max_bytes = dispatcher, task_of, max_bytes
+    """Shares `max_bytes` between gradings, results that are still on the bus, and recent scores.
 
-    def receive(self, generator: str, request: Grade) -> None:
+    It refuses nothing. The hub asks `can_hold` before it lets a generator send more.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, max_bytes: int) -> None:
+        self.held_bytes = 0
+        self.travelling_bytes = max_bytes // 4
+        self._max_score_bytes = max_bytes // 16
+        self._max_held_bytes = max_bytes - self.travelling_bytes - self._max_score_bytes
+        self._dispatcher = dispatcher
+        self._held: dict[str, tuple[int, _Row]] = {}
+        self._rows: dict[str, _Row] = {}
+        self._scores: OrderedDict[str, tuple[int, str, Score]] = OrderedDict()
+        self._score_bytes = 0
+
+    def can_hold(self, size: int) -> bool:
+        """A grading of any size can be held alone."""
+        return not self._held or self.held_bytes + size <= self._max_held_bytes
+
+    def receive(self, generator: str, request: Grade) -> Score | None:
+        """The score, if the request is a repeat of one that has just been graded."""
+        if (recent := self._scores.get(request.key)) and recent[1] == generator:
+            return recent[2]
+        if request.key not in self._held:
+            self._hold(request)
+        # A row's tests can take megabytes, so all answers to it share one copy.
+        shared = self._held[request.key][1].columns_json
+        if shared is not request.columns_json:
+            request = request.model_copy(update={"columns_json": shared})
         self._dispatcher.queue_grading(Grading(generator, request))
+        return None
 
-    def for_the_grader(self, grading: Grading) -> Grade:
-        return grading.request
+    def finish(self, grading: Grading, score: Score) -> None:
+        size, row = self._held.pop(grading.request.key)
+        self.held_bytes -= size
+        row.users -= 1
+        if not row.users:
+            self.held_bytes -= size_of(self._rows.pop(row.columns_json).columns_json)
+        self._remember(grading.generator, score)
+
+    def _hold(self, request: Grade) -> None:
+        row_bytes = size_of(request.columns_json)
+        if not (row := self._rows.get(request.columns_json)):
+            row = self._rows[request.columns_json] = _Row(request.columns_json)
+            self.held_bytes += row_bytes
+        row.users += 1
+        size = size_of(request) - row_bytes + _OVERHEAD_BYTES
+        self._held[request.key] = size, row
+        self.held_bytes += size
+
+    def _remember(self, generator: str, score: Score) -> None:
+        size = size_of(score) + _OVERHEAD_BYTES
+        if former := self._scores.pop(score.key, None):
+            self._score_bytes -= former[0]
+        self._scores[score.key] = size, generator, score
+        self._score_bytes += size
+        while self._score_bytes > self._max_score_bytes:
+            self._score_bytes -= self._scores.popitem(last=False)[1][0]

@@ -1,12 +1,15 @@
 """Who is in the run, and what work each one holds."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from areal_bus.events import Heartbeat, WorkerStatus
 from areal_bus.records import Role
+from areal_bus.schedule.loads import Loads, Place
 
 Work = TypeVar("Work")
 
@@ -41,6 +44,7 @@ class Worker(Generic[Work]):
     leaving: bool = False
     warnings: list[str] = field(default_factory=list)
     joined: bool = True  # False while we know it only from the ledger
+    seniority: int = 0
 
     @property
     def label(self) -> str:
@@ -57,14 +61,19 @@ class Workers(Generic[Work]):
         self._stall_s = stall_s
         self._by_role: dict[Role, dict[str, Worker[Work]]] = {}
         self._holders: dict[str, Worker[Work]] = {}
+        self._ready: defaultdict[Role, Loads] = defaultdict(Loads)
+        self._arrivals = itertools.count()
 
     def join(self, worker: Worker[Work]) -> None:
         """A worker that joins twice keeps its leases."""
         if known := self.by_name.get(worker.name):
             known.host, known.pid, known.device, known.joined = worker.host, worker.pid, worker.device, True
             worker = known
+        else:
+            worker.seniority = next(self._arrivals)
         self.by_name[worker.name] = self._by_role.setdefault(worker.role, {})[worker.name] = worker
         worker.heard_at = worker.progressed_at = self._clock()
+        self._rank(worker)
 
     def expect(self, name: str, lease: str, work: Work, weight: int, within_s: float) -> None:
         """Keep a lease from before a restart for the generator that held it, if that comes back soon."""
@@ -92,16 +101,20 @@ class Workers(Generic[Work]):
     def leave(self, name: str) -> list[Work]:
         worker = self.by_name.pop(name)
         del self._by_role[worker.role][name]
-        return [self._end(worker, lease) for lease in list(worker.leases)]
+        lost = [self._end(worker, lease) for lease in list(worker.leases)]
+        self._ready[worker.role].remove(name)
+        return lost
 
     def of(self, role: Role) -> Iterable[Worker[Work]]:
         return self._by_role.get(role, {}).values()
 
     @property
     def has_every_role(self) -> bool:
-        return all(
-            any(worker.ready for worker in self.of(role)) for role in ("generator", "reward", "trainer")
-        )
+        return all(self._ready[role] for role in ("generator", "reward", "trainer"))
+
+    def capacity(self, role: Role) -> int:
+        """Of those that are ready."""
+        return self._ready[role].capacity
 
     def hear(self, name: str, heartbeat: Heartbeat) -> list[str]:
         """Renew the leases that the heartbeat names. Returns those that were taken from the worker."""
@@ -112,6 +125,7 @@ class Workers(Generic[Work]):
         worker.ready, worker.version, worker.capacity = heartbeat.ready, heartbeat.version, heartbeat.capacity
         worker.serves_at, worker.holds = heartbeat.serves_at, heartbeat.holds if heartbeat.serves_at else None
         worker.leaving, worker.warnings = heartbeat.leaving, heartbeat.warnings
+        self._rank(worker)
         if heartbeat.ready and heartbeat.version is not None:
             worker.oldest_weights = heartbeat.version
         if now - worker.progressed_at <= self._stall_s:
@@ -132,15 +146,17 @@ class Workers(Generic[Work]):
     def least_loaded(
         self, role: Role, weight: int, suits: Callable[[Worker[Work]], bool] = lambda _: True
     ) -> Worker[Work] | None:
-        able = (
-            worker for worker in self.of(role) if worker.ready and worker.load + weight <= worker.capacity
-        )
-        return min(filter(suits, able), key=lambda worker: worker.load, default=None)
+        """`suits` may look only at a worker's version."""
+        for place in sorted(self._ready[role].with_room(weight)):
+            if suits(worker := self.by_name[place.name]):
+                return worker
+        return None
 
     def grant(self, worker: Worker[Work], lease: str, work: Work, weight: int) -> None:
         worker.leases[lease] = Lease(work, weight, self._clock())
         worker.load += weight
         self._holders[lease] = worker
+        self._rank(worker)
 
     def holder(self, lease: str) -> Worker[Work] | None:
         return self._holders.get(lease)
@@ -187,4 +203,12 @@ class Workers(Generic[Work]):
         ended = worker.leases.pop(lease)
         worker.load -= ended.weight
         del self._holders[lease]
+        self._rank(worker)
         return ended.work
+
+    def _rank(self, worker: Worker[Work]) -> None:
+        if worker.ready:
+            place = Place(worker.load, worker.seniority, worker.name, worker.version, worker.capacity)
+            self._ready[worker.role].put(place)
+        else:
+            self._ready[worker.role].remove(worker.name)

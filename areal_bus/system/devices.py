@@ -13,10 +13,11 @@ from pathlib import Path
 from areal_bus.errors import UserError
 from areal_bus.records import Role
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 # Every version of torch reads the first, so setting it would override a user's setting of the others.
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 THREADS_ALONE = "AREAL_BUS_THREADS_ALONE"
+_malloc_options: dict[int, int] = {}  # those that this process has set
 
 
 def cores() -> int:
@@ -31,12 +32,26 @@ def given_threads() -> int | None:
 def keep_freed_memory() -> None:
     """Make glibc keep freed memory. Otherwise each large tensor is page-faulted in again from the kernel."""
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        _set_malloc_options({_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
         # oneDNN and torch's wrapper would keep a kernel for each micro-batch's shape, which seldom recurs.
         # Those small blocks, strewn through the freed memory, make the heap grow with every step.
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
         os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+
+
+def reuse_message_memory() -> None:
+    """Make glibc keep some freed memory, or each large message is page-faulted in again from the kernel.
+
+    These are the values at which its own thresholds stop rising.
+    """
+    if platform.libc_ver()[0] == "glibc" and not _malloc_options:
+        _set_malloc_options({_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20})
+
+
+def _set_malloc_options(options: dict[int, int]) -> None:
+    _malloc_options.update(options)
+    for option, value in options.items():
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def use_expandable_segments() -> None:

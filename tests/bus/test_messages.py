@@ -18,7 +18,7 @@ from tests.support.runs import WORKERS, announce_the_end_briefly, succeed
 def lose_every_fifth_message():
     import itertools
 
-    from areal_bus.bus.sockets import SendQueue
+    from areal_bus.bus.queues import SendQueue
 
     post, numbers = SendQueue.post, itertools.count(1)
     SendQueue.post = lambda self, frame: next(numbers) % 5 and post(self, frame)
@@ -26,7 +26,7 @@ def lose_every_fifth_message():
 
 
 def send_every_message_twice():
-    from areal_bus.bus.sockets import SendQueue
+    from areal_bus.bus.queues import SendQueue
 
     post = SendQueue.post
     SendQueue.post = lambda self, frame: post(self, frame) or post(self, frame)

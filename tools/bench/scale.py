@@ -1,94 +1,150 @@
-"""The real controller, ledger and bus under stand-in workers.
+"""The real controller, ledger and bus under stand-in workers, beside release 739afa5.
 
-usage: python -m tools.bench.scale
+usage: python -m tools.bench.scale [workers] [throughput] [broadcasts] [memory] [ageing] [--rounds N]
+
+With no piece named, all run. It needs Linux, the repository's history, and 10 GB in the temporary folder.
 """
 
-import asyncio
-import resource
-import time
-from collections.abc import Sequence
+import argparse
+import os
+import tempfile
+from pathlib import Path
 
-import psutil
-import structlog
-import uvloop
-
-from areal_bus.bus.keys import read_key
-from areal_bus.bus.link import Link
-from areal_bus.bus.sockets import Address, Sockets
 from tests.support.models import make_model
-from tests.support.runs import Run, scratch_run
-from tools.bench import stand_ins
 from tools.bench.figures import ratios, spread
+from tools.bench.scale_runs import CHECKOUT, Figures, Load, Side, running, unpack_release
+from tools.bench.scale_workers import peak_bytes
 
-ROUNDS, BATCH = 3, 128
-Mark = tuple[float, float]  # the time, and the controller's processor time
-
-
-async def drive(run: Run, pid: int, generators: int, steps: Sequence[int], full_at: int) -> list[Mark]:
-    """A mark at each of `steps`. The trainer starts once `full_at` groups are ready."""
-    address, controller, marks = Address.parse(run.folder.info().address), psutil.Process(pid), []
-    with Sockets(read_key()) as sockets:
-        links = [await Link.join(sockets, address, "generator") for _ in range(generators)]
-        async with asyncio.TaskGroup() as tasks:
-            trainer, may_start = await Link.join(sockets, address, "trainer"), asyncio.Event()
-            tasks.create_task(stand_ins.trainer(trainer, may_start))
-            for _ in range(4):
-                tasks.create_task(stand_ins.reward(await Link.join(sockets, address, "reward")))
-            for link in links:
-                tasks.create_task(stand_ins.generator(link))
-            while full_at and (await asyncio.to_thread(run.status)).ready_groups < full_at:  # noqa: ASYNC110
-                await asyncio.sleep(0.5)
-            may_start.set()
-            for step in steps:
-                if step:
-                    await trainer.policy(newer_than=step - 1)
-                marks.append((time.monotonic(), sum(controller.cpu_times()[:2])))
-    return marks
+RELEASE = "739afa5"
+GENERATORS, GRADERS = 256, 4
+PAPERS_BATCH = 512
+CHECKPOINT_MB = 1024
+SMALL = Load(steps=1, answers=1, tokens=8, max_lag=1)
 
 
-def load(
-    generators: int, answers: int, tokens: int, bound: int, steps: Sequence[int], last: int
-) -> list[Mark]:
-    with scratch_run() as run:
-        controller = run.controller(
-            f"rollout={{group_size: {answers}, max_new_tokens: {tokens}}}",
-            f"model={stand_in_model(run)}",
-            f"train={{steps: {last}, batch_size: {BATCH}}}",
-            f"staleness.max={bound}",
-            "generator.max_concurrent=16",
-            "keep.rollouts=1",
-            "bus.heartbeat_s=1",
+def between(start: Figures, end: Figures, figure: str) -> float:
+    return float(end[figure] - start[figure])
+
+
+def group_ms(start: Figures, end: Figures, groups: int) -> float:
+    return 1000 * between(start, end, "controller_s") / groups
+
+
+class Benchmark:
+    def __init__(self, home: Path, rounds: int) -> None:
+        self._home, self._rounds = home, rounds
+        self._model = make_model(home / "model", max_position_embeddings=1 << 14)
+        self._release: Side | None = None
+
+    def workers(self) -> None:
+        load, costs_ms = SMALL._replace(steps=14, batch=1024, max_concurrent=1), []
+        for count in (100, 1000):
+            figures = self._run(CHECKOUT, load, count - GRADERS - 1, marks=[2, 12])
+            start, end = figures["marks"]
+            costs_ms.append(group_ms(start, end, 10 * load.batch))
+            print(
+                f"{count:,} workers under a soft limit of {CHECKOUT.file_limit:,} open files: all joined in "
+                f"{figures['joining_s']:.1f} s and finished a run. The controller had {end['files']:,} files "
+                f"open, and a small group cost it {costs_ms[-1]:.2f} ms."
+            )
+
+    def throughput(self) -> None:
+        load = Load(steps=8)
+        rates: dict[Side, list[float]] = {side: [] for side in self._sides()}
+        for turn in range(self._rounds):
+            for side in self._sides()[:: -1 if turn % 2 else 1]:
+                start, end = self._run(side, load, GENERATORS, marks=[0, load.steps])["marks"]
+                rates[side].append(load.all_tokens / between(start, end, "wall_s") / 1e6)
+                print(
+                    f"  {side.name}: {rates[side][-1]:.1f}M tokens/s, with "
+                    f"{between(start, end, 'controller_s'):.1f} s of the controller's processor time and "
+                    f"{between(start, end, 'workers_s'):.1f} s of the stand-ins'"
+                )
+        print(f"{GENERATORS} generators, 16 answers of 8,000 tokens, in million tokens a second:")
+        for side, side_rates in rates.items():
+            print(f"  {side.name}: {spread(side_rates, 1)}")
+        print(f"  {CHECKOUT.name} over {RELEASE}: {ratios(rates[CHECKOUT], rates[self._sides()[0]])}")
+
+    def broadcasts(self) -> None:
+        load = Load(steps=4, batch=PAPERS_BATCH, max_lag=1)
+        print(f"batches of {PAPERS_BATCH} groups, and a checkpoint of {CHECKPOINT_MB:,} MB each step:")
+        for side in self._sides():
+            with running(side, self._model, load) as run:
+                run.start_workers(generators=GENERATORS, graders=GRADERS)
+                run.start_workers(checkpoint_mb=CHECKPOINT_MB)
+                figures = run.finish(load)
+            print(
+                f"  {side.name}: a repeated PolicyVersion was at most {figures['late_s']:.2f} s late, and "
+                f"a new one came at most {figures['commit_s']:.2f} s after StepDone"
+            )
+
+    def memory(self) -> None:
+        """All five batches start at once, and their answers wait for the graders, which join late."""
+        load = Load(steps=5, batch=PAPERS_BATCH, max_concurrent=256)
+        groups = load.steps * load.batch
+        with running(CHECKOUT, self._model, load) as run:
+            run.start_workers(generators=GENERATORS)
+            while run.status().running_groups < groups:
+                run.pause(0.5)
+            run.pause(10)
+            peaks = [peak_bytes(run.controller.pid)]
+            run.start_workers(graders=GRADERS)
+            while run.status().ready_groups < groups:
+                run.pause(0.5)
+            peaks.append(peak_bytes(run.controller.pid))
+            run.start_workers(marks=[load.steps])
+            peaks.append(run.finish(load)["marks"][0]["peak_bytes"])
+        print(f"the controller's peak memory, with {load.steps} batches of {PAPERS_BATCH} groups:")
+        for when, peak in zip(
+            ("waiting for graders", "waiting for the trainer", "trained"), peaks, strict=True
+        ):
+            print(f"  {when}: {peak / 1e6:.0f} MB")
+
+    def ageing(self) -> None:
+        young, old, deep, batch = [], [], [], SMALL.batch
+        for _ in range(self._rounds):
+            marks = self._run(CHECKOUT, SMALL._replace(steps=102), 4, marks=[2, 12, 90, 100])["marks"]
+            young.append(group_ms(marks[0], marks[1], 10 * batch))
+            old.append(group_ms(marks[2], marks[3], 10 * batch))
+            # Over a whole run, because a trainer that computes nothing empties the buffer as fast as it can.
+            load = SMALL._replace(steps=64, max_lag=63)
+            with running(CHECKOUT, self._model, load) as run:
+                run.start_workers(generators=4, graders=GRADERS)
+                while run.status().ready_groups < load.max_lag * batch:
+                    run.pause(0.5)
+                run.start_workers(marks=[load.steps])
+                deep.append(1000 * run.finish(load)["marks"][0]["controller_s"] / (load.steps * batch))
+        print(f"controller's time for a small group: {spread(young)} ms")
+        print(f"  after 11,520 groups: {ratios(old, young)} times that")
+        print(
+            f"  with 8,192 groups in the buffer, not 256, start-up included: {ratios(deep, young)} times that"
         )
-        full_at = bound * BATCH if steps[0] else 0
-        marks = uvloop.run(drive(run, controller.pid, generators, steps, full_at))
-        controller.succeed()
-        assert sum(row["response_tokens"] for row in run.metrics()) == last * BATCH * answers * tokens
-    return marks
+
+    def _sides(self) -> list[Side]:
+        self._release = self._release or unpack_release(RELEASE, self._home / "release")
+        return [self._release, CHECKOUT]
+
+    def _run(self, side: Side, load: Load, generators: int, marks: list[int]) -> Figures:
+        with running(side, self._model, load) as run:
+            run.start_workers(generators=generators, graders=GRADERS, marks=marks)
+            return run.finish(load)
 
 
-def stand_in_model(run: Run) -> str:
-    return str(make_model(run.home / "long", max_position_embeddings=1 << 14))
-
-
-def group_ms(start: Mark, end: Mark, steps: int) -> float:
-    return 1000 * (end[1] - start[1]) / (steps * BATCH)
+def main() -> None:
+    pieces = ["workers", "throughput", "broadcasts", "memory", "ageing"]
+    parser = argparse.ArgumentParser(usage=str(__doc__).partition("usage: ")[2])
+    parser.add_argument("pieces", nargs="*")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.pieces) - set(pieces):
+        parser.error(f"there is no piece called {min(unknown)}")
+    with tempfile.TemporaryDirectory() as home:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", XDG_CONFIG_HOME=home, OMP_NUM_THREADS="1")
+        os.environ.pop("AREAL_BUS_KEY_FILE", None)
+        benchmark = Benchmark(Path(home), options.rounds)
+        for piece in options.pieces or pieces:
+            getattr(benchmark, piece)()
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
-    rates, young, old, deep = [], [], [], []
-    for _ in range(ROUNDS):
-        marks = load(256, 16, 8000, bound=4, steps=(0, 8), last=8)
-        rates.append(8 * BATCH * 16 * 8000 / (marks[1][0] - marks[0][0]) / 1e6)
-        marks = load(4, 1, 8, bound=1, steps=(2, 12, 90, 100), last=102)
-        young.append(group_ms(marks[0], marks[1], steps=10))
-        old.append(group_ms(marks[2], marks[3], steps=10))
-        print(f"{rates[-1]:.1f}M tokens/s; {young[-1]:.2f} and {old[-1]:.2f} ms a group", flush=True)
-        # Over a whole run, because a trainer that computes nothing empties the buffer as fast as it can.
-        marks = load(4, 1, 8, bound=63, steps=(1, 64), last=64)
-        deep.append(1000 * marks[1][1] / (64 * BATCH))
-    print(f"256 generators, 16 answers of 8,000 tokens: {spread(rates, 1)} million tokens a second")
-    print(f"controller's time for a small group: {spread(young)} ms")
-    print(f"  after 11,520 groups: {ratios(old, young)} times that")
-    print(f"  with 8,192 groups in the buffer, not 256, start-up included: {ratios(deep, young)} times that")
+    main()

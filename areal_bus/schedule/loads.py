@@ -1,0 +1,43 @@
+"""Ready workers in order of their load, so that finding room takes no longer in a large run."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    load: int
+    seniority: int  # of equally loaded workers, the first to join goes first
+    name: str
+    version: int | None
+    capacity: int
+
+
+class Loads:
+    """One role's ready workers. Of those with one version and capacity, only the least loaded matters."""
+
+    def __init__(self) -> None:
+        self.capacity = 0
+        self._places: dict[str, Place] = {}
+        self._alike: dict[tuple[int | None, int], list[Place]] = {}
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def put(self, place: Place) -> None:
+        if self._places.get(place.name) != place:
+            self.remove(place.name)
+            self._places[place.name] = place
+            self.capacity += place.capacity
+            insort(self._alike.setdefault((place.version, place.capacity), []), place)
+
+    def remove(self, name: str) -> None:
+        if place := self._places.pop(name, None):
+            self.capacity -= place.capacity
+            alike = self._alike[place.version, place.capacity]
+            del alike[bisect_left(alike, place)]
+            if not alike:
+                del self._alike[place.version, place.capacity]
+
+    def with_room(self, weight: int) -> Iterator[Place]:
+        return (alike[0] for alike in self._alike.values() if alike[0].load + weight <= alike[0].capacity)
