@@ -8,6 +8,7 @@ from areal_bus.events import Grade, Score
 from areal_bus.schedule.dispatch import Dispatcher, Grading
 
 _OVERHEAD_BYTES = 1500  # of Python's objects for one grading or score
+_SHORT_ROW = 200  # characters, which are not worth sharing
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Gradings:
             self._hold(request)
         # A row's tests can take megabytes, so all answers to it share one copy.
         shared = self._held[request.key][1].columns_json
-        if shared is not request.columns_json:
+        if len(shared) > _SHORT_ROW:
             request = request.model_copy(update={"columns_json": shared})
         self._dispatcher.queue_grading(Grading(generator, request))
         return None

@@ -42,7 +42,7 @@ class Dispatcher:
 
     def assignments(self) -> Iterator[tuple[str, Work]]:
         """Lease out all the work that may start now."""
-        yield from self._gradings()
+        yield from self.grading_assignments()
         yield from self._eval_tasks()
         yield from self._groups()
 
@@ -101,7 +101,8 @@ class Dispatcher:
             return None if worker.load else (worker, worker.capacity)
         return worker, weight
 
-    def _gradings(self) -> Iterator[tuple[str, Work]]:
+    def grading_assignments(self) -> Iterator[tuple[str, Work]]:
+        """All that a grading's arrival or end can make possible."""
         while self.to_grade and (room := self._find_room("reward", next(iter(self.to_grade)), 1)):
             worker, weight = room
             lease, grading = self.to_grade.popitem(last=False)

@@ -1,10 +1,11 @@
 import random
 
+import msgpack
 import pytest
 from pydantic import ValidationError
 
 from areal_bus import events
-from areal_bus.bus.codec import decode, encode
+from areal_bus.bus.codec import decode, decode_all, encode
 from areal_bus.events import BadEvent
 from areal_bus.records import Answer, Group, pack_ids
 
@@ -48,6 +49,41 @@ def test_events_survive_the_codec_and_damaged_frames_are_rejected_or_valid(seed)
             except BadEvent:
                 rejected += 1
     assert rejected > 900
+
+
+def test_events_that_travel_together_arrive_in_order_and_a_cut_is_noticed():
+    sent = examples(random.Random(0))
+    message = b"".join(encode("run", "me", event) for event in sent)
+    assert [envelope.event for envelope in decode_all(message, "run")] == sent
+    with pytest.raises(BadEvent):
+        decode_all(message[:-1])
+
+
+def group_done(versions):
+    answer = Answer.of(range(len(versions)), [-1.0] * len(versions), versions, 1.0)
+    return events.GroupDone(key="", group=Group(answers=[answer]))
+
+
+@pytest.mark.parametrize("longest_run", [1, 20, 500])
+def test_versions_survive_as_runs_and_never_take_more_room(longest_run):
+    chance = random.Random(longest_run)
+    for runs in range(30):
+        versions = [
+            v for _ in range(runs) for v in [chance.randrange(-1, 300)] * chance.randint(1, longest_run)
+        ]
+        frame = encode("run", "me", done := group_done(versions))
+        assert decode(frame).event == done and len(frame) < 200 + 12 * len(versions)
+    assert len(encode("run", "me", group_done([3] * 5000 + [4] * 3000))) < 200 + 8 * 8000
+
+
+@pytest.mark.parametrize(
+    "runs", [[[b"1234", 1 << 40]], [[b"1234", 31]], [["1234", 32]], [[b"1234", 32.0]], [5]]
+)
+def test_runs_that_do_not_fit_the_ids_are_rejected(runs):
+    fields = msgpack.unpackb(encode("run", "me", group_done([0] * 32)))
+    fields[-1]["group"]["answers"][0]["raw_versions"] = runs
+    with pytest.raises(BadEvent):
+        decode(msgpack.packb(fields))
 
 
 def test_a_chunk_request_cannot_name_a_file_outside_its_version():

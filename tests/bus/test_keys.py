@@ -48,12 +48,13 @@ async def test_only_a_client_with_the_key_gets_an_answer():
 @pytest.mark.parametrize(
     "client", ["no key", "a wrong key", "its own key and the server's public one", "the key"]
 )
-async def test_without_the_key_a_client_can_neither_read_nor_send(client):
+@pytest.mark.parametrize(("inlet", "kind"), [("signals", zmq.DEALER), ("results", zmq.PUSH)])
+async def test_without_the_key_a_client_can_neither_read_nor_send(client, inlet, kind):
     heard, ours, other = [], ensure_key(), Key(*zmq.curve_keypair())
     async with serving_hub(lambda sender, _: heard.append(sender)) as hub:
         with zmq.asyncio.Context() as context, Sockets(ours) as sockets:
-            reader, writer = context.socket(zmq.SUB), context.socket(zmq.PUSH)
-            for socket, port in ((reader, "broadcasts"), (writer, "signals")):
+            reader, writer = context.socket(zmq.SUB), context.socket(kind)
+            for socket, port in ((reader, "broadcasts"), (writer, inlet)):
                 socket.linger = 0
                 if client != "no key":
                     own = ours if client == "the key" else other
@@ -62,7 +63,7 @@ async def test_without_the_key_a_client_can_neither_read_nor_send(client):
                 socket.connect(str(hub.address.at(hub.ports[port])))
             reader.subscribe(b"")
             # A rightful client, started later, shows that there was time enough.
-            witness = sockets.connect(zmq.PUSH, hub.address.at(hub.ports["signals"]))
+            witness = sockets.connect(kind, hub.address.at(hub.ports[inlet]))
             while heard.count("witness") < 50:
                 with suppress(zmq.Again):
                     await writer.send(encode("run", "client", events.Heartbeat()), zmq.NOBLOCK)

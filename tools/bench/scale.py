@@ -10,6 +10,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import transformers
+
 from tests.support.models import make_model
 from tools.bench.figures import ratios, spread
 from tools.bench.scale_runs import CHECKOUT, Figures, Load, Side, running, unpack_release
@@ -138,6 +140,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.pieces) - set(pieces):
         parser.error(f"there is no piece called {min(unknown)}")
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(CUDA_VISIBLE_DEVICES="", XDG_CONFIG_HOME=home, OMP_NUM_THREADS="1")
         os.environ.pop("AREAL_BUS_KEY_FILE", None)
