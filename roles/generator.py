@@ -2,22 +2,28 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from uuid import uuid4
 
 import structlog
 
 from areal_bus.bus.link import Link
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import Engine
+from areal_bus.engines.protocol import Engine, NotFinite
 from areal_bus.engines.swap_check import check_swap
-from areal_bus.events import Generate, Heartbeat, Revoke, VersionLoaded
+from areal_bus.errors import first_cause
+from areal_bus.events import Diverged, Generate, Heartbeat, Revoke, VersionLoaded
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.stuck.heartbeats import send_heartbeats_while_blocked
+from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.workflows import open_workflow
 from areal_bus.system.threads import in_thread
 from areal_bus.weights.fetching import WeightFetcher, open_fetcher
@@ -35,10 +41,11 @@ class Generator:
         self.ready = self.draining = False
         self.idle_heartbeats = 0
         self.groups: dict[str, asyncio.Task[None]] = {}
+        self.watchdog = Watchdog(link.config, partial(send_heartbeats_while_blocked, link, self.heartbeat))
 
     def heartbeat(self) -> Heartbeat:
         if not self.ready:
-            return Heartbeat()
+            return Heartbeat(warnings=self.watchdog.warnings())
         if not self.engine.busy:  # waiting for a grader or the controller counts as progress
             self.idle_heartbeats += 1
         return Heartbeat(
@@ -49,14 +56,16 @@ class Generator:
             progress=self.engine.sampled_tokens + self.idle_heartbeats,
             serves_at=self.fetcher.serves_at,
             holds=self.fetcher.holds,
+            warnings=self.watchdog.warnings(),
         )
 
     async def run(self) -> None:
         async with AsyncExitStack() as clean_up, asyncio.TaskGroup() as tasks:
             with self.link.meter.doing("loading"):
                 model = await self.load(clean_up)
-                tasks.create_task(self.engine.run())
+                tasks.create_task(self.report_divergence(self.engine.run))
                 await check_swap(self.engine, model, context_tokens(self.link.config, model))
+                await self.find_model()  # again, in case its files were overwritten while we read them
             tasks.create_task(self.fetcher.run())
             tasks.create_task(self.follow_policy())
             tasks.create_task(self.take_work())
@@ -66,18 +75,30 @@ class Generator:
         config = self.link.config
         if config.dtype == "auto":
             config = config.model_copy(update={"dtype": self.link.welcome.dtype})
-        model = await in_thread(matching_model, config.model, self.link.welcome.model_fingerprint)
+        model = await self.find_model()
         self.link.require_the_controllers_code()
-        workflow = await clean_up.enter_async_context(open_workflow(config.rollout.workflow))
+        workflow = await clean_up.enter_async_context(open_workflow(config.rollout.workflow, self.watchdog))
+        self.link.require_the_controllers_code()  # it may have been edited in between
         chat = await in_thread(Chat, model, config.data)
         context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
         self.services = RolloutServices(
-            config, self.engine, chat, workflow, context, self.link.request, self.link.meter
+            config,
+            self.engine,
+            chat,
+            workflow,
+            context,
+            self.link.request,
+            self.link.meter,
+            watchdog=self.watchdog,
         )
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
         return model
+
+    async def find_model(self) -> Path:
+        name, welcome = self.link.config.model, self.link.welcome
+        return await in_thread(matching_model, name, welcome.model_fingerprint, welcome.model_commit)
 
     async def follow_policy(self) -> None:
         """Adopt each new version. Waits for: a broadcast. Decoding pauses only during the swap."""
@@ -120,7 +141,8 @@ class Generator:
         async with asyncio.TaskGroup() as tasks:
             async for event in self.link.work():
                 if isinstance(event, Generate) and event.lease not in self.groups:
-                    self.groups[event.lease] = tasks.create_task(self.deliver(event))
+                    delivering = self.report_divergence(partial(self.deliver, event))
+                    self.groups[event.lease] = tasks.create_task(delivering)
                 elif isinstance(event, Revoke):
                     for lease in self.groups.keys() & event.leases:
                         self.groups.pop(lease).cancel()
@@ -130,6 +152,16 @@ class Generator:
         services = replace(self.services, activity="evaluating") if work.evaluation else self.services
         await self.link.request(await roll_out(services, work))
         del self.groups[work.lease]
+
+    async def report_divergence(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Broken weights are no task's fault, and a restart would only load them again."""
+        try:
+            await work()
+        except* NotFinite as errors:
+            error = first_cause(errors)
+            assert isinstance(error, NotFinite)
+            key = f"diverged/{uuid4().hex}"
+            await self.link.request(Diverged(key=key, version=error.version, reason=str(error)))
 
 
 async def main(link: Link) -> None:

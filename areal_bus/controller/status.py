@@ -2,11 +2,14 @@
 
 import os
 import socket
+from itertools import chain, zip_longest
 
 from areal_bus.controller.coordinator import Coordinator
 from areal_bus.controller.waiting import waiting_for
 from areal_bus.events import Status, WorkerStatus
 from areal_bus.schedule.bottleneck import busy, verdict
+
+_MOST_WARNINGS = 8  # of workers
 
 
 def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, warnings: list[str]) -> Status:
@@ -17,6 +20,8 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
     )
     workers = run.workers.statuses({name: busy(shares) for name, shares in by_worker.items()})
     can_judge = run.usage.has_a_whole_step and (run.state != "running" or run.workers.has_every_role)
+    missing = run.training.missing_checkpoint() if run.state == "stopped" else None
+    stuck_episodes = any(worker.warnings for worker in run.workers.of("generator"))
     return Status(
         output=config.output,
         state=run.state,
@@ -37,7 +42,20 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
         recent_rewards=[row["reward_mean"] for row in recent],
         recent_lags=[row["staleness_max"] for row in recent],
         activities=by_role,
-        verdict=verdict(by_role, config) if can_judge else None,
+        verdict=verdict(by_role, config, stuck_episodes) if can_judge else None,
         silent_after_s=config.bus.silent_after_s,
-        warnings=[*warnings, *run.symptoms.warnings],
+        warnings=[*warnings, *run.symptoms.warnings, *filter(None, [missing]), *_workers_warnings(run)],
     )
+
+
+def _workers_warnings(run: Coordinator) -> list[str]:
+    """Each worker's first, and most urgent, comes before any worker's second."""
+    by_worker = [
+        [f"{worker.role} {worker.label}: {warning}" for warning in worker.warnings]
+        for worker in run.workers.by_name.values()
+        if worker.warnings
+    ]
+    warnings = list(filter(None, chain.from_iterable(zip_longest(*by_worker))))
+    if (more := len(warnings) - _MOST_WARNINGS) > 0:
+        return [*warnings[:_MOST_WARNINGS], f"workers have {more} more warnings."]
+    return warnings

@@ -71,11 +71,20 @@ def _holders(run: Coordinator) -> str:
     words = ""
     if generators:
         groups = sum(len(worker.leases) for worker in generators)
-        words += f"; {groups} running on generator {_named(run, generators)}"
+        words += f"; {groups} running on generator {_named(run, generators)}{_stuck(generators)}"
     if graders:
         answers = len(run.dispatcher.to_grade) + sum(len(worker.leases) for worker in graders)
         words += f"; {answers} answers to grade on reward worker {_named(run, graders)}"
     return words
+
+
+def _stuck(generators: Sequence[Worker[Work]]) -> str:
+    """The first warning about an episode whose group is still running."""
+    for worker in generators:
+        for warning in worker.warnings:
+            if warning.startswith(tuple(f"episode {lease}/" for lease in worker.leases)):
+                return f"; {warning.rstrip('.')}"
+    return ""
 
 
 def _silent_ranks(run: Coordinator) -> str:

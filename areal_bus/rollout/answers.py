@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,8 +10,10 @@ from jinja2 import TemplateError
 from areal_bus.events import Score
 from areal_bus.records import NOT_SAMPLED, Answer
 from areal_bus.rewards.groups import finish_group
-from areal_bus.rollout.episode import EngineFailed, Episode, RolloutServices
+from areal_bus.rewards.marks import LARGEST_REWARD, TOO_LARGE
+from areal_bus.rollout.episode import Episode, RolloutServices
 from areal_bus.rollout.grading import GradingFailed, Requests
+from areal_bus.rollout.stuck.watch import WorkflowFailed
 from areal_bus.users_code import is_users
 
 
@@ -18,15 +21,12 @@ async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
     """A failure in grading, in the chat template or in a user's workflow costs this answer and no more."""
     reward, error = None, None
     try:
-        result: Any = await episode._services.workflow(episode)
-        if not hasattr(result, "__float__") or not math.isfinite(result):
-            raise TypeError(f"the workflow returned {result!r:.200}, not a finite reward")
+        play = partial(_play, episode)
+        result = await (episode._watch.run_in_own_task(play) if episode._watch else play())
         if not any(version != NOT_SAMPLED for version in episode._tokens.versions):
             raise ValueError("the workflow ended before the model had generated anything")
-        reward = None if mask_if_truncated and episode._truncated else float(result)
-    except EngineFailed as failure:
-        raise failure.__cause__ or failure from None
-    except (GradingFailed, TemplateError) as failure:
+        reward = None if mask_if_truncated and episode._truncated else result
+    except (GradingFailed, TemplateError, WorkflowFailed) as failure:
         error = str(failure)
     except Exception:
         if not is_users(episode._services.config.rollout.workflow):
@@ -34,11 +34,26 @@ async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
         error = traceback.format_exc()[-4000:]
     finally:
         episode._tokens.close()
+    if episode._engine_failure:
+        raise episode._engine_failure
     tokens = episode._tokens
     answer = Answer.of(
         tokens.ids, tokens.logprobs, tokens.versions, reward, truncated=episode._truncated, error=error
     )
     return _with_findings(answer, episode._graded[1]) if episode._graded else answer
+
+
+async def _play(episode: Episode) -> float:
+    try:
+        result: Any = await episode._services.workflow(episode)
+    finally:
+        if episode._engine_failure:  # whatever the workflow made of it, it is not the workflow's failure
+            raise episode._engine_failure
+    if not hasattr(result, "__float__") or not math.isfinite(result):
+        raise TypeError(f"the workflow returned {result!r:.200}, not a finite reward")
+    if abs(float(result)) > LARGEST_REWARD:
+        raise ValueError(f"the workflow returned {float(result):g}, which is {TOO_LARGE}")
+    return float(result)
 
 
 async def grade_together(

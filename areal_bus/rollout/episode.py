@@ -1,7 +1,9 @@
 """An episode: the model's turns, feedback and grading that make one answer."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,9 +15,12 @@ from areal_bus.events import Grade, Reply, Score
 from areal_bus.records import Activity, Progress, Task, pack_ids
 from areal_bus.rollout.chat import Chat, Passage
 from areal_bus.rollout.grading import GradingFailed, Requests, other_texts
+from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.transcript import Transcript
 from areal_bus.system.meter import Meter
 from areal_bus.users_code import is_users
+
+_MOST_CALLS_WITHOUT_A_TOKEN = 1000  # more are a loop that goes nowhere, and are no longer progress
 
 
 class EngineFailed(BaseException):
@@ -35,6 +40,7 @@ class RolloutServices:
     meter: Meter = field(default_factory=Meter)
     activity: Activity = "generating"  # what time in the engine counts as
     progress: Progress | None = None  # of the run, when this group was started
+    watchdog: Watchdog | None = None
 
 
 class Episode:
@@ -53,6 +59,10 @@ class Episode:
         self._truncated = self._out_of_room = False
         self._requests = Requests(name, services.request, services.meter)
         self._graded: tuple[Grade, Score] | None = None  # the latest
+        self._engine_failure: Exception | None = None
+        watchdog = services.watchdog if is_users(services.config.rollout.workflow) else None
+        self._watch = watchdog.episode(name, task.row) if watchdog else None
+        self._calls_without_a_token = 0
 
     @property
     def row(self) -> dict[str, Any]:
@@ -74,19 +84,23 @@ class Episode:
             limits = self.room, self._services.config.rollout.max_turn_tokens, max_new_tokens
             if (longest := min(limit for limit in limits if limit is not None)) <= 0:
                 self._truncated = True
+                await asyncio.sleep(0)  # or a loop that waits for more would block every other episode
                 return ""
             seed = turn_seed(self._sampling.seed, self._name, len(self._tokens.ids))
             sampling = replace(self._sampling, max_new_tokens=longest, seed=seed)
             context = ModelInput(self._prompt.ids + self._tokens.ids)
             try:
-                with self._services.meter.doing(self._services.activity):
+                with self._waiting(), self._services.meter.doing(self._services.activity):
                     completion = await self._services.engine.generate(context, sampling)
             except Exception as error:
+                self._engine_failure = error
                 raise EngineFailed from error
             truncated = completion.ids[-1] not in sampling.stop_ids
-            text = await self._services.chat.text(completion.ids if truncated else completion.ids[:-1])
+            with self._waiting():
+                text = await self._services.chat.text(completion.ids if truncated else completion.ids[:-1])
             # Only now, after the last await, so that a workflow that cancels never has an unseen turn.
             self._tokens.add_sampled(completion)
+            self._calls_without_a_token = 0
             self._truncated, self._ids_by_turn[text] = truncated, completion.ids
             self._begin_reply()
             return text
@@ -100,7 +114,8 @@ class Episode:
             last_id = self._tokens.ids[start - 1] if start else None
             stopped = last_id in self._sampling.stop_ids
             chat = self._services.chat
-            passage = await chat.next_turn(text, role, stopped, earlier=self._told, last_id=last_id)
+            with self._waiting():
+                passage = await chat.next_turn(text, role, stopped, earlier=self._told, last_id=last_id)
             if added := self._add(passage, start):
                 self._turns += not self._told
                 self._told.append((text, role))
@@ -109,14 +124,17 @@ class Episode:
     async def append(self, text: str) -> bool:
         """Add text within the model's turn, with no template around it. False if there is no room."""
         async with self._tokens.extending("append"):
-            if added := self._add(await self._services.chat.passage(text), len(self._tokens.ids)):
+            with self._waiting():
+                passage = await self._services.chat.passage(text)
+            if added := self._add(passage, len(self._tokens.ids)):
                 self._begin_reply()
             return added
 
     async def grade(self, response: str) -> float:
         counts_as_0 = self._truncated and self._services.config.reward.truncated != "grade"
-        request = await self._grade_request(response)
-        score = Score(key=request.key, reward=0.0) if counts_as_0 else await self._requests.ask(request)
+        with self._waiting():
+            request = await self._grade_request(response)
+            score = Score(key=request.key, reward=0.0) if counts_as_0 else await self._requests.ask(request)
         if not score.error or request.in_group:
             self._graded = request, score
         if score.error:
@@ -125,10 +143,17 @@ class Episode:
 
     async def python(self, program: str) -> str:
         """Run a program in a reward worker's sandbox, and return what it printed."""
-        score = await self._requests.ask(self._requests.make(program, run_as_python=True))
+        with self._waiting():
+            score = await self._requests.ask(self._requests.make(program, run_as_python=True))
         if score.error:
             raise GradingFailed(score.error)
         return score.output or ""
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        """Around each wait for the engine, the tokenizer or a grader, which the timeout leaves out."""
+        self._calls_without_a_token += 1
+        goes_nowhere = self._calls_without_a_token > _MOST_CALLS_WITHOUT_A_TOKEN
+        return self._watch.waiting() if self._watch and not goes_nowhere else nullcontext()
 
     def _add(self, passage: Passage, start: int) -> bool:
         replaced = len(self._tokens.ids) - start

@@ -34,6 +34,7 @@ class Transcript:
     async def extending(self, method: str) -> AsyncIterator[None]:
         """Calls take turns in the order in which they were made, but none may overlap a `generate`."""
         if self._closed:
+            await asyncio.sleep(0)  # or a loop that swallows the error would block every other episode
             raise RuntimeError(f"episode.{method}() was called after its workflow had returned.")
         if self._generating and not self._generating.cancelling():
             raise RuntimeError(

@@ -15,12 +15,19 @@ def busy(shares: Shares) -> float:
     return round(max(1 - shares.get("idle", 0) - shares.get("awaiting_rewards", 0), 0), 2)
 
 
-def verdict(activities: Mapping[Role, Shares], config: Config) -> Verdict | None:
+def verdict(
+    activities: Mapping[Role, Shares], config: Config, stuck_episodes: bool = False
+) -> Verdict | None:
     """None until all three kinds of worker have been measured."""
     if not activities.keys() >= {"generator", "reward", "trainer"}:
         return None
     shares = activities["generator"], activities["reward"], activities["trainer"]
-    bottleneck, advice = _judge(*shares, bound=_what_bounds_generating_ahead(config))
+    bound = _what_bounds_generating_ahead(config)
+    bottleneck, advice = _judge(*shares, bound=bound)
+    if stuck_episodes and bound in advice:  # running further ahead would only hide them for a while
+        bottleneck = "generator"
+        waits = f"the trainer waits {1 - busy(activities['trainer']):.0%} of the time"
+        advice = f"{waits}, and episodes were stuck or given up: mend the lines that the warnings name"
     return Verdict(bottleneck=bottleneck, advice=advice)
 
 

@@ -30,6 +30,11 @@ def test_each_verdict_names_settings_that_exist(generator, grading, trainer, bot
     found = verdict(shares, read_config("quickstart"))
     assert found.bottleneck == bottleneck and words in found.advice
     assert set(re.findall(r"[a-z]+\.[a-z_]+", found.advice)) <= set(setting_names())
+    with_stuck_episodes = verdict(shares, read_config("quickstart"), stuck_episodes=True)
+    if "staleness.max" in found.advice:
+        assert "stuck" in with_stuck_episodes.advice and "staleness" not in str(with_stuck_episodes)
+    else:
+        assert with_stuck_episodes == found
     for setting, bound in {
         "staleness.max=null": "buffer.size",
         "buffer.size=4": "buffer.size",
