@@ -37,7 +37,7 @@ def _with_descendants(known: Known) -> Known:
     parents = list(found)
     while parents:
         for child, start in _living(_children(parents.pop())):
-            if child not in found:
+            if child not in found and child != os.getpid():  # at first we are a descendant too
                 found[child] = start
                 parents.append(child)
     return found

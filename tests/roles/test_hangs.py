@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.audit import audit
@@ -144,5 +145,6 @@ def test_sigterm_ends_a_blocked_controller_for_good(
 def test_sigterm_wakes_a_suspended_controller_so_that_it_stops_in_order(run, to_the_supervisor):
     supervisor = run.controller("--restart", prepare=(fork_roles,))
     os.kill(controller := run.folder.info().pid, signal.SIGSTOP)
+    until(lambda: psutil.Process(controller).status() == psutil.STATUS_STOPPED)
     os.kill(supervisor.pid if to_the_supervisor else controller, signal.SIGTERM)
     assert supervisor.wait() == 0 and run.status().state == "stopped"
