@@ -193,6 +193,7 @@ class Heartbeat(Event):
     holds: int | None = None  # the newest version that a generator can pass on
     seconds: dict[Activity, FiniteFloat] = Field(default_factory=dict)  # since it started
     warnings: list[str] = Field(default_factory=list)  # for `status`, such as an episode that is stuck
+    blocked: bool = False  # a workflow blocks its loop, so it may hold leases that it has not read of yet
 
 
 class Goodbye(Event):

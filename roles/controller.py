@@ -1,8 +1,8 @@
 """The controller: it owns the data order, the buffer, the leases and the ledger.
 
-Four loops run side by side, and the ledger's writes go to a thread, so that none of them blocks:
+Four loops run side by side, and what they write goes to threads, so that none of them blocks:
 - the hub waits for events, and hands each to the `Coordinator`, which makes every decision;
-- the journal waits for the coordinator's changes, commits them, and lets out the events that rest on them;
+- storage waits for the coordinator's changes, commits them, and lets out the events that rest on them;
 - `keep_time` waits for the next heartbeat, to expire leases and repeat the policy version;
 - tracking waits for a tracker's process to end, to start it again.
 """
@@ -26,15 +26,17 @@ from areal_bus.controller.ledger import Ledger
 from areal_bus.controller.reordering import continue_order
 from areal_bus.controller.resuming import open_run, resume_line
 from areal_bus.controller.status import run_status
+from areal_bus.controller.storage import Storage
 from areal_bus.controller.waiting import StallReports, waiting_for
-from areal_bus.errors import Fatal, UserError
+from areal_bus.errors import EndsTheRun, Fatal, UserError, describe
 from areal_bus.events import BadEvent
 from areal_bus.inputs import Inputs
+from areal_bus.launch.file_limit import require_enough_files
 from areal_bus.models.precision import precision_for_run
 from areal_bus.observe.tracking import Tracking
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
-from areal_bus.store.space import DiskFull, naming_a_full_disk
+from areal_bus.store.space import naming_a_full_disk
 from areal_bus.system.threads import SerialThread, race
 
 log = structlog.get_logger()
@@ -48,22 +50,23 @@ class Controller:
         self.config = coordinator.config
         self.hub = hub
         self.coordinator = coordinator
-        self.journal = coordinator.journal
+        self.storage, self.journal = coordinator.storage, coordinator.journal
         self.folder = coordinator.folder
         self.tracking = Tracking(self.config)
         self.dtype = self.config.dtype
+        hub.limit_results(coordinator.gradings.travelling_bytes, coordinator.gradings.can_hold)
 
     async def run(self, stop_requested: asyncio.Event) -> None:
         try:
             with naming_a_full_disk(self.folder.path):
                 await race(
-                    self.hub.serve(self.reply_to_query, self.coordinator.handle),
-                    self.journal.run(),
+                    self.hub.serve(self.reply_to_query, self.coordinator.handle, self.storage.room),
+                    self.storage.run(),
                     self.keep_time(stop_requested),
                     self.tracking.run(),
                 )
-        except DiskFull as full:
-            self.coordinator.state, self.coordinator.error = "failed", str(full)
+        except* EndsTheRun as failures:  # the disk is full, or a waiting group is damaged
+            self.coordinator.state, self.coordinator.error = "failed", describe(failures)
             with suppress(OSError):
                 write_atomically(self.folder.status, self.status().model_dump_json())
             await self.announce_the_end()
@@ -90,10 +93,11 @@ class Controller:
     def welcome(self, name: str, join: events.Join) -> events.Event:
         if refusal := self.coordinator.join(name, join):
             return refusal
+        self.hub.open_work_queue(name)
         return events.Welcome(
             config_json=self.config.model_dump_json(),
-            ports=self.hub.ports | {"work": self.hub.open_work_queue(name)},
-            model_fingerprint=self.inputs.model_fingerprint,
+            ports=self.hub.ports,
+            model_fingerprint=self.inputs.exact_model_fingerprint,
             code_fingerprints=self.inputs.code_fingerprints,
             needs_sandbox=self.inputs.needs_sandbox,
             bind_host=self.hub.bind_host,
@@ -112,6 +116,7 @@ class Controller:
         while not coordinator.ended:
             if stop_requested.is_set():
                 coordinator.stop()
+            self.folder.lock.require_ours()
             coordinator.tick()
             if saved != (current := (coordinator.state, coordinator.versions.committed)):
                 saved = current
@@ -121,10 +126,13 @@ class Controller:
                 log.warning(f"no step for {seconds:.0f} s: waiting for {waiting_for(coordinator)}")
             await asyncio.sleep(self.config.bus.heartbeat_s)
         log.info("run ended", state=coordinator.state, version=coordinator.versions.committed)
+        if coordinator.state == "stopped" and (missing := coordinator.training.missing_checkpoint()):
+            log.warning(missing)
         coordinator.conclude()
         self.save_status()
         await self.journal.flush()
         await self.announce_the_end()
+        await self.storage.flush()
         if await self.tracking.finish():
             self.save_status()
             await self.journal.flush()
@@ -138,19 +146,27 @@ class Controller:
                 return
 
     def save_status(self) -> None:
-        self.journal.write(partial(write_atomically, self.folder.status, self.status().model_dump_json()))
+        self.journal.write(
+            partial(self.storage.ledger.write_file, self.folder.status, self.status().model_dump_json())
+        )
 
     def status(self) -> events.Status:
-        return run_status(self.coordinator, self.hub.ports, self.hub.rejected, self.tracking.warnings)
+        run = self.coordinator
+        warnings = [*self.tracking.warnings, *run.retention.warnings]
+        if run.state == "stopped" and (missing := run.training.missing_checkpoint()):
+            warnings.append(missing)
+        return run_status(run, self.hub.ports, self.hub.rejected, warnings)
 
 
 async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> None:
+    require_enough_files(inputs.config)
     config, folder, disk = inputs.config, RunFolder(inputs.config.output), SerialThread("ledger")
     with naming_a_full_disk(folder.path), folder.locked(), Sockets(ensure_key()) as sockets:
         info = open_run(inputs)
         hub = Hub(sockets, info.id, bind, info.ports)
         ledger = await disk(Ledger, folder)
         try:
+            await disk(ledger.transact, [ledger.adopt_restored_version])
             history = await disk(ledger.history)
             if history.released > config.train.steps:
                 raise UserError(
@@ -158,9 +174,11 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
                 )
             await disk(ledger.rebuild_files)
             order = await disk(continue_order, inputs, history)
-            coordinator = Coordinator(inputs, history, Journal(ledger, disk), hub, time.monotonic, order)
+            storage = Storage(ledger, Journal(ledger.transact, disk), (config.buffer.memory_mb << 20) // 2)
+            coordinator = Coordinator(inputs, history, storage, hub, time.monotonic, order)
             info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports
             folder.write_info(info)
+            await disk(ledger.transact, [ledger.remember_files])
             write_atomically(folder.address, f"{hub.address}\n")
             version = coordinator.versions.committed
             log.info("listening", output=config.output, version=version, key=str(key_file()))

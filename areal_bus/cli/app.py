@@ -9,12 +9,13 @@ from typing import NoReturn
 
 import typer
 
-from areal_bus.cli import check, eval, grade, run, train, watch
+from areal_bus.cli import check, eval, grade, recover, run, train, watch
 from areal_bus.errors import Fatal, RunFailed, UserError, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED
 from areal_bus.observe.logs import configure_logs
 from areal_bus.observe.text import printable
 from areal_bus.system.encoding import use_utf8
+from areal_bus.system.escapes import escaping_output
 from areal_bus.system.processes import die_with_parent
 
 app = typer.Typer(
@@ -26,7 +27,7 @@ app = typer.Typer(
 )
 for command in (
     *(train.train, run.run, train.launch, check.init, check.check, grade.data, grade.grade, eval.eval),
-    *(watch.status, watch.tap, watch.report, watch.stop, watch.rollouts),
+    *(watch.status, watch.tap, watch.report, watch.stop, watch.rollouts, recover.branch, recover.repair),
 ):
     app.command()(command)
 
@@ -46,7 +47,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def exit_status(arguments: list[str] | None) -> int:
     try:
-        app(arguments, prog_name="areal-bus")
+        with escaping_output():
+            app(arguments, prog_name="areal-bus")
     except SystemExit as request:
         return request.code if isinstance(request.code, int) else int(request.code is not None)
     except KeyboardInterrupt:

@@ -46,5 +46,6 @@ def resume_lines(config: Config) -> list[str]:
     folder = RunFolder(config.output)
     if not folder.metrics.exists():
         return []
-    step, checkpoint = len(stored_rows(folder.metrics)), max(folder.numbered("checkpoints"), default=0)
+    step = max((row["step"] for row in stored_rows(folder.metrics, ["step"])), default=0)
+    checkpoint = max(folder.numbered("checkpoints"), default=0)
     return [resume_line(step, checkpoint), *changed_settings(config)]

@@ -10,13 +10,14 @@ from areal_bus.bus.keys import ensure_key
 from areal_bus.cli.arguments import ConfigArgument, Overrides, already_finished, resume_lines
 from areal_bus.cli.check import config_warnings
 from areal_bus.config.load import load_config
-from areal_bus.controller.resuming import gather_inputs
+from areal_bus.controller.resuming import gather_inputs, prepare_resume
 from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.local import run_locally
 from areal_bus.launch.placement import local_plan
 from areal_bus.launch.slurm import SlurmJob
 from areal_bus.launch.tmux import TmuxSession
 from areal_bus.observe.progress import Progress, result_lines
+from areal_bus.observe.scripts import printable_script
 from areal_bus.store.folder import RunFolder
 from areal_bus.system.devices import visible_gpus
 
@@ -26,6 +27,7 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
     config = load_config(source, overrides or [])
     folder = RunFolder(config.output)
     folder.require_no_controller()
+    prepare_resume(config)
     placements, choices = local_plan(config, visible_gpus())
     notes = gather_inputs(config).notes
     if not already_finished(config):
@@ -54,13 +56,16 @@ def launch(
     job = SlurmJob(plan) if launcher == "slurm" else TmuxSession(plan)
     print(*plan.describe(), *config_warnings(plan.config), sep="\n", file=sys.stderr)
     if dry_run:
-        print(job.preview())
+        print(printable_script(job.preview()))
         return
     job.require_tools()
     RunFolder(plan.config.output).require_no_controller()
-    notes = gather_inputs(plan.config).notes
+    prepare_resume(
+        plan.config, deep=False
+    )  # the job's controller reads every byte, and a login node need not
+    inputs = gather_inputs(plan.config)
     if not already_finished(plan.config):
-        for line in (*resume_lines(plan.config), *notes):
+        for line in (*resume_lines(plan.config), *inputs.notes):
             print(line, file=sys.stderr)
         ensure_key()
-        raise typer.Exit(job.start(wait))
+        raise typer.Exit(job.start(wait, inputs.needs_sandbox))

@@ -83,7 +83,7 @@ class RewardConfig(Section):
     timeout_s: PositiveFloat = 10.0
     """Seconds allowed for grading one answer. After that the grader is killed, and the answer left out."""
     memory_mb: Annotated[int, Field(ge=64)] | None = 8192
-    """The most memory that a grader may use, in MB, with the processes that it starts. Beyond that it is
+    """The most resident memory, in MB, for a grader and the processes that it starts. Beyond that it is
     killed, and the answer left out. `null` sets no limit."""
 
     @property

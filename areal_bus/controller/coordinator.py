@@ -1,5 +1,6 @@
 """What the controller does about each event. It has no socket, thread or clock of its own."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -7,17 +8,20 @@ from typing import Protocol
 import structlog
 
 from areal_bus import events
+from areal_bus.controller.divergence import diverged
 from areal_bus.controller.gradings import Gradings
-from areal_bus.controller.journal import Journal
+from areal_bus.controller.retention import Retention
+from areal_bus.controller.storage import Storage
 from areal_bus.events import BadEvent, Event
 from areal_bus.inputs import Inputs
-from areal_bus.records import Fate, Group, Progress, Role, State, Task
+from areal_bus.records import Fate, Group, JsonObject, Progress, Role, State, Task
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.data_order import DataOrder
 from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
 from areal_bus.schedule.drops import ConsecutiveDrops
 from areal_bus.schedule.evaluation import EvalTask, Evaluations
 from areal_bus.schedule.history import History
+from areal_bus.schedule.metrics import GroupFigures
 from areal_bus.schedule.symptoms import Symptoms
 from areal_bus.schedule.training import Training
 from areal_bus.schedule.usage import Usage
@@ -26,6 +30,7 @@ from areal_bus.schedule.weight_routing import WeightRouter
 from areal_bus.schedule.workers import Worker, Workers
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import append_rows
+from areal_bus.store.waiting import Place
 
 log = structlog.get_logger()
 _HEARTBEATS_TO_RETURN = 10  # for a generator to claim its leases from a controller that has restarted
@@ -44,14 +49,15 @@ class Coordinator:
         self,
         inputs: Inputs,
         history: History,
-        journal: Journal,
+        storage: Storage,
         bus: Sender,
         clock: Callable[[], float],
         order: DataOrder | None = None,
     ) -> None:
         self.inputs = inputs
         self.config = config = inputs.config
-        self.ledger, self.journal, self.bus, self.clock = journal.ledger, journal, bus, clock
+        self.storage, self.bus, self.clock = storage, bus, clock
+        self.ledger, self.journal = storage.ledger, storage.journal
         self.folder = RunFolder(config.output)
         self.state: State = "running"
         self.error: str | None = None
@@ -61,8 +67,13 @@ class Coordinator:
         self.evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
         group_size, attempts = config.rollout.group_size, config.recovery.max_attempts
         self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size, attempts)
-        self.gradings = Gradings(self.dispatcher, self._task_of, (config.buffer.memory_mb << 20) // 2)
+        self.gradings = Gradings(self.dispatcher, (config.buffer.memory_mb << 20) // 2)
         self.versions = Versions(config, self.evaluations, history)
+        self.retention = Retention(storage, self.versions, history, self._versions_in_use)
+        for row in self.ledger.recent_metrics:
+            self.versions.checkpoints.note_step(row)
+        self._storing: set[str] = set()  # the leases of groups that are on their way to the disk
+        self._announced: events.PolicyVersion | None = None
         self._drops = ConsecutiveDrops(config.buffer.max_consecutive_drops)
         self.symptoms = Symptoms(config, log.warning)
         self._started_at = clock() - history.elapsed_s
@@ -79,11 +90,13 @@ class Coordinator:
         return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
         for slot in history.running.keys() - rejected:
             self.workers.expect(history.running[slot], slot.lease, slot, group_size, return_s)
-        journal.write(
+        self.journal.write(
             partial(self.ledger.expire, rejected),
             self.ledger.forget_open_evaluations,
             partial(self.ledger.open_evaluations, self.versions.resumed_evaluations),
         )
+        storage.finish_batches()
+        self._announce()
 
     @property
     def ended(self) -> bool:
@@ -102,8 +115,7 @@ class Coordinator:
 
     @property
     def _has_a_backlog(self) -> bool:
-        capacity = sum(worker.capacity for worker in self.workers.of("generator"))
-        return len(self.buffer.ready) * self.config.rollout.group_size > capacity
+        return len(self.buffer.ready) * self.config.rollout.group_size > self.workers.capacity("generator")
 
     def join(self, name: str, join: events.Join) -> events.Refused | None:
         if join.incarnation and (refusal := self.team.readmit(name, join.incarnation)):
@@ -138,7 +150,8 @@ class Coordinator:
         self._take_back(self.workers.expire())
         self._save_activity()
         self._trainer_waits = None
-        self._announce()
+        if self._announced:  # it is on disk already, so it waits for nothing
+            self.bus.broadcast(self._announced)
         self._advance()
 
     def handle(self, sender: str, event: Event) -> None:
@@ -165,13 +178,13 @@ class Coordinator:
                 how = f"failed: {event.error}" if event.error else "left"
                 self.remove(sender, how, crashed=bool(event.error))
             case events.Diverged():
-                self.stop(f"it has diverged: {event.reason}")
-                self.state, self.error = "failed", self.error or f"it has diverged: {event.reason}"
+                self._diverge(event.version, event.reason)
             case events.Grade() if worker.role == "generator":
-                self.gradings.receive(sender, event)
+                if score := self.gradings.receive(sender, event):  # a repeat that crossed its score
+                    self.bus.send(sender, score)
             case events.Score():
                 if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
-                    self.bus.send(grading.generator, event)
+                    self._send_score(grading, event)
             case events.GroupDone():
                 self._on_group(sender, event)
             case events.Request() if worker.role == "trainer":
@@ -184,18 +197,46 @@ class Coordinator:
         group = done.group
         if not done.discarded and not any(answer.trainable for answer in group.answers):
             raise BadEvent("its group has nothing to train on, and no reason")
-        if work := self.dispatcher.settle(sender, done.key, (Slot, EvalTask)):
+        if self.ended or done.key in self._storing:
+            return
+        lease = self.workers.by_name[sender].leases.get(done.key)
+        if lease and isinstance(lease.work, Slot):
+            self._storing.add(done.key)
+            self.storage.store_group(group, then=partial(self._on_group_stored, sender, done))
+            return
+        if work := self.dispatcher.settle(sender, done.key, EvalTask):
             self._record(work, group, done.discarded)
         self.reply(sender, events.Ack(key=done.key))  # a repeated or late result too, so that it stops
 
-    def _record(self, work: Work, group: Group, discarded: Fate | None) -> None:
+    def _on_group_stored(
+        self, sender: str, done: events.GroupDone, figures: GroupFigures, place: Place
+    ) -> None:
+        """Its lease may have ended while it was written, and then it is dropped like any late result."""
+        self._storing.remove(done.key)
+        if not math.isfinite(figures.logprob_sum):
+            self._diverge(figures.oldest_version, "a generator delivered logprobs that are not finite")
+        if self.ended:
+            return
+        if isinstance(slot := self.dispatcher.settle(sender, done.key, Slot), Slot):
+            if not done.discarded:
+                slot = self.buffer.finish(slot, figures.oldest_version)
+            self._record(slot, done.group, done.discarded, figures, place)
+        self.reply(sender, events.Ack(key=done.key))
+        self._advance()
+
+    def _record(
+        self,
+        work: Work,
+        group: Group,
+        discarded: Fate | None,
+        figures: GroupFigures | None = None,
+        place: Place | None = None,
+    ) -> None:
         match work:
             case Slot():
                 if discarded:
                     self.buffer.discard(work)
-                else:
-                    work = self.buffer.finish(work, group.oldest_version)
-                self.journal.write(partial(self.ledger.deliver, work, group, discarded))
+                self.journal.write(partial(self.ledger.deliver, work, discarded, figures, place))
                 self.symptoms.note_group(group)
                 if reason := self._drops.note(group, discarded):
                     self.stop(reason)
@@ -204,10 +245,15 @@ class Coordinator:
                     result["setup"] = self.inputs.eval_setup(work.set)
                     log.info("evaluated", **result)
                     self.journal.write(partial(self.ledger.finish_evaluation, result))
+                    self.versions.checkpoints.note_evaluation(result)
                     self._announce()
             case Grading():
                 error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
-                self.bus.send(work.generator, events.Score(key=work.request.key, error=error))
+                self._send_score(work, events.Score(key=work.request.key, error=error))
+
+    def _send_score(self, grading: Grading, score: events.Score) -> None:
+        self.gradings.finish(grading, score)
+        self.bus.send(grading.generator, score)
 
     def _on_trainer(self, sender: str, request: events.Request) -> None:
         ledger, folder = self.ledger, self.folder
@@ -217,25 +263,29 @@ class Coordinator:
                 if place := self.team.register(sender, request):
                     self.reply(sender, place)
                 return
-            case _ if sender not in self.team.members:
+            case _ if sender not in self.team.members or self.state == "failed":
                 return
             case events.NextBatch():
                 self.training.request = sender, request
                 return
             case events.StepDone(step=step, checksum=checksum):
                 self.training.finish_step(step)
-                self.symptoms.note_step(request.metrics)
                 self.journal.write(
                     partial(promote, folder.weights(step)),
-                    partial(ledger.commit_version, step, checksum, self.elapsed_s, request.metrics),
                     partial(ledger.open_evaluations, self.versions.evaluations_due(step)),
+                )
+                self.journal.call(
+                    partial(ledger.commit_version, step, checksum, self.elapsed_s, request.metrics),
                     then=partial(self.commit, step, checksum),
                 )
-            case events.CheckpointSaved(step=step):
-                self.versions.checkpoint = max(self.versions.checkpoint, step)
-                self.journal.write(partial(promote, folder.checkpoint(step)))
-                self.journal.write(partial(ledger.record_checkpoint, step))
-                self.prune()
+            case events.VersionRestored(step=step, checksum=checksum):
+                self.versions.restore(step, checksum)
+                self.journal.write(
+                    partial(promote, folder.weights(step)), partial(ledger.replace_version, step, checksum)
+                )
+                self._announce()
+            case events.CheckpointSaved():
+                self.retention.add_checkpoint(request.step, request.checksum, self.team.incarnation)
             case events.TrainerDone():
                 self.journal.write(partial(promote, folder.final))
                 if request.final or self.state == "stopping":
@@ -246,15 +296,26 @@ class Coordinator:
                 raise BadEvent(f"a trainer may not send {type(request).__name__}")
         self.reply(sender, events.Ack(key=request.key))
 
-    def commit(self, version: int, checksum: str) -> None:
-        if version > self.versions.committed:  # a trainer repeats its report until it hears our reply
+    def commit(self, version: int, checksum: str, metrics: JsonObject | None) -> None:
+        if metrics:  # a trainer repeats its report until it hears our reply
+            self.symptoms.note_step(metrics)
+            self.versions.checkpoints.note_step(metrics)
             log.info("version committed", version=version)
             self.versions.commit(version, checksum)
             if self._is_steady:
                 self.usage.next_step()
         self._announce()
-        self.prune()
+        self.retention.prune()
         self._advance()
+
+    def _diverge(self, version: int, reason: str) -> None:
+        """There is no last checkpoint, because the trainer's weights are not worth keeping."""
+        if not self.ended:
+            step = self.versions.checkpoints.before(version)
+            self.state, self.error = (
+                "failed",
+                diverged(reason, self.config.output, step, self.config.train.lr),
+            )
 
     def _advance(self) -> None:
         """Do all that the last event made possible."""
@@ -282,20 +343,20 @@ class Coordinator:
         if places := team.form(checkpoint):
             log.info("trainer starts", incarnation=team.incarnation, checkpoint=checkpoint)
             self.journal.write(
-                partial(self.ledger.record_incarnation, team.incarnation, team.ranks, checkpoint),
-                partial(self.folder.prune, "staging", team.incarnation),
+                partial(self.ledger.record_incarnation, team.incarnation, team.ranks, checkpoint)
             )
+            self.storage.prune("staging", team.incarnation)
         for name, reply in (*places.items(), *team.turn_away(self.workers.heard_at)):
             self.reply(name, reply)
         if order := self.training.next_order(self.state == "stopping"):
             if order.release:
-                self.journal.write(partial(self.ledger.release, order.release))
-            self.reply(order.rank, order.reply)
+                self.storage.release(order.release)
+            self.storage.after_batches(partial(self.bus.send, order.rank, order.reply))
 
     def _assign(self, worker: str, work: Work) -> None:
         match work:
             case Grading():
-                self.bus.send(worker, self.gradings.for_the_grader(work))
+                self.bus.send(worker, work.request)
             case EvalTask():
                 self.bus.send(worker, self._generate(work, self.config.eval.samples))
             case Slot():
@@ -322,10 +383,17 @@ class Coordinator:
 
     def reply(self, worker: str, event: Event) -> None:
         """Send once the ledger has all that came before."""
+        if isinstance(event, events.Formation):
+            event = event.model_copy(update={"unpublished": self.versions.unpublished})
         self.journal.write(then=partial(self.bus.send, worker, event))
 
     def _announce(self) -> None:
-        self.journal.write(then=partial(self.bus.broadcast, self.versions.announcement()))
+        def broadcast(announcement: events.PolicyVersion) -> None:
+            self._announced = announcement
+            self.bus.broadcast(announcement)
+
+        if (announcement := self.versions.announcement()).version != self.versions.unpublished:
+            self.journal.write(then=partial(broadcast, announcement))
 
     def remove(self, name: str, how: str, crashed: bool = False) -> None:
         worker = self.workers.by_name[name]
@@ -358,7 +426,8 @@ class Coordinator:
     def conclude(self) -> None:
         """The run has ended, so a later one need not wait for today's generators to come back."""
         self.journal.write(partial(self.ledger.expire, list(self.buffer.running.oldest_first())))
-        self.journal.write(partial(self.ledger.show_discards, self.buffer.released + 1))
+        self.storage.conclude(self.buffer.released + 1)
+        self.retention.conclude(has_failed=self.state == "failed")
         for name in self.workers.by_name:
             self.usage.leave(name)
         self._save_activity()
@@ -372,9 +441,5 @@ class Coordinator:
             log.info("leases expired", leases=[slot.lease for slot in slots])
             self.journal.write(partial(self.ledger.expire, slots))
 
-    def prune(self) -> None:
-        in_use = [worker.oldest_weights for worker in self.workers.of("generator")]
-        needed = self.versions.oldest_to_keep(in_use)
-        needed["staging"] = self.team.incarnation
-        for kind, oldest in needed.items():
-            self.journal.write(partial(self.ledger.after_commit, partial(self.folder.prune, kind, oldest)))
+    def _versions_in_use(self) -> list[int]:
+        return [worker.oldest_weights for worker in self.workers.of("generator")]

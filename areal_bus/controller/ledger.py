@@ -1,194 +1,277 @@
-"""The controller's lasting state, in SQLite. metrics.jsonl and eval.jsonl are copies of its rows."""
+"""The controller's lasting state, in SQLite. The run folder's small files are copies of its rows."""
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import msgpack
-
-from areal_bus.records import Fate, Group, JsonObject, Rollout
+from areal_bus.controller.ledger_schema import FORMAT, upgrade
+from areal_bus.controller.row_checksum import RowChecksum
+from areal_bus.records import Fate, Group, JsonObject
 from areal_bus.schedule.buffer import Release, Slot
 from areal_bus.schedule.history import History
-from areal_bus.schedule.metrics import batch_metrics
-from areal_bus.store.files import write_atomically
+from areal_bus.schedule.metrics import GroupFigures, batch_metrics
+from areal_bus.store.files import digest, write_atomically
 from areal_bus.store.folder import RunFolder, require_format
-from areal_bus.store.lines import append_rows, stored_rows
-from areal_bus.store.rollouts import write_rollouts
+from areal_bus.store.history import SettledGroup, StepRecord, history_line
+from areal_bus.store.lines import activity_rows, append_rows, append_text
+from areal_bus.store.waiting import Place
+from areal_bus.weights.manifest import MANIFEST
 
-FORMAT = 1
-_SCHEMA = f"""
-BEGIN;
--- One row per admission. state is running, ready or a fate; step names the rollouts file that holds it.
-CREATE TABLE groups (
-    position INTEGER, attempt INTEGER, epoch INTEGER, row INTEGER,
-    worker TEXT, version INTEGER, state TEXT, step INTEGER,
-    PRIMARY KEY (position, attempt));
--- Groups that no rollouts file holds yet.
-CREATE TABLE pending (position INTEGER, attempt INTEGER, body BLOB, PRIMARY KEY (position, attempt));
--- One row per released batch. Its version is committed once it has a checksum.
-CREATE TABLE steps (step INTEGER PRIMARY KEY, metrics TEXT, checksum TEXT);
--- result is null while the evaluation is open.
-CREATE TABLE evaluations (step INTEGER, name TEXT, result TEXT, PRIMARY KEY (step, name));
-CREATE TABLE checkpoints (step INTEGER PRIMARY KEY);
--- One row per start of the trainer.
-CREATE TABLE incarnations (number INTEGER PRIMARY KEY, ranks INTEGER, checkpoint INTEGER);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 _PRAGMAS = (
-    "page_size = 16384",  # a group is megabytes, and each page costs a system call
-    "secure_delete = OFF",  # some builds would overwrite each trained group with zeros
     "locking_mode = EXCLUSIVE",  # so that WAL works without shared memory, which network file systems lack
     "journal_mode = WAL",
     "synchronous = FULL",
 )
 _RECENT_STEPS = 60
 _THIS_GROUP = "position = ? AND attempt = ?"
+_NO_ANSWERS = GroupFigures.of(Group())
+
+
+class HeldGroup(NamedTuple):
+    """A group that no rollouts file holds yet."""
+
+    slot: Slot
+    epoch: int
+    row: int
+    state: Any  # "ready" or a fate
+    step: int | None  # whose rollouts file it is on its way to
+    place: Place | None
 
 
 class Ledger:
     """Blocking, and bound to the thread that opened it. Changes go inside `transact`."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+        self.folder = folder
         self._after_commit: list[Callable[[], None]] = []
-        self._db = sqlite3.connect(folder.ledger)
-        for pragma in _PRAGMAS:
-            self._db.execute(f"PRAGMA {pragma}")
-        found = self._value("PRAGMA user_version")
-        require_format(found, FORMAT, folder.ledger)
-        if not found:
-            self._db.executescript(_SCHEMA)
-        latest = f"SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step DESC LIMIT {_RECENT_STEPS}"
-        newest_first = [json.loads(line) for (line,) in self._db.execute(latest)]
+        self.db = sqlite3.connect(folder.ledger)
+        try:
+            for pragma in _PRAGMAS:
+                self.db.execute(f"PRAGMA {pragma}")
+            self.found_format: int = self.value("PRAGMA user_version")  # 0 for a new ledger
+            require_format(self.found_format, FORMAT, folder.ledger)
+            if self.found_format < FORMAT:
+                upgrade(self.db, self.found_format, folder)
+        except BaseException:
+            self.db.close()
+            raise
+        self._checksum = RowChecksum(self.db)
+        latest = "SELECT metrics FROM steps WHERE checksum NOT NULL AND metrics NOT NULL ORDER BY step DESC"
+        newest_first = [json.loads(line) for (line,) in self.db.execute(f"{latest} LIMIT {_RECENT_STEPS}")]
         # Replaced and never changed, so that any thread may read it.
         self.recent_metrics: list[JsonObject] = newest_first[::-1]
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
 
     def transact(self, changes: Iterable[Callable[[], object]]) -> None:
-        with self._db:
+        self.folder.lock.require_ours()
+        with self.db:
+            self._checksum.begin()
             for change in changes:
                 change()
+            self._checksum.store()
         while self._after_commit:
             self._after_commit.pop(0)()
 
     def history(self) -> History:
-        query = self._db.execute
+        query = self.db.execute
         lost = """SELECT position, attempt, version FROM groups AS this WHERE state = 'expired'
             AND NOT EXISTS (SELECT 1 FROM groups WHERE position = this.position AND attempt > this.attempt)"""
         ready = "SELECT position, attempt, version FROM groups WHERE state = 'ready'"
         running = "SELECT worker, position, attempt, version FROM groups WHERE state = 'running'"
+        results = "SELECT result FROM evaluations WHERE result NOT NULL ORDER BY step, rowid"
         # Workers' timelines go on past the last step, and a later start must not overlap them.
-        timed = self.recent_metrics[-1:] + stored_rows(self._folder.activity)
+        timed = self.recent_metrics[-1:] + activity_rows(self.folder.activity)
         return History(
-            released=self._value("SELECT COUNT(*) FROM steps"),
+            released=self.value("SELECT COUNT(*) FROM steps"),
             checksums=dict(query("SELECT step, checksum FROM steps WHERE checksum NOT NULL")),
-            checkpoint=self._value("SELECT MAX(step) FROM checkpoints") or 0,
-            incarnation=self._value("SELECT MAX(number) FROM incarnations") or 0,
+            checkpoints=list(self.checkpoint_checksums()),
+            unverified=dict(query("SELECT step, checksum FROM checkpoints WHERE NOT verified")),
+            incarnation=self.value("SELECT MAX(number) FROM incarnations") or 0,
             elapsed_s=max((row["elapsed_s"] for row in timed), default=0.0),
-            next_position=self._value("SELECT MAX(position) + 1 FROM groups") or 0,
+            next_position=self.value("SELECT MAX(position) + 1 FROM groups") or 0,
             ready=[Slot(*row) for row in query(ready)],
             running={Slot(*row): worker for worker, *row in query(running)},
             lost=[Slot(*row) for row in query(lost)],
             open_evaluations=list(query("SELECT step, name FROM evaluations WHERE result IS NULL")),
-            finished_evaluations=set(query("SELECT step, name FROM evaluations WHERE result NOT NULL")),
+            evaluations=[json.loads(result) for (result,) in query(results)],
         )
 
+    # The files that are copies.
+
+    def copies(self) -> dict[str, str]:
+        """By file name, the text that each should have."""
+        folder, query = self.folder, self.db.execute
+        metrics = "SELECT metrics FROM steps WHERE checksum NOT NULL AND metrics NOT NULL ORDER BY step"
+        results = "SELECT result FROM evaluations WHERE result NOT NULL ORDER BY step, rowid"
+        return dict(query("SELECT name, text FROM files")) | {
+            folder.metrics.name: "".join(f"{line}\n" for (line,) in query(metrics)),
+            folder.evals.name: "".join(f"{line}\n" for (line,) in query(results)),
+            folder.history.name: "".join(map(history_line, self.step_records())),
+        }
+
+    def step_records(self, first: int = 1) -> Iterator[StepRecord]:
+        steps = "SELECT step, metrics FROM steps WHERE checksum NOT NULL AND step >= ? ORDER BY step"
+        groups = (
+            "SELECT position, attempt, epoch, row, version, state FROM groups WHERE step = ? ORDER BY 1, 2"
+        )
+        for step, metrics in self.db.execute(steps, (first,)):
+            settled = [SettledGroup(*row) for row in self.db.execute(groups, (step,))]
+            yield StepRecord(step, settled, metrics and json.loads(metrics))
+
     def rebuild_files(self) -> None:
-        for path, lines in (
-            (self._folder.metrics, "SELECT metrics FROM steps WHERE checksum NOT NULL ORDER BY step"),
-            (self._folder.evals, "SELECT result FROM evaluations WHERE result NOT NULL ORDER BY step, rowid"),
-        ):
-            write_atomically(path, "".join(f"{line}\n" for (line,) in self._db.execute(lines)))
+        copies = self.copies()
+        for path in (self.folder.metrics, self.folder.evals, self.folder.history):
+            write_atomically(path, copies[path.name])
+
+    def write_file(self, path: Path, text: str) -> None:
+        self.db.execute("REPLACE INTO files VALUES (?, ?)", (path.name, text))
+        self.after_commit(partial(write_atomically, path, text))
+
+    def remember_files(self) -> None:
+        """Take copies of those that say what the run is."""
+        for path in filter(Path.exists, (self.folder.run_info, self.folder.config, self.folder.data_reading)):
+            self.db.execute("REPLACE INTO files VALUES (?, ?)", (path.name, path.read_bytes().decode()))
+
+    # Groups and batches.
 
     def lease(self, slot: Slot, epoch: int, row: int, worker: str) -> None:
         values = slot.position, slot.attempt, epoch, row, worker, slot.version
-        self._db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, 'running', NULL)", values)
+        self.db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, 'running', NULL)", values)
 
     def expire(self, slots: Iterable[Slot]) -> None:
         self._mark(slots, "expired")
 
-    def deliver(self, slot: Slot, group: Group, discarded: Fate | None) -> None:
+    def deliver(
+        self,
+        slot: Slot,
+        discarded: Fate | None,
+        figures: GroupFigures | None = None,
+        place: Place | None = None,
+    ) -> None:
         self._mark([slot], discarded or "ready")
-        self._hold(slot, group)
+        row = (
+            slot.position,
+            slot.attempt,
+            (figures or _NO_ANSWERS).as_json(),
+            *(place or [None] * len(Place._fields)),
+        )
+        self.db.execute("INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
-    def release(self, release: Release) -> None:
-        """The batch reaches the disk before the transaction that says so."""
+    def forget_answers(self, slots: Iterable[Slot]) -> None:
+        """Their tasks are given out again."""
+        for slot in slots:
+            self.expire([slot])
+            self.db.execute(f"DELETE FROM waiting WHERE {_THIS_GROUP}", (slot.position, slot.attempt))
+
+    def release(self, release: Release) -> list[HeldGroup]:
+        """Returns the groups for the step's rollouts file. They stay in waiting/ until `record_batch`."""
         self._mark(release.batch, "trained")
-        self._mark(release.overdue, "overdue")
         for slot in release.overdue:
-            self._hold(slot, Group())
-        settled = self._settled()
-        write_rollouts(self._folder.rollouts(release.step), settled.values())
-        self._db.executemany(f"DELETE FROM pending WHERE {_THIS_GROUP}", settled)
-        self._db.executemany(f"UPDATE groups SET step = {release.step} WHERE {_THIS_GROUP}", settled)
-        metrics = {"step": release.step} | batch_metrics(release.step, list(settled.values()))
-        self._db.execute("INSERT INTO steps VALUES (?, ?, NULL)", (release.step, json.dumps(metrics)))
+            self.deliver(slot, "overdue")
+        settled = self.discarded_or_trained()
+        keys = [(group.slot.position, group.slot.attempt) for group in settled]
+        self.db.executemany(f"UPDATE groups SET step = {release.step} WHERE {_THIS_GROUP}", keys)
+        figures = [
+            (
+                group.state,
+                GroupFigures.from_json(self.value(f"SELECT figures FROM waiting WHERE {_THIS_GROUP}", *key)),
+            )
+            for group, key in zip(settled, keys, strict=True)
+        ]
+        metrics = {"step": release.step} | batch_metrics(release.step, figures)
+        self.db.execute("INSERT INTO steps VALUES (?, ?, NULL, NULL)", (release.step, json.dumps(metrics)))
+        return settled
 
-    def show_discards(self, next_step: int) -> None:
-        """Let `rollouts` list what was dropped since the last batch. A later release rewrites the file."""
-        if settled := self._settled():
-            write_rollouts(self._folder.rollouts(next_step), settled.values())
+    def record_batch(self, step: int, checksum: str) -> None:
+        self.db.execute("UPDATE steps SET batch = ? WHERE step = ?", (checksum, step))
+        written = "SELECT position, attempt FROM groups WHERE step = ?"
+        self.db.execute(f"DELETE FROM waiting WHERE (position, attempt) IN ({written})", (step,))
 
-    def commit_version(self, step: int, checksum: str, elapsed_s: float, metrics: dict[str, Any]) -> None:
-        known = self._value("SELECT metrics FROM steps WHERE step = ? AND checksum IS NULL", step)
-        if known:
-            row = {"step": step, "elapsed_s": round(elapsed_s, 3)} | json.loads(known) | metrics
-            values = json.dumps(row), checksum, step
-            self._db.execute("UPDATE steps SET metrics = ?, checksum = ? WHERE step = ?", values)
-            self.recent_metrics = [*self.recent_metrics, row][-_RECENT_STEPS:]
-            self.after_commit(partial(append_rows, self._folder.metrics, [row]))
+    def held_groups(self, condition: str = "1") -> list[HeldGroup]:
+        # CROSS JOIN makes SQLite walk the short table, not every group of the run.
+        rows = self.db.execute(
+            f"""SELECT position, attempt, version, epoch, row, state, step, file, start, size, checksum
+            FROM waiting CROSS JOIN groups USING (position, attempt) WHERE {condition} ORDER BY 1, 2"""
+        )
+        return [
+            HeldGroup(
+                Slot(position, attempt, version), epoch, row, state, step, Place(*place) if place[0] else None
+            )
+            for position, attempt, version, epoch, row, state, step, *place in rows
+        ]
+
+    def discarded_or_trained(self) -> list[HeldGroup]:
+        """Those that the next rollouts file will hold."""
+        return self.held_groups("state != 'ready' AND step IS NULL")
+
+    def oldest_waiting_file(self) -> int | None:
+        file: int | None = self.value("SELECT MIN(file) FROM waiting")
+        return file
+
+    # Versions, evaluations and checkpoints.
+
+    def commit_version(
+        self, step: int, checksum: str, elapsed_s: float, metrics: dict[str, Any]
+    ) -> JsonObject | None:
+        """Returns the step's metrics, unless it was committed before."""
+        if not (known := self.value("SELECT metrics FROM steps WHERE step = ? AND checksum IS NULL", step)):
+            return None
+        row: JsonObject = {"step": step, "elapsed_s": round(elapsed_s, 3)} | json.loads(known) | metrics
+        values = json.dumps(row), checksum, step
+        self.db.execute("UPDATE steps SET metrics = ?, checksum = ? WHERE step = ?", values)
+        self.recent_metrics = [*self.recent_metrics, row][-_RECENT_STEPS:]
+        line = history_line(next(self.step_records(first=step)))
+        self.after_commit(partial(append_text, self.folder.history, line))
+        self.after_commit(partial(append_rows, self.folder.metrics, [row]))
+        return row
+
+    def replace_version(self, step: int, checksum: str) -> None:
+        self.db.execute(
+            "UPDATE steps SET checksum = ? WHERE step = ? AND checksum NOT NULL", (checksum, step)
+        )
+
+    def adopt_restored_version(self) -> None:
+        """In case a controller died between moving its files into place and recording that."""
+        for (step,) in self.db.execute("SELECT step FROM steps WHERE checksum = ''").fetchall():
+            if (manifest := self.folder.weights(step) / MANIFEST).exists():
+                self.replace_version(step, digest(manifest))
 
     def open_evaluations(self, sets: Iterable[tuple[int, str]]) -> None:
-        self._db.executemany("INSERT OR IGNORE INTO evaluations VALUES (?, ?, NULL)", sets)
+        self.db.executemany("INSERT OR IGNORE INTO evaluations VALUES (?, ?, NULL)", sets)
 
     def forget_open_evaluations(self) -> None:
         """One that a resumed run does not take up must not return later, when its weights are pruned."""
-        self._db.execute("DELETE FROM evaluations WHERE result IS NULL")
+        self.db.execute("DELETE FROM evaluations WHERE result IS NULL")
 
     def finish_evaluation(self, result: dict[str, Any]) -> None:
         line = json.dumps(result)
-        self._db.execute("REPLACE INTO evaluations VALUES (?, ?, ?)", (result["step"], result["set"], line))
-        self.after_commit(partial(append_rows, self._folder.evals, [result]))
+        self.db.execute("REPLACE INTO evaluations VALUES (?, ?, ?)", (result["step"], result["set"], line))
+        self.after_commit(partial(append_rows, self.folder.evals, [result]))
 
-    def record_checkpoint(self, step: int) -> None:
-        self._db.execute("INSERT OR IGNORE INTO checkpoints VALUES (?)", (step,))
+    def record_checkpoint(self, step: int, checksum: str | None, verified: bool = False) -> None:
+        self.db.execute("REPLACE INTO checkpoints VALUES (?, ?, ?)", (step, checksum, verified))
+
+    def checkpoint_checksums(self) -> dict[int, str | None]:
+        return dict(self.db.execute("SELECT step, checksum FROM checkpoints ORDER BY step"))
+
+    def forget_checkpoints(self, steps: Iterable[int]) -> None:
+        self.db.executemany("DELETE FROM checkpoints WHERE step = ?", ((step,) for step in steps))
 
     def record_incarnation(self, number: int, ranks: int, checkpoint: int) -> None:
-        self._db.execute("INSERT INTO incarnations VALUES (?, ?, ?)", (number, ranks, checkpoint))
+        self.db.execute("INSERT INTO incarnations VALUES (?, ?, ?)", (number, ranks, checkpoint))
 
     def after_commit(self, action: Callable[[], None]) -> None:
         self._after_commit.append(action)
 
+    def value(self, query: str, *arguments: object) -> Any:
+        row = self.db.execute(query, arguments).fetchone()
+        return row[0] if row else None
+
     def _mark(self, slots: Iterable[Slot], state: str) -> None:
         rows = ((state, slot.version, slot.position, slot.attempt) for slot in slots)
-        self._db.executemany(f"UPDATE groups SET state = ?, version = ? WHERE {_THIS_GROUP}", rows)
-
-    def _hold(self, slot: Slot, group: Group) -> None:
-        row = slot.position, slot.attempt, msgpack.packb(group.model_dump())
-        self._db.execute("INSERT OR IGNORE INTO pending VALUES (?, ?, ?)", row)
-
-    def _settled(self) -> dict[tuple[int, int], Rollout]:
-        # CROSS JOIN makes SQLite walk the short table, not every group of the run.
-        rows = self._db.execute(
-            """SELECT position, attempt, epoch, row, state, body
-            FROM pending CROSS JOIN groups USING (position, attempt) WHERE state != 'ready' ORDER BY 1, 2"""
-        )
-        return {
-            (position, attempt): Rollout(
-                lease=Slot(position, attempt, 0).lease,
-                row=row,
-                epoch=epoch,
-                fate=state,
-                group=Group.model_validate(msgpack.unpackb(body)),
-            )
-            for position, attempt, epoch, row, state, body in rows
-        }
-
-    def _value(self, query: str, *arguments: object) -> Any:
-        row = self._db.execute(query, arguments).fetchone()
-        return row[0] if row else None
+        self.db.executemany(f"UPDATE groups SET state = ?, version = ? WHERE {_THIS_GROUP}", rows)

@@ -36,7 +36,7 @@ def match_rows(record: DataRecord, tasks: TaskSource, config: DataConfig) -> Sam
         then = _rows_by_place(config, record.reading)
     except UserError:
         return None
-    if fingerprint(list(then.values())) != record.fingerprint:
+    if record.fingerprint not in (fingerprint(list(then.values())), ""):  # empty if run.json was lost
         return None
     now, remarks = _rows_by_place(config, READING), Remarks()
     for place in now | then:

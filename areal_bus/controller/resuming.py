@@ -1,8 +1,8 @@
 """Starting a run folder, or checking that a config may continue the run in it."""
 
-import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import structlog
@@ -11,17 +11,65 @@ from areal_bus.config.load import read_config
 from areal_bus.config.render import changes, commented
 from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config
+from areal_bus.controller.copies import wrong_copies
+from areal_bus.controller.inspection import Parts, copy_of_the_ledger, final_model
 from areal_bus.controller.reordering import SameData, match_rows, record_of
 from areal_bus.data.readings import READING, EarlierRun
 from areal_bus.errors import UserError
+from areal_bus.events import Status
 from areal_bus.inputs import Inputs, read_inputs
+from areal_bus.records import State
+from areal_bus.store.damage import repair_advice
 from areal_bus.store.data_record import DataRecord, read_data_record, write_data_record
 from areal_bus.store.files import write_atomically
-from areal_bus.store.folder import RunFolder, RunInfo
+from areal_bus.store.folder import FORMAT, RunFolder, RunInfo
 
 log = structlog.get_logger()
 
+RESTARTED = "AREAL_BUS_RESTARTED"  # set for a controller that its supervisor has started again
 _FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key", "lora.")
+_SPARE_BYTES_TO_READ = 4 << 30  # older checkpoints can come to terabytes, which only `repair` reads in full
+
+
+def prepare_resume(config: Config, deep: bool = True) -> None:
+    """Raise if a part that the run needs is damaged. Otherwise write again what the ledger holds a copy of.
+
+    Without `deep`, large files are checked only by their sizes.
+    """
+    folder = RunFolder(config.output)
+    if not folder.has_parts_of_a_run():
+        return
+    folder.require_a_known_format()
+    with copy_of_the_ledger(folder) as ledger:
+        wrong = list(wrong_copies(folder, ledger, config))
+        for path, text, damage in wrong:
+            if damage and text is None and path != folder.status:
+                raise damage
+        _check_parts(Parts(folder, ledger), folder, deep, needs_none=is_finished(config))
+    for path, text, damage in wrong:
+        if damage:
+            log.warning(
+                f"{damage.finding} It is written again. `areal-bus repair` checks every file of a run."
+            )
+        if text is not None:
+            write_atomically(path, text)
+    if is_finished(config) and (damage := final_model(folder).damage(deep)):
+        raise damage
+
+
+def _check_parts(parts: Parts, folder: RunFolder, deep: bool, needs_none: bool) -> None:
+    spare_bytes = 0
+    for part in parts.newest_first():
+        is_needed = part.is_needed and not needs_none
+        if not is_needed:
+            spare_bytes += sum(
+                path.stat().st_size for path in (part.path, *part.path.glob("*")) if path.is_file()
+            )
+        if damage := part.damage(deep and (is_needed or spare_bytes < _SPARE_BYTES_TO_READ)):
+            if is_needed:
+                raise damage
+            if deep:  # or each restart of the controller would say it again
+                log.warning(f"{damage.finding} The run does not need it now. {repair_advice(folder.path)}")
 
 
 def gather_inputs(config: Config) -> Inputs:
@@ -34,7 +82,15 @@ def gather_inputs(config: Config) -> Inputs:
     record = read_data_record(folder)
     former = read_config(folder.config) if folder.config.exists() else config
     earlier = EarlierRun(former, record.reading) if record.first_reading < READING else None
-    inputs = read_inputs(config, earlier=earlier)
+    info = folder.info()
+    names_the_same = (former.model, former.model_revision) == (config.model, config.model_revision)
+    inputs = read_inputs(config, earlier=earlier, commit=info.model_commit if names_the_same else None)
+    if info.code_fingerprints and info.code_fingerprints != inputs.code_fingerprints:
+        if RESTARTED in os.environ:  # running workers go on with the code that they have
+            inputs = replace(inputs, code_fingerprints=info.code_fingerprints)
+        else:
+            note = "your own code has changed since this run last ran, and the new code takes effect."
+            inputs = replace(inputs, own_notes=(note, *inputs.own_notes))
     same_data = match_rows(record, inputs.train_set, config.data)
     _require_the_same_run(inputs, folder, former, has_the_same_data=same_data is not None)
     assert same_data
@@ -44,10 +100,19 @@ def gather_inputs(config: Config) -> Inputs:
 def is_finished(config: Config) -> bool:
     """Whether the run in `output` has already done all that the config asks."""
     folder = RunFolder(config.output)
-    if not folder.status.exists():
-        return False
-    status = json.loads(folder.status.read_bytes())
-    return bool(status["state"] == "finished" and status["version"] >= config.train.steps)
+    status = _stored_status(folder)
+    has_finished = status and status.state == "finished" and status.version >= config.train.steps
+    return bool(has_finished and folder.final.exists())
+
+
+def ended_as(folder: RunFolder) -> State | None:
+    return status.state if (status := _stored_status(folder)) else None
+
+
+def _stored_status(folder: RunFolder) -> Status | None:
+    with suppress(FileNotFoundError, ValueError):
+        return Status.model_validate_json(folder.status.read_bytes())
+    return None
 
 
 def changed_settings(config: Config) -> list[str]:
@@ -71,15 +136,19 @@ def open_run(inputs: Inputs) -> RunInfo:
     for note in inputs.notes:
         log.info(note)
     if not folder.holds_a_run():
-        fingerprints = {
-            "model_fingerprint": inputs.model_fingerprint,
-            "data_fingerprint": inputs.train_set.fingerprint,
-            "model_commit": inputs.model_commit,
-        }
-        folder.write_info(RunInfo(id=os.urandom(6).hex(), **fingerprints))
+        info = RunInfo(
+            id=os.urandom(6).hex(),
+            model_fingerprint=inputs.model_fingerprint,
+            data_fingerprint=inputs.train_set.fingerprint,
+        )
+        folder.write_info(info)
         write_data_record(folder, record_of(inputs.train_set))
     write_atomically(folder.config, commented(inputs.config))
-    return folder.info()
+    info = folder.info()
+    info.format = FORMAT  # an earlier release would not know what to keep
+    info.exact_model_fingerprint, info.model_commit = inputs.exact_model_fingerprint, inputs.model_commit
+    info.code_fingerprints, info.model_fingerprint = inputs.code_fingerprints, inputs.model_fingerprint
+    return info
 
 
 def _what_changed(inputs: Inputs, record: DataRecord, same_data: SameData) -> Iterator[str]:
@@ -107,12 +176,15 @@ def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has
         differs.append("algorithm.advantage (only gae has a value head)")
     if not has_the_same_data:
         differs.insert(0, "data.train")
-    if info.model_fingerprint != inputs.model_fingerprint:
+    sampled, exact = info.model_fingerprint, info.exact_model_fingerprint  # either may be unknown
+    if (sampled and sampled != inputs.model_fingerprint) or (
+        exact and exact != inputs.exact_model_fingerprint
+    ):
         differs.insert(0, "model")
     if differs:
         raise UserError(
             f"{folder.path} holds a run with a different {' and '.join(differs)}. "
-            "Set output to a new folder, or delete that one to start again."
+            "Go back to what it had, or set output to a new folder."
         )
     reached = max(folder.numbered("weights"), default=0)
     if config.train.steps < reached:

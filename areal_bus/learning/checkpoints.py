@@ -1,11 +1,11 @@
 """Master weights and Adam's state, in torch's distributed checkpoint format."""
 
-import json
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_loader import load as load_state
@@ -13,11 +13,9 @@ from torch.distributed.checkpoint.state_dict_saver import save as save_state
 
 from areal_bus.errors import RunFailed
 from areal_bus.learning.ranks import Ranks
-from areal_bus.store.files import write_atomically
-from areal_bus.store.folder import require_format
+from areal_bus.store.checkpoints import METADATA, verify_checkpoint, write_header
+from areal_bus.store.damage import record_files
 
-FORMAT = 1
-_HEADER = "checkpoint.json"
 Trained = dict[str, nn.Parameter]  # frozen weights come from the model's own folder
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # true of any one-rank run
@@ -29,18 +27,25 @@ def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> str |
         save_state(state, checkpoint_id=target, process_group=ranks.writing)
     except CheckpointException as error:
         raise _cause(error) from None
-    if ranks.is_leader:
-        write_atomically(target / _HEADER, json.dumps({"format": FORMAT, "step": step}))
-    return None
+    own = [*target.glob(f"__{ranks.rank}_*"), *([target / METADATA] if ranks.is_leader else [])]
+    records = [record_files(target, own)] * ranks.count
+    if ranks.count > 1:
+        dist.all_gather_object(records, records[0], group=ranks.writing)
+    files = {name: record for of_a_rank in records for name, record in of_a_rank.items()}
+    return write_header(target, step, files) if ranks.is_leader else None
 
 
 def restore(trained: Trained, optimizer: torch.optim.Optimizer, source: Path, ranks: Ranks) -> None:
     """In place. The optimizer's settings are not stored, so a resumed run takes them from its config."""
+    verify_checkpoint(source, share=slice(ranks.rank, None, ranks.count))
+    ranks.sum([0])  # no rank loads before all have verified their shares
     try:
-        require_format(json.loads((source / _HEADER).read_text())["format"], FORMAT, source)
         load_state(state_of(trained, optimizer), checkpoint_id=source)
     except (OSError, ValueError, CheckpointException) as error:
-        raise RunFailed(f"{source}: cannot load the checkpoint: {_cause(error)}") from None
+        raise RunFailed(
+            f"{source}: cannot load the checkpoint: {_cause(error)}. If it is damaged, move it away, and use "
+            "`areal-bus repair` on the run."
+        ) from None
 
 
 def state_of(trained: Trained, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import select
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from areal_bus.config.load import read_config
@@ -72,7 +73,9 @@ def scalars(row: JsonObject, prefix: str) -> Iterator[tuple[str, float]]:
 def copy_metrics(name: str, folder: RunFolder) -> None:
     folder.trackers.mkdir(exist_ok=True)
     tracker, bookmark = TRACKERS[name](folder), folder.bookmark(name)
-    sent: dict[str, Any] = json.loads(bookmark.read_text()) if bookmark.exists() else {}
+    sent: dict[str, Any] = {}
+    with suppress(FileNotFoundError, ValueError):  # then everything is sent
+        sent = json.loads(bookmark.read_bytes())
     destination = getattr(read_config(folder.config).track, name)
     if sent.get("destination") != destination:
         sent = {"destination": destination}

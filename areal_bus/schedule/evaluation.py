@@ -43,6 +43,10 @@ class Evaluations:
     def version(self) -> int | None:
         return min(self._open)[0] if self._open else None
 
+    @property
+    def open_versions(self) -> set[int]:
+        return {version for version, _ in self._open}
+
     def open(self, sets: Iterable[tuple[int, str]]) -> None:
         for version, name in sets:
             eval_tasks = deque(EvalTask(version, name, row) for row in range(self._rows[name]))

@@ -1,54 +1,103 @@
 """What a batch shows before it is trained on."""
 
+import json
+import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from areal_bus.records import Rollout, all_equal
+from areal_bus.records import NOT_SAMPLED, Fate, Group, all_equal
 
 
-def batch_metrics(step: int, rollouts: Sequence[Rollout]) -> dict[str, Any]:
-    batch = [answer for rollout in rollouts if rollout.fate == "trained" for answer in rollout.group.answers]
-    answers = [answer for answer in batch if answer.trainable]
-    versions = [answer.sampled_versions for answer in answers]
-    by_answer = [_tokens_by_lag(step, sampled) for sampled in versions]
-    by_lag: Counter[int] = Counter()
-    for counts in by_answer:
-        by_lag.update(counts)
+class GroupFigures(NamedTuple):
+    """All that the metrics need of a group, so that its tokens are read only once."""
+
+    answers: int
+    truncated: int
+    errors: int
+    # Of the answers that can be trained on:
+    rewards: list[float]
+    parts: dict[str, list[float]]
+    tokens_by_version: list[tuple[int, int]]
+    longest: int
+    interrupted: int
+    logprob_sum: float
+
+    @classmethod
+    def of(cls, group: Group) -> Self:
+        rewards, parts, tokens = [], defaultdict(list), Counter[int]()
+        longest = interrupted = 0
+        logprob_sum = 0.0
+        for answer in group.answers:
+            if answer.reward is None or not (by_version := _tokens_by_version(answer.versions)):
+                continue
+            rewards.append(answer.reward)
+            for name, value in (answer.parts | answer.logged).items():
+                if not isinstance(value, str):
+                    parts[name].append(value)
+            tokens.update(by_version)
+            longest, interrupted = max(longest, sum(by_version.values())), interrupted + (len(by_version) > 1)
+            logprob_sum += float(answer.logprobs.sum())  # a token that was not sampled has logprob 0
+        truncated = sum(answer.truncated for answer in group.answers)
+        errors = sum(bool(answer.error) for answer in group.answers)
+        counts = len(group.answers), truncated, errors
+        return cls(*counts, rewards, parts, sorted(tokens.items()), longest, interrupted, logprob_sum)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+    def as_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @property
+    def oldest_version(self) -> int:
+        return self.tokens_by_version[0][0]
+
+
+def batch_metrics(step: int, groups: Sequence[tuple[Fate, GroupFigures]]) -> dict[str, Any]:
+    batch = [group for fate, group in groups if fate == "trained"]
+    everything = [group for _, group in groups]
+    graded = [group.rewards for group in everything if group.rewards]
+    by_lag, parts = Counter[int](), defaultdict[str, list[float]](list)
+    for group in batch:
+        by_lag.update({step - 1 - version: count for version, count in group.tokens_by_version})
+        for name, values in group.parts.items():
+            parts[f"reward/{name}"] += values
     tokens = by_lag.total()
-    graded = [rewards for rollout in rollouts if (rewards := rollout.group.rewards)]
-    parts = defaultdict(list)
-    for answer in answers:
-        for name, value in (answer.parts | answer.logged).items():
-            if not isinstance(value, str):
-                parts[f"reward/{name}"].append(value)
-    return {name: statistics.fmean(scores) for name, scores in parts.items()} | {
-        "samples": len(answers),
+    return {name: _mean(scores) for name, scores in parts.items()} | {
+        "samples": sum(len(group.rewards) for group in batch),
         "response_tokens": tokens,
-        "length_max": max(sampled.size for sampled in versions),
-        "reward_mean": statistics.fmean(answer.reward for answer in answers if answer.reward is not None),
-        "reward_unfiltered": statistics.fmean(reward for rewards in graded for reward in rewards),
+        "length_max": max(group.longest for group in batch),
+        "reward_mean": _mean(reward for group in batch for reward in group.rewards),
+        "reward_unfiltered": _mean(reward for rewards in graded for reward in rewards),
         "no_signal_share": statistics.fmean(map(all_equal, graded)),
-        # A token that the model did not sample has logprob 0.
-        "entropy": -sum(float(answer.logprobs.sum()) for answer in answers) / tokens,
+        "entropy": -sum(group.logprob_sum for group in batch) / tokens,
         "staleness_max": max(by_lag),
         "staleness_mean": sum(lag * count for lag, count in by_lag.items()) / tokens,
         "tokens_by_lag": {str(lag): count for lag, count in sorted(by_lag.items())},
-        "interrupted": sum(len(counts) > 1 for counts in by_answer),
-        "truncated": sum(answer.truncated for answer in batch),
-        "truncated_share": statistics.fmean(
-            answer.truncated for rollout in rollouts for answer in rollout.group.answers
-        ),
-        "grading_errors": sum(bool(answer.error) for rollout in rollouts for answer in rollout.group.answers),
-        "dropped": dict(Counter(rollout.fate for rollout in rollouts if rollout.fate != "trained")),
+        "interrupted": sum(group.interrupted for group in batch),
+        "truncated": sum(group.truncated for group in batch),
+        "truncated_share": sum(group.truncated for group in everything)
+        / sum(group.answers for group in everything),
+        "grading_errors": sum(group.errors for group in everything),
+        "dropped": dict(Counter(fate for fate, _ in groups if fate != "trained")),
     }
 
 
-def _tokens_by_lag(step: int, versions: NDArray[np.int32]) -> dict[int, int]:
+def _mean(values: Iterable[float]) -> float:
+    """Scaled by a power of two, which loses nothing, so that no sum overflows."""
+    return math.ldexp(statistics.fmean(math.ldexp(value, -32) for value in values), 32)
+
+
+def _tokens_by_version(versions: np.ndarray[Any, Any]) -> dict[int, int]:
+    if not versions.size:
+        return {}
     oldest, newest = int(versions.min()), int(versions.max())
     counts = [versions.size] if oldest == newest else np.bincount(versions - oldest).tolist()
-    return {step - 1 - version: count for version, count in enumerate(counts, oldest) if count}
+    return {
+        version: count for version, count in enumerate(counts, oldest) if count and version != NOT_SAMPLED
+    }

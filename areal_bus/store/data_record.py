@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ValidationError
 
 from areal_bus.errors import UserError
+from areal_bus.store.damage import repair_advice
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 
@@ -31,7 +32,7 @@ def read_data_record(folder: RunFolder) -> DataRecord:
     try:
         return DataRecord.model_validate_json(folder.data_reading.read_bytes())
     except ValidationError:
-        raise UserError(f"{folder.data_reading}: damaged, or not written by areal-bus.") from None
+        raise UserError(f"{folder.data_reading}: damaged. {repair_advice(folder.path)}") from None
 
 
 def write_data_record(folder: RunFolder, record: DataRecord) -> None:

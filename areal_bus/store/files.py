@@ -1,6 +1,5 @@
 """Writing, removing and checking files. A crash leaves either the old contents or the new."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -18,18 +17,6 @@ def digest(path: Path) -> str:
     return hasher.hexdigest()
 
 
-def is_locked(path: Path) -> bool:
-    """Whether a process holds an exclusive flock on it. Several processes may ask at once."""
-    try:
-        with path.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    return False
-
-
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A temporary name for a file or folder, which replaces `path` once it is complete and on disk."""
@@ -40,7 +27,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for written in (*partial.rglob("*"), partial):
-            _sync(written)
+            sync(written)
         move_into_place(partial, path)
     finally:
         remove(partial)
@@ -63,7 +50,7 @@ def move_into_place(complete: Path, path: Path) -> None:
     if complete.is_dir():
         remove(path)  # a rename replaces only a file
     complete.replace(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 def remove(path: Path) -> None:
@@ -75,7 +62,7 @@ def remove(path: Path) -> None:
         remove(path.rename(path.with_name(f".{path.name}.{os.urandom(4).hex()}.removed")))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,19 +1,29 @@
 """The run folder: where each thing lies, and who may write there."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self, get_args
 
 from pydantic import BaseModel
 
-from areal_bus.errors import UserError
+from areal_bus.errors import EndsTheRun, UserError
+from areal_bus.records import Role
+from areal_bus.store.damage import repair_advice
 from areal_bus.store.files import move_into_place, remove, write_atomically
 from areal_bus.store.lock import RunLock
 
-FORMAT = 1
-Kind = Literal["weights", "checkpoints", "rollouts", "staging"]
+FORMAT = 2
+Kind = Literal["weights", "checkpoints", "rollouts", "staging", "waiting"]
+
+
+class Parent(BaseModel):
+    """The run that a branch was made from."""
+
+    path: str
+    id: str
+    step: int
 
 
 class RunInfo(BaseModel):
@@ -23,10 +33,17 @@ class RunInfo(BaseModel):
     id: str
     model_fingerprint: str
     data_fingerprint: str
+    exact_model_fingerprint: str | None = None  # the other reads only samples of the weights
+    code_fingerprints: dict[Role, str] = {}  # of the user's own functions, at the last start
     model_commit: str | None = None  # of a hub model
+    parent: Parent | None = None
+    former_ids: list[str] = []  # a repair that goes back gives the run a new one
     pid: int = 0
     address: str = ""
     ports: dict[str, int] = {}
+
+    def as_text(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
 
 
 class RunFolder:
@@ -34,6 +51,9 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.ledger = self.path / "ledger.sqlite"
+        self.ledger_files = self.ledger, self.path / "ledger.sqlite-wal"
+        self.history = self.path / "history.jsonl"
+        self.set_aside = self.path / "set-aside"
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "eval.jsonl"
         self.activity = self.path / "activity.jsonl"
@@ -44,13 +64,15 @@ class RunFolder:
         self.trackers = self.path / "trackers"
         self.launch = self.path / "launch"
         self.address = self.path / "address"  # for shell scripts
-        self._info = self.path / "run.json"
+        self.run_info = self.path / "run.json"
         self.lock = RunLock(self.path / "controller.lock")
 
     @classmethod
     def existing(cls, path: str | Path) -> Self:
         folder = cls(Path(path).expanduser())
         if not folder.holds_a_run():
+            if folder.has_parts_of_a_run():
+                raise UserError(f"{folder.run_info} is missing. {repair_advice(folder.path)}")
             fault = "not a run folder" if folder.path.exists() else "no such file or folder"
             raise UserError(f"{path}: {fault}. Give the `output` of a run that has started.")
         folder.info()
@@ -65,11 +87,16 @@ class RunFolder:
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step}.msgpack"
 
+    def waiting(self, number: int) -> Path:
+        return self.path / "waiting" / f"{number}.msgpack"
+
     def bookmark(self, tracker: str) -> Path:
         return self.trackers / f"{tracker}.json"  # how far that tracker has got
 
     def staged(self, incarnation: int, target: Path) -> Path:
         """Where a trainer writes `target`. The controller moves it, so a stale trainer overwrites nothing."""
+        if not self.path.is_dir():  # writing would make it again
+            raise EndsTheRun(f"the run folder {self.path} was moved or deleted while the run was going on.")
         return self.path / "staging" / str(incarnation) / "-".join(target.relative_to(self.path).parts)
 
     def promote(self, incarnation: int, target: Path) -> None:
@@ -81,30 +108,40 @@ class RunFolder:
         found = {int(path.stem): path for path in (self.path / kind).glob("*") if path.stem.isdigit()}
         return dict(sorted(found.items()))
 
-    def prune(self, kind: Kind, below: int) -> None:
+    def prune(self, kind: Kind, below: int, keep: Collection[int] = ()) -> None:
         for path in list((self.path / kind).glob("*")):
             number = path.name.lstrip(".").partition(".")[0]  # matches a killed writer's partial files too
-            if number.isdigit() and int(number) < below:
+            if number.isdigit() and int(number) < below and (int(number) not in keep or path.name[0] == "."):
                 remove(path)
 
     def holds_a_run(self) -> bool:
-        return self._info.is_file()
+        return self.run_info.is_file()
+
+    def has_parts_of_a_run(self) -> bool:
+        """Whether a run was here, even if it has lost a file or two."""
+        parts = (self.ledger, self.history, self.status, self.metrics, self.lock.path)
+        return self.holds_a_run() or sum(path.is_file() for path in parts) >= 3
+
+    def require_a_known_format(self) -> None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            require_format(json.loads(self.run_info.read_bytes())["format"], FORMAT, self.run_info)
 
     def info(self) -> RunInfo:
+        self.require_a_known_format()
         try:
-            stored = json.loads(self._info.read_bytes())
-            require_format(stored["format"], FORMAT, self._info)
-            return RunInfo.model_validate(stored)
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self._info}: damaged, or not written by areal-bus.") from None
+            return RunInfo.model_validate_json(self.run_info.read_bytes())
+        except ValueError:
+            raise UserError(
+                f"{self.run_info}: damaged, or not written by areal-bus. {repair_advice(self.path)}"
+            ) from None
 
     def write_info(self, info: RunInfo) -> None:
-        write_atomically(self._info, info.model_dump_json(indent=2) + "\n")
+        write_atomically(self.run_info, info.as_text())
 
     def require_room_for_a_run(self) -> None:
         """A run deletes and replaces files by name, so it must not start where those names are taken."""
         ours = (self.final, self.metrics, self.evals, self.activity, self.ledger, self.config, self.status)
-        for path in (*ours, self.data_reading, *(self.path / kind for kind in get_args(Kind))):
+        for path in (*ours, self.data_reading, self.history, *(self.path / kind for kind in get_args(Kind))):
             if path.exists():
                 raise UserError(f"{self.path} holds {path.name} but no run. Set output to a new folder.")
 
@@ -130,4 +167,7 @@ class RunFolder:
 
 def require_format(found: int, known: int, path: Path) -> None:
     if found > known:
-        raise UserError(f"{path} has format {found}, and this areal-bus reads up to {known}. Upgrade it.")
+        raise UserError(
+            f"{path} has format {found}, and this areal-bus reads up to {known}. Upgrade it. If no later "
+            "release wrote that file, it is damaged: move it away, and use `areal-bus repair` on the run."
+        )

@@ -1,7 +1,7 @@
 """JSON Lines files that a run adds to while others read them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,12 +9,21 @@ from areal_bus.records import JsonObject
 
 
 def append_rows(path: Path, rows: Iterable[JsonObject]) -> None:
+    append_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def append_text(path: Path, text: str) -> None:
     with path.open("a") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
+        file.write(text)
 
 
-def stored_rows(path: Path) -> list[JsonObject]:
-    return Follower(path).read()
+def stored_rows(path: Path, fields: Collection[str] = ()) -> list[JsonObject]:
+    """A row that lacks one of `fields` is damaged, and is skipped."""
+    return [row for row in Follower(path).read() if row.keys() >= {*fields}]
+
+
+def activity_rows(path: Path) -> list[JsonObject]:
+    return stored_rows(path, ("worker", "role", "elapsed_s", "seconds"))
 
 
 class Follower:
@@ -34,4 +43,4 @@ class Follower:
         for line in lines:
             with suppress(ValueError):
                 rows.append(json.loads(line))
-        return rows
+        return [row for row in rows if isinstance(row, dict)]

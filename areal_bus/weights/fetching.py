@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from areal_bus.bus.link import Link
 from areal_bus.errors import UserError
+from areal_bus.store.damage import repair_advice
 from areal_bus.store.folder import RunFolder
 from areal_bus.system.threads import for_ever, in_thread
 from areal_bus.weights.download import Weights
@@ -32,9 +33,9 @@ class SharedDisk:
         folder = RunFolder(link.config.output).weights(policy.version)
         try:
             await in_thread(verify, folder, policy.checksum)
-        except BadWeights:
+        except BadWeights as error:
             if await link.policy() == policy:
-                raise
+                raise BadWeights(f"{error} {repair_advice(link.config.output)}") from None
             return await self.fetch()  # it was pruned while the controller thought this generator was dead
         return Weights(policy, folder)
 

@@ -28,3 +28,4 @@ def write_final(model: Snapshot, target: Path) -> None:
         if model.adapter:
             model.adapter.save(folder / "adapter")
         model.base.write_more_templates(folder)
+        write_manifest(folder, None)

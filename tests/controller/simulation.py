@@ -1,17 +1,22 @@
 """A whole run in one process: the real coordinator and ledger, a fake clock, and a bus that misbehaves."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 from areal_bus import events
 from areal_bus.config.load import default_config
 from areal_bus.controller.coordinator import Coordinator
+from areal_bus.controller.journal import Journal
 from areal_bus.controller.ledger import Ledger
 from areal_bus.controller.status import run_status
+from areal_bus.controller.storage import Storage
 from areal_bus.records import Task
-from areal_bus.store.folder import RunFolder
+from areal_bus.store.data_record import DataRecord, write_data_record
+from areal_bus.store.folder import RunFolder, RunInfo
 from tests.controller.workers import Generator, RewardWorker, TrainerRank
 
 LEASE_TICKS = 8
@@ -48,11 +53,11 @@ class Tasks:
         return Task(row=row, prompt_json='"?"', columns_json="{}")
 
 
-class SteppedJournal:
+class SteppedJournal(Journal):
     """As controller/journal.py, but in two steps, so that a crash can fall before, between or after them."""
 
-    def __init__(self, ledger):
-        self.ledger, self.queued, self.committed = ledger, [], []
+    def __init__(self, transact):
+        self.transact, self.queued, self.committed = transact, [], []
 
     def write(self, *changes, then=None):
         self.queued.append((changes, then))
@@ -65,7 +70,7 @@ class SteppedJournal:
                     then()
         else:
             self.committed, self.queued = self.queued, []
-            self.ledger.transact([change for changes, _ in self.committed for change in changes])
+            self.transact([change for changes, _ in self.committed for change in changes])
 
 
 class Simulation:
@@ -77,55 +82,89 @@ class Simulation:
         self.now, self.pids = 0, iter(range(1, 1 << 30))
         self.workers, self.in_flight, self.deaths = {}, [], []
         self.started, self.seen = [], Counter()
-        self.ledger = None
+        self.ledger, self.published = None, {}  # the weights, by their checksum
         self.folder.create()
         self.start_controller()
 
     def start_controller(self):
         """Whatever the last one had not committed is lost."""
         if self.ledger:
-            self.ledger.close()
+            self.close()
+        if not self.folder.holds_a_run():
+            self.folder.write_info(RunInfo(id="run", model_fingerprint="model", data_fingerprint="data"))
+            write_data_record(self.folder, DataRecord(fingerprint="data"))
+            self.folder.lock.path.touch()
+        self.folder.config.write_text(self.config.model_dump_json(exclude_defaults=True))
         self.ledger = Ledger(self.folder)
+        self.ledger.transact([self.ledger.adopt_restored_version, self.ledger.remember_files])
         self.ledger.rebuild_files()
-        self.journal = SteppedJournal(self.ledger)
+        self.storage = Storage(self.ledger, SteppedJournal(self.ledger.transact), 1 << 20, SteppedJournal)
         inputs = SimpleNamespace(
             config=self.config, train_set=Tasks(10_000), eval_sets={"eval": Tasks(2)}, eval_setup=str
         )
-        self.coordinator = Coordinator(inputs, self.ledger.history(), self.journal, self, lambda: self.now)
+        self.coordinator = Coordinator(inputs, self.ledger.history(), self.storage, self, lambda: self.now)
+
+    def close(self):
+        self.ledger.close()
+
+    def run_until_killed(self, step):
+        """Every process dies at once, a little after that step, and so the ledger is not closed."""
+        while self.coordinator.versions.committed < step:
+            self.tick()
+        for _ in range(self.random.randrange(4)):
+            self.tick()
+        unclosed = {path: path.read_bytes() for path in self.folder.ledger_files if path.exists()}
+        self.close()
+        for path, data in unclosed.items():
+            path.write_bytes(data)
 
     def run_to_the_end(self, stop_after_step=None):
         while not self.coordinator.ended:
-            self.now += 1
-            assert self.now < 5000, f"stuck, waiting for {self.status().waiting_for}"
-            self.replace_dead_workers()
-            self.cause_faults()
-            self.deliver()
-            for worker in list(self.workers.values()):
-                if worker.name in self.workers and worker.frozen_until <= self.now:
-                    worker.tick()
-            if self.coordinator.versions.committed == stop_after_step:
-                self.coordinator.stop()
-            self.coordinator.tick()
-            for _ in range(self.random.randint(1, 4)):
-                self.journal.step()
+            self.tick(stop_after_step)
         self.coordinator.conclude()
-        while self.journal.queued or self.journal.committed:
-            self.journal.step()
+        self.save_status()
+        while busy := [journal for journal in self.storage.journals if journal.queued or journal.committed]:
+            busy[0].step()
         return self
 
+    def save_status(self):
+        self.storage.journal.write(
+            partial(self.ledger.write_file, self.folder.status, self.status().model_dump_json())
+        )
+
+    def tick(self, stop_after_step=None):
+        self.now += 1
+        assert self.now < 5000, f"stuck, waiting for {self.status().waiting_for}"
+        self.replace_dead_workers()
+        self.cause_faults()
+        self.deliver()
+        for worker in list(self.workers.values()):
+            if worker.name in self.workers and worker.frozen_until <= self.now:
+                worker.tick()
+        if self.coordinator.versions.committed >= (stop_after_step or math.inf):
+            self.coordinator.stop()
+        self.coordinator.tick()
+        for journal in self.storage.journals:
+            for _ in range(self.random.randint(1, 4)):
+                journal.step()
+
     def resume(self, *settings):
+        self.restart(*settings)
+        return self.run_to_the_end()
+
+    def restart(self, *settings):
         """As the same command would, with every process new."""
         self.config = default_config([f"output={self.folder.path}", *SETTINGS, *settings])
         self.workers, self.in_flight = {}, []
         self.start_controller()
-        return self.run_to_the_end()
+        self.save_status()
 
     def status(self):
         return run_status(self.coordinator, {}, 0, [])
 
     def query(self, sql, *values):
-        assert not self.ledger._db.in_transaction
-        return self.ledger._db.execute(sql, values).fetchall()
+        assert not self.ledger.db.in_transaction
+        return self.ledger.db.execute(sql, values).fetchall()
 
     def replace_dead_workers(self):
         alive = Counter(type(worker) for worker in self.workers.values())

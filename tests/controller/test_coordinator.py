@@ -1,21 +1,15 @@
 """Bounded lag, no lost or repeated work, and recovery, over whole simulated runs."""
 
-import logging
 import os
-import tempfile
 from collections import Counter, defaultdict
-from contextlib import contextmanager
-from pathlib import Path
 
-import pytest
-import structlog
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from areal_bus.controller import coordinator, ledger
 from areal_bus.store.lines import stored_rows
 from areal_bus.store.rollouts import read_batch, read_rollouts
-from tests.controller.simulation import Faults, Simulation
+from tests.controller.damaged_runs import simulation
+from tests.controller.simulation import Faults
 from tests.controller.workers import trained_on
 
 SEEDS = st.integers(0, 1 << 32)
@@ -39,27 +33,6 @@ def examples(count):
     return settings(max_examples=count, deadline=None, derandomize=True, phases=[Phase.generate])
 
 
-@pytest.fixture(autouse=True, scope="module")
-def without_syncs_or_logs():
-    """Only processes crash here, never the machine, so nothing need reach the disk itself."""
-    quiet = structlog.wrap_logger(None, wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("os.fsync", lambda _: None)
-        patch.setattr(ledger, "_PRAGMAS", ("synchronous = OFF", *ledger._PRAGMAS, "synchronous = OFF"))
-        patch.setattr(coordinator, "log", quiet)
-        yield
-
-
-@contextmanager
-def simulation(seed, faults, *overrides):
-    with tempfile.TemporaryDirectory() as folder:
-        run = Simulation(Path(folder), seed, faults, overrides)
-        try:
-            yield run
-        finally:
-            run.ledger.close()
-
-
 def audit(run):
     """What holds of every finished run. Returns the largest lag, and how many attempts met each fate."""
     train, folder = run.config.train, run.folder
@@ -81,7 +54,7 @@ def audit(run):
         batch = read_batch(folder.rollouts(step))
         assert len(batch) == train.batch_size
         weights = trained_on(weights, batch)
-        assert run.query("SELECT checksum FROM steps WHERE step = ?", step) == [(weights,)]
+        assert run.published[run.ledger.value("SELECT checksum FROM steps WHERE step = ?", step)] == weights
         lags += [step - 1 - version for group in batch for version in group.answers[0].versions]
     assert (folder.final / "weights").read_text() == weights, "a batch was trained on twice, or not at all"
     assert min(lags) >= 0

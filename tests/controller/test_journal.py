@@ -1,7 +1,6 @@
 """The real journal, which the simulated runs replace with one that they can step."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +14,7 @@ async def test_what_rests_on_a_change_happens_after_its_commit_and_never_if_that
     def transact(changes):
         happened.append([change() for change in changes])
 
-    journal = Journal(SimpleNamespace(transact=transact), SerialThread("ledger"))
+    journal = Journal(transact, SerialThread("ledger"))
     running = asyncio.create_task(journal.run())
     journal.write(lambda: "first", then=lambda: happened.append("first sent"))
     journal.write(lambda: "second", then=lambda: happened.append("second sent"))

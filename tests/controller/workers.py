@@ -4,7 +4,11 @@ import xxhash
 
 from areal_bus import events
 from areal_bus.records import Answer, Group, pack_ids
+from areal_bus.store.checkpoints import write_header
+from areal_bus.store.damage import record_files
+from areal_bus.store.files import remove
 from areal_bus.store.rollouts import read_batch
+from areal_bus.weights.manifest import write_manifest
 
 RESEND_TICKS = 3
 
@@ -153,7 +157,23 @@ class TrainerRank(Worker):
         if place.rank == 0:
             self.ask_for_a_batch()
 
+    def restore_version(self, then):
+        target = self.run.folder.weights(self.version)
+        if target.exists():
+            then(None)
+        else:
+            key = f"version/{self.version}"
+            self.request(
+                events.VersionRestored(key=key, step=self.version, checksum=self.write(target)), then
+            )
+
     def ask_for_a_batch(self, _=None):
+        if self.version == self.place.unpublished:
+            self.restore_version(self.request_a_batch)
+        else:
+            self.request_a_batch()
+
+    def request_a_batch(self, _=None):
         self.request(events.NextBatch(key=f"batch/{self.version + 1}", step=self.version + 1), self.obey)
 
     def obey(self, order):
@@ -175,9 +195,9 @@ class TrainerRank(Worker):
             if order.replay:
                 self.after_a_step(None)
             else:
-                self.write(self.run.folder.weights(order.step))
+                checksum = self.write(self.run.folder.weights(order.step))
                 done = events.StepDone(
-                    key=f"step/{order.step}", step=order.step, checksum=self.weights, metrics={}
+                    key=f"step/{order.step}", step=order.step, checksum=checksum, metrics={}
                 )
                 self.request(done, self.after_a_step)
 
@@ -192,8 +212,9 @@ class TrainerRank(Worker):
             then(None)
             return
         self.checkpointed = self.version
-        self.write(self.run.folder.checkpoint(self.version))
-        self.request(events.CheckpointSaved(key=f"checkpoint/{self.version}", step=self.version), then)
+        checksum = self.write(self.run.folder.checkpoint(self.version))
+        saved = events.CheckpointSaved(key=f"checkpoint/{self.version}", step=self.version, checksum=checksum)
+        self.restore_version(lambda _: self.request(saved, then))
 
     def finish(self, final):
         if final:
@@ -202,5 +223,11 @@ class TrainerRank(Worker):
 
     def write(self, target):
         staged = self.run.folder.staged(self.incarnation, target)
-        staged.mkdir(parents=True, exist_ok=True)
+        remove(staged)
+        staged.mkdir(parents=True)
         (staged / "weights").write_text(self.weights)
+        if target.parent.name == "checkpoints":
+            return write_header(staged, self.version, record_files(staged, staged.iterdir()))
+        checksum = write_manifest(staged, self.version)
+        self.run.published[checksum] = self.weights
+        return checksum

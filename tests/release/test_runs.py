@@ -56,9 +56,9 @@ def assert_holds(today, released):
     assert cut_down(today, released) == released
 
 
-def start_controller(command, home, name, *overrides, **options):
+def start_controller(command, home, name, *overrides, folder=None, **options):
     controller = command("run", "--role", "controller", "--config", f"{name}.yaml", *overrides, **options)
-    info = home / "runs" / name / "run.json"
+    info = home / "runs" / (folder or name) / "run.json"
     until(lambda: json.loads(info.read_text())["pid"] == controller.pid or not controller.running)
     assert controller.running, controller.err
     return controller

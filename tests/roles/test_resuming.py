@@ -1,7 +1,6 @@
 """Stopping a run, and going on with it under the same or other settings."""
 
 import json
-import re
 import signal
 import sqlite3
 from collections import Counter
@@ -80,25 +79,20 @@ def test_every_stored_format_from_a_later_release_is_refused(run, command):
 
     def bump(path):
         path.write_bytes(
-            re.sub(
-                rb'format(": |\x01)1?',
-                lambda m: b"format" + (b"\x02" if m[1] == b"\x01" else b'": 2'),
-                path.read_bytes(),
-                count=1,
-            )
+            path.read_bytes().replace(b'format": 2', b'format": 3').replace(b"format\2", b"format\3")
         )
 
     bump(run.folder.rollouts(1))
-    assert "has format 2" in Call("rollouts", run.folder.path).refuse()
-    bump(run.folder.checkpoint(1) / "checkpoint.json")
+    assert "has format 3" in Call("rollouts", run.folder.path).refuse()
     controller = run.controller()
-    assert "has format 2" in run.worker("trainer").refuse()
+    bump(run.folder.checkpoint(1) / "checkpoint.json")
+    assert "has format 3" in run.worker("trainer").refuse()
     controller.kill()
     with closing(sqlite3.connect(run.folder.ledger)) as ledger:
-        ledger.execute("PRAGMA user_version = 2")
-    assert (
-        "ledger.sqlite has format 2"
-        in command("run", "--role", "controller", "--config", run.config).refuse()
-    )
-    bump(run.folder.path / "run.json")
-    assert "run.json has format 2" in Call("status", run.folder.path).refuse()
+        ledger.execute("PRAGMA user_version = 3")
+    refusal = f"{run.folder.ledger} has format 3"
+    assert refusal in command("run", "--role", "controller", "--config", run.config).refuse()
+    assert refusal in Call("repair", run.folder.path).refuse()
+    bump(run.folder.run_info)
+    for name in ("status", "repair"):
+        assert "run.json has format 3" in Call(name, run.folder.path).refuse()

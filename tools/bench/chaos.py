@@ -1,32 +1,63 @@
 #!/usr/bin/env python3
-"""Runs of a tiny model under seeded faults, each audited at its end. Needs root.
+"""Runs under seeded faults, each audited at its end. The faults of real processes need root.
 
-usage: python -m tools.bench.chaos [SEED...]
+usage: python -m tools.bench.chaos [--only processes|files|simulated] [SEED...]
+
+    processes   real processes of a tiny model are killed, frozen and cut off from the network
+    files       a real run is stopped, killed or finished, and then one of its files is damaged or removed
+    simulated   the same damage, with the real coordinator, ledger and repair in one process
 """
 
+import argparse
 import random
-import sys
 from collections import Counter
 
+from tests.controller.damaged_runs import damaged_run
 from tests.support.chaos import FAULTS, Chaos
+from tests.support.damaged_runs import DamagedRun
 from tests.support.network import Network
 from tests.support.runs import scratch_run
 
+DAMAGES_IN_A_REAL_RUN, DAMAGES_IN_A_SIMULATED_RUN = 12, 3
 
-def main(seeds: list[int]) -> None:
-    made: Counter[tuple[str, str]] = Counter()
-    for seed in seeds:
-        ranks, transport = 2 if seed % 3 == 2 else 1, "network" if seed % 2 else "disk"
-        with scratch_run() as run, Network() as network:
-            order = random.Random(seed).sample(FAULTS, len(FAULTS))
-            faults, fates = Chaos(run, network, seed, order, ranks, transport).play()
-        made += faults
-        print(
-            f"seed {seed}: {ranks} ranks, weights by {transport}, {faults.total()} faults, {dict(fates)}",
-            flush=True,
-        )
-    print(f"{made.total()} faults of {len(made)} kinds in {len(seeds)} runs, and every audit passed")
 
+def processes(seed: int) -> Counter[str]:
+    ranks, transport = 2 if seed % 3 == 2 else 1, "network" if seed % 2 else "disk"
+    with scratch_run() as run, Network() as network:
+        order = random.Random(seed).sample(FAULTS, len(FAULTS))
+        faults, fates = Chaos(run, network, seed, order, ranks, transport).play()
+    print(
+        f"seed {seed}: {ranks} ranks, weights by {transport}, {faults.total()} faults, {dict(fates)}",
+        flush=True,
+    )
+    return Counter(kind for kind, _ in faults.elements())
+
+
+def files(seed: int) -> Counter[str]:
+    with scratch_run() as run:
+        ranks = 2 if seed % 5 == 4 else 1
+        outcomes = DamagedRun(run, seed, ranks).play([(None, None, None)] * DAMAGES_IN_A_REAL_RUN)
+    print(f"seed {seed}: {ranks} ranks", *(", ".join(fault) for fault in outcomes), sep="\n  ", flush=True)
+    return Counter(outcome for _, _, outcome in outcomes.elements())
+
+
+def simulated(seed: int) -> Counter[str]:
+    """The deaths and lost messages that these runs also meet are not counted."""
+    outcomes, _ = damaged_run(seed, DAMAGES_IN_A_SIMULATED_RUN)
+    return Counter(outcome for _, _, outcome in outcomes.elements())
+
+
+PARTS = {"processes": (processes, 7), "files": (files, 5), "simulated": (simulated, 300)}
 
 if __name__ == "__main__":
-    main([int(seed) for seed in sys.argv[1:]] or list(range(7)))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("seeds", nargs="*", type=int)
+    arguments, total = parser.parse_args(), 0
+    for name, (play, runs) in PARTS.items():
+        if arguments.only in (None, name):
+            seeds = arguments.seeds or range(runs)
+            made = sum(map(play, seeds), Counter[str]())
+            total += made.total()
+            print(f"{name}: {made.total()} faults in {len(seeds)} runs: {dict(made)}", flush=True)
+    print(f"{total} faults, and every audit passed")

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from areal_bus.config.load import read_config
 from areal_bus.config.render import shareable
+from areal_bus.errors import UserError
 from areal_bus.observe.status import stored_status
 from areal_bus.observe.text import duration
 from areal_bus.records import JsonObject
@@ -18,6 +21,7 @@ class Run:
         self.name, self.folder = name, folder
         self.status = stored_status(folder, may_be_live=True)
         self.config = read_config(folder.config)
+        self.parent = folder.info().parent
         self.metrics = stored_rows(folder.metrics)
         self.evaluations: dict[str, list[JsonObject]] = {}
         for row in stored_rows(folder.evals):
@@ -26,6 +30,8 @@ class Run:
 
     def headline(self) -> dict[str, str]:
         cells = {"State": self.status.state, "Steps": f"{len(self.metrics)} of {self.status.steps}"}
+        if self.parent:
+            cells["Branch of"] = f"{Path(self.parent.path).name}, from step {self.parent.step}"
         if self.metrics:
             seconds, last = self.metrics[-1]["elapsed_s"], self.metrics[-5:]
             tokens = sum(row["response_tokens"] for row in self.metrics)
@@ -44,11 +50,27 @@ class Run:
 
 def read_runs(folders: Sequence[RunFolder]) -> list[Run]:
     """Read the runs, and name each by the shortest end of its path that no other has."""
+    folders = _with_parents(folders)
     paths = [folder.path.resolve().parts for folder in folders]
     depth = next(
         n for n in range(1, max(map(len, paths)) + 1) if len({path[-n:] for path in paths}) == len({*paths})
     )
     return [Run("/".join(path[-depth:]), folder) for path, folder in zip(paths, folders, strict=True)]
+
+
+def _with_parents(folders: Sequence[RunFolder]) -> list[RunFolder]:
+    """A parent is looked for where it was, and beside its branch, in case they were moved together."""
+    found = list(folders)
+    for folder in folders:
+        if parent := folder.info().parent:
+            places = RunFolder(parent.path), RunFolder(folder.path.resolve().parent / Path(parent.path).name)
+            shown = {other.path.resolve() for other in found}
+            for place in places:
+                with suppress(UserError):
+                    if place.holds_a_run() and parent.id in (place.info().id, *place.info().former_ids):
+                        found += [] if place.path.resolve() in shown else [place]
+                        break
+    return found
 
 
 def settings(runs: Sequence[Run]) -> dict[str, list[str]]:

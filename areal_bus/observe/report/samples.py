@@ -82,9 +82,9 @@ def _chosen(rollouts: list[Rollout]) -> list[tuple[Rollout, Answer]]:
 
 
 def _decoder(run: Run) -> Decode:
-    final = run.folder.final
+    final, commit = run.folder.final, run.folder.info().model_commit
     try:
-        tokenizer = load_tokenizer(final if final.exists() else find_local_model(run.config.model))
+        tokenizer = load_tokenizer(final if final.exists() else find_local_model(run.config.model, commit))
     except UserError:  # the folder was copied to a machine that lacks the model
         return lambda ids: "".join(f"[{token}]" for token in ids)
     return lambda ids: str(tokenizer.decode(ids))

@@ -10,7 +10,7 @@ from areal_bus.observe.report.charts import STYLE, as_image
 from areal_bus.observe.report.runs import Run
 from areal_bus.observe.text import one_line
 from areal_bus.records import Activity, JsonObject
-from areal_bus.store.lines import stored_rows
+from areal_bus.store.lines import activity_rows
 
 # In the order in which they are stacked, from the bottom of a worker's bar.
 COLOURS: dict[Activity, str] = {
@@ -30,7 +30,7 @@ COLOURS: dict[Activity, str] = {
 def timeline(run: Run) -> str | None:
     """Draw a horizontal bar for each worker, coloured at each time by its shares of activities then."""
     by_worker: dict[str, list[JsonObject]] = {}
-    for row in sorted(stored_rows(run.folder.activity), key=lambda row: row["role"]):
+    for row in sorted(activity_rows(run.folder.activity), key=lambda row: row["role"]):
         by_worker.setdefault(row["worker"], []).append(row)
     if not by_worker:
         return None

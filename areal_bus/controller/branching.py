@@ -1,0 +1,99 @@
+"""`areal-bus branch`: a new run folder that goes on from another's checkpoint."""
+
+import os
+import shutil
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from areal_bus.config.render import commented
+from areal_bus.config.schema import Config
+from areal_bus.controller.inspection import Parts, copy_of_the_ledger
+from areal_bus.controller.ledger import Ledger
+from areal_bus.controller.rewinding import forget_missing_weights, leave_stopped, rewind
+from areal_bus.errors import UserError
+from areal_bus.store.damage import Damaged
+from areal_bus.store.data_record import DataRecord, read_data_record, write_data_record
+from areal_bus.store.files import atomic_folder, write_atomically
+from areal_bus.store.folder import FORMAT, Parent, RunFolder, RunInfo
+from areal_bus.store.space import naming_a_full_disk
+
+
+def branch(parent: RunFolder, config: Config, step: int | None) -> int:
+    """`config` has the new folder as its output. Returns the step, which by default is the newest kept."""
+    target = Path(config.output)
+    _require_room(parent, target)
+    with copy_of_the_ledger(parent) as ledger, naming_a_full_disk(target.parent):
+        step = _kept_step(parent, ledger, step)
+        known = ledger.copies()  # rather than the files, which may be damaged
+        info = RunInfo.model_validate_json(known["run.json"]) if "run.json" in known else parent.info()
+        reading = known.get(parent.data_reading.name)
+        data = DataRecord.model_validate_json(reading) if reading else read_data_record(parent)
+        origin = Parent(path=str(parent.path.absolute()), id=info.id, step=step)
+        own = {
+            "format": FORMAT,
+            "id": os.urandom(6).hex(),
+            "former_ids": [],
+            "pid": 0,
+            "address": "",
+            "ports": {},
+            "parent": origin,
+        }
+        try:
+            with atomic_folder(target) as unfinished:
+                new = RunFolder(unfinished)
+                _copy_state(parent, new, ledger, step)
+                new.write_info(info.model_copy(update=own))
+                write_data_record(new, data)
+                write_atomically(new.config, commented(config))
+                with closing(Ledger(new)) as own_ledger:
+                    own_ledger.transact([partial(_go_back, own_ledger, step, data)])
+                    leave_stopped(own_ledger, config.output, config)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise UserError(f"{target}: cannot make the folder: {error.strerror}.") from None
+    return step
+
+
+def _require_room(parent: RunFolder, target: Path) -> None:
+    if target.resolve().is_relative_to(parent.path.resolve()):
+        raise UserError(
+            f"{target} is within {parent.path}, which a branch leaves as it is. Name another folder."
+        )
+    if target.is_symlink() or (target.exists() and (not target.is_dir() or any(target.iterdir()))):
+        raise UserError(f"{target} exists already. Name a new folder.")
+
+
+def _kept_step(parent: RunFolder, ledger: Ledger, step: int | None) -> int:
+    kept = [kept for kept in ledger.checkpoint_checksums() if parent.checkpoint(kept).exists()]
+    if step is None and kept:
+        return kept[-1]
+    if step is None or (step and step not in kept):
+        steps = f"It keeps those of steps {', '.join(map(str, kept))}" if kept else "It keeps none"
+        wanted = "" if step is None else f" of step {step}"
+        raise UserError(
+            f"{parent.path} has no checkpoint{wanted}. {steps}, and --step 0 starts from the model."
+        )
+    return step
+
+
+def _copy_state(parent: RunFolder, new: RunFolder, ledger: Ledger, step: int) -> None:
+    """Copies, not links, so that damage to one run cannot reach the other. The copies are verified."""
+    ledger.db.execute("VACUUM INTO ?", (str(new.ledger),))
+    if not step:
+        return
+    shutil.copytree(parent.checkpoint(step), new.checkpoint(step))
+    if parent.weights(step).exists():
+        shutil.copytree(parent.weights(step), new.weights(step))
+    parts = Parts(new, ledger)
+    if damage := parts.checkpoint(step).damage():
+        raise Damaged(
+            parent.path / damage.path.relative_to(new.path), "is damaged, so branch from another step"
+        )
+    if new.weights(step).exists() and parts.versions()[step].damage():
+        shutil.rmtree(new.weights(step))  # the trainer writes them again from the checkpoint
+
+
+def _go_back(ledger: Ledger, step: int, data: DataRecord) -> None:
+    rewind(ledger, step, data)
+    ledger.forget_checkpoints(ledger.checkpoint_checksums().keys() - {step})
+    forget_missing_weights(ledger)

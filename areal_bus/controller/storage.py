@@ -1,0 +1,158 @@
+"""The controller's large reads and writes. Each kind has a thread, so that none holds up the ledger.
+
+a delivered group   -> waiting/N.msgpack     -> the ledger -> Ack
+a released batch    -> the ledger            -> rollouts/STEP.msgpack, copied from waiting/ -> BatchReady
+a saved checkpoint  -> the ledger            -> read back and verified -> older files are deleted
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import NoReturn
+
+from areal_bus.controller.journal import Action, Journal, one_by_one
+from areal_bus.controller.ledger import HeldGroup, Ledger
+from areal_bus.records import Group
+from areal_bus.schedule.buffer import Release
+from areal_bus.schedule.metrics import GroupFigures
+from areal_bus.store.checkpoints import verify_checkpoint
+from areal_bus.store.damage import Damaged
+from areal_bus.store.folder import Kind, RunFolder
+from areal_bus.store.rollouts import pack_rollout, write_packed
+from areal_bus.store.waiting import Place, WaitingGroups, pack_group, read_waiting
+from areal_bus.system.threads import SerialThread, for_ever
+
+Transact = Callable[[Iterable[Action]], None]
+_NO_GROUP = pack_group(Group())
+
+
+def in_a_thread(transact: Transact) -> Journal:
+    return Journal(transact, SerialThread("storage"))
+
+
+class Storage:
+    def __init__(
+        self,
+        ledger: Ledger,
+        journal: Journal,
+        max_bytes: int,
+        start: Callable[[Transact], Journal] = in_a_thread,
+    ) -> None:
+        self.ledger, self.journal, self.folder = ledger, journal, ledger.folder
+        self._waiting = WaitingGroups(self.folder)
+        self._groups = start(partial(self._while_ours, self._waiting.transact))
+        self._batches, self._checks, self._deleting = (
+            start(partial(self._while_ours, one_by_one)) for _ in range(3)
+        )
+        self.journals = journal, self._groups, self._batches, self._checks, self._deleting
+        self._newest_file = 0  # groups that the ledger has yet to hear of lie in this one or a later one
+        self._unwritten_bytes, self._max_bytes = 0, max_bytes
+        self._has_room = asyncio.Event()
+
+    async def run(self) -> NoReturn:
+        await for_ever(*(journal.run() for journal in self.journals))
+
+    async def flush(self) -> None:
+        while busy := [journal for journal in self.journals if not journal.is_idle]:
+            await busy[0].flush()
+
+    async def room(self) -> None:
+        """Returns when the groups that wait in memory for the disk are few enough."""
+        while self._unwritten_bytes > self._max_bytes:
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    def store_group(self, group: Group, then: Callable[[GroupFigures, Place], None]) -> None:
+        size = len(group.raw_prompt_ids) + sum(
+            len(answer.raw_ids) * (3 + len(answer.raw_arrays)) for answer in group.answers
+        )
+        self._unwritten_bytes += size
+
+        def stored(result: tuple[GroupFigures, Place]) -> None:
+            self._unwritten_bytes -= size
+            self._has_room.set()
+            then(*result)
+            self._newest_file = result[1].file
+
+        self._groups.call(lambda: (GroupFigures.of(group), self._waiting.append(pack_group(group))), stored)
+
+    def release(self, release: Release) -> None:
+        self._groups.write(self._waiting.end_file)
+        self.journal.call(partial(self.ledger.release, release), partial(self._write_batch, release.step))
+
+    def finish_batches(self) -> None:
+        """Write those that an earlier controller had released, but not written."""
+
+        def write(groups: list[HeldGroup]) -> None:
+            by_step = defaultdict(list)
+            for group in groups:
+                by_step[group.step].append(group)
+            for step in sorted(filter(None, by_step)):
+                self._write_batch(step, by_step[step])
+
+        self.journal.call(partial(self.ledger.held_groups, "step NOT NULL"), write)
+
+    def after_batches(self, action: Action) -> None:
+        """Act once the ledger has all that came before, and every released batch is on disk."""
+        self.journal.write(then=partial(self._batches.write, then=action))
+
+    def verify_checkpoint(
+        self, step: int, checksum: str | None, then: Callable[[Damaged | None], None]
+    ) -> None:
+        def verify() -> Damaged | None:
+            try:
+                verify_checkpoint(self.folder.checkpoint(step), checksum)
+            except Damaged as damage:
+                return damage
+            return None
+
+        self.journal.write(then=partial(self._checks.call, verify, then))
+
+    def prune(self, kind: Kind, below: int, keep: Collection[int] = ()) -> None:
+        """Only once the ledger has all that came before, so that it never names a deleted file."""
+        self.journal.write(then=partial(self._deleting.write, partial(self.folder.prune, kind, below, keep)))
+
+    def conclude(self, next_step: int) -> None:
+        """Let `rollouts` list what was dropped since the last batch. A later release rewrites that file."""
+
+        def show(groups: list[HeldGroup]) -> None:
+            if groups:
+                self._batches.write(partial(_write_rollouts, self.folder, next_step, groups))
+
+        self._groups.write(self._waiting.end_file)
+        self.journal.call(self.ledger.discarded_or_trained, show)
+        self._newest_file = 1 << 62  # no more groups are taken
+        self._prune_waiting()
+
+    def _while_ours(self, transact: Transact, changes: Iterable[Action]) -> None:
+        self.folder.lock.require_ours()
+        transact(changes)
+
+    def _write_batch(self, step: int, groups: list[HeldGroup]) -> None:
+        def written(checksum: str) -> None:
+            self.journal.write(partial(self.ledger.record_batch, step, checksum))
+            self._prune_waiting()
+
+        self._batches.call(partial(_write_rollouts, self.folder, step, groups), written)
+
+    def _prune_waiting(self) -> None:
+        newest = self._newest_file
+        self.journal.call(
+            self.ledger.oldest_waiting_file,
+            lambda oldest: self.prune("waiting", min(oldest or newest, newest)),
+        )
+
+
+def _write_rollouts(folder: RunFolder, step: int, groups: Sequence[HeldGroup]) -> str:
+    packed = (
+        pack_rollout(
+            group.slot.lease,
+            group.row,
+            group.epoch,
+            group.state,
+            read_waiting(folder, group.place) if group.place else _NO_GROUP,
+        )
+        for group in groups
+    )
+    return write_packed(folder.rollouts(step), len(groups), packed)
