@@ -10,6 +10,7 @@ import structlog
 from areal_bus import events
 from areal_bus.controller.divergence import diverged
 from areal_bus.controller.gradings import Gradings
+from areal_bus.controller.publishing import Publisher
 from areal_bus.controller.retention import Retention
 from areal_bus.controller.storage import Storage
 from areal_bus.events import BadEvent, Event
@@ -73,7 +74,7 @@ class Coordinator:
         for row in self.ledger.recent_metrics:
             self.versions.checkpoints.note_step(row)
         self._storing: set[str] = set()  # the leases of groups that are on their way to the disk
-        self._announced: events.PolicyVersion | None = None
+        self.publisher = Publisher(storage, self.versions, bus.broadcast)
         self._drops = ConsecutiveDrops(config.buffer.max_consecutive_drops)
         self.symptoms = Symptoms(config, log.warning)
         self._started_at = clock() - history.elapsed_s
@@ -96,7 +97,7 @@ class Coordinator:
             partial(self.ledger.open_evaluations, self.versions.resumed_evaluations),
         )
         storage.finish_batches()
-        self._announce()
+        self.publisher.announce()
 
     @property
     def ended(self) -> bool:
@@ -150,8 +151,7 @@ class Coordinator:
         self._take_back(self.workers.expire())
         self._save_activity()
         self._trainer_waits = None
-        if self._announced:  # it is on disk already, so it waits for nothing
-            self.bus.broadcast(self._announced)
+        self.publisher.repeat()
         self._advance()
 
     def handle(self, sender: str, event: Event) -> None:
@@ -182,9 +182,13 @@ class Coordinator:
             case events.Grade() if worker.role == "generator":
                 if score := self.gradings.receive(sender, event):  # a repeat that crossed its score
                     self.bus.send(sender, score)
+                self._assign_gradings()
+                return
             case events.Score():
                 if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
                     self._send_score(grading, event)
+                self._assign_gradings()
+                return
             case events.GroupDone():
                 self._on_group(sender, event)
             case events.Request() if worker.role == "trainer":
@@ -246,7 +250,7 @@ class Coordinator:
                     log.info("evaluated", **result)
                     self.journal.write(partial(self.ledger.finish_evaluation, result))
                     self.versions.checkpoints.note_evaluation(result)
-                    self._announce()
+                    self.publisher.announce()
             case Grading():
                 error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
                 self._send_score(work, events.Score(key=work.request.key, error=error))
@@ -256,8 +260,7 @@ class Coordinator:
         self.bus.send(grading.generator, score)
 
     def _on_trainer(self, sender: str, request: events.Request) -> None:
-        ledger, folder = self.ledger, self.folder
-        promote = partial(folder.promote, self.team.incarnation)
+        incarnation = self.team.incarnation
         match request:
             case events.Muster():
                 if place := self.team.register(sender, request):
@@ -268,26 +271,15 @@ class Coordinator:
             case events.NextBatch():
                 self.training.request = sender, request
                 return
-            case events.StepDone(step=step, checksum=checksum):
-                self.training.finish_step(step)
-                self.journal.write(
-                    partial(promote, folder.weights(step)),
-                    partial(ledger.open_evaluations, self.versions.evaluations_due(step)),
-                )
-                self.journal.call(
-                    partial(ledger.commit_version, step, checksum, self.elapsed_s, request.metrics),
-                    then=partial(self.commit, step, checksum),
-                )
-            case events.VersionRestored(step=step, checksum=checksum):
-                self.versions.restore(step, checksum)
-                self.journal.write(
-                    partial(promote, folder.weights(step)), partial(ledger.replace_version, step, checksum)
-                )
-                self._announce()
+            case events.StepDone():
+                self.training.finish_step(request.step)
+                self.publisher.commit(request, incarnation, self.elapsed_s, then=self._on_committed)
+            case events.VersionRestored():
+                self.publisher.restore(request, incarnation)
             case events.CheckpointSaved():
-                self.retention.add_checkpoint(request.step, request.checksum, self.team.incarnation)
+                self.retention.add_checkpoint(request.step, request.checksum, incarnation)
             case events.TrainerDone():
-                self.journal.write(partial(promote, folder.final))
+                self.journal.write(partial(self.folder.promote, incarnation, self.folder.final))
                 if request.final or self.state == "stopping":
                     self.training.done = request
                 else:
@@ -296,15 +288,11 @@ class Coordinator:
                 raise BadEvent(f"a trainer may not send {type(request).__name__}")
         self.reply(sender, events.Ack(key=request.key))
 
-    def commit(self, version: int, checksum: str, metrics: JsonObject | None) -> None:
-        if metrics:  # a trainer repeats its report until it hears our reply
-            self.symptoms.note_step(metrics)
-            self.versions.checkpoints.note_step(metrics)
-            log.info("version committed", version=version)
-            self.versions.commit(version, checksum)
-            if self._is_steady:
-                self.usage.next_step()
-        self._announce()
+    def _on_committed(self, metrics: JsonObject) -> None:
+        self.symptoms.note_step(metrics)
+        self.versions.checkpoints.note_step(metrics)
+        if self._is_steady:
+            self.usage.next_step()
         self.retention.prune()
         self._advance()
 
@@ -335,6 +323,12 @@ class Coordinator:
             self.state = "finished"
         elif self.state == "stopping" and (done or not self.training.can_checkpoint):
             self.state = "failed" if self.error else "stopped"
+
+    def _assign_gradings(self) -> None:
+        """Most events are about grading, and make nothing else possible."""
+        if self.state == "running":
+            for worker, work in self.dispatcher.grading_assignments():
+                self._assign(worker, work)
 
     def _advance_training(self) -> None:
         team, checkpoint = self.team, self.versions.checkpoint
@@ -386,14 +380,6 @@ class Coordinator:
         if isinstance(event, events.Formation):
             event = event.model_copy(update={"unpublished": self.versions.unpublished})
         self.journal.write(then=partial(self.bus.send, worker, event))
-
-    def _announce(self) -> None:
-        def broadcast(announcement: events.PolicyVersion) -> None:
-            self._announced = announcement
-            self.bus.broadcast(announcement)
-
-        if (announcement := self.versions.announcement()).version != self.versions.unpublished:
-            self.journal.write(then=partial(broadcast, announcement))
 
     def remove(self, name: str, how: str, crashed: bool = False) -> None:
         worker = self.workers.by_name[name]

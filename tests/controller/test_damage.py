@@ -155,9 +155,12 @@ def test_a_broadcast_waits_neither_for_a_batch_to_be_written_nor_for_files_to_be
         while run.coordinator.versions.committed < 4:
             run.tick()
         batches.step, heard = lambda: None, []
-        run.broadcast = heard.append
+        run.transmit = lambda sender, receiver, event, send=run.transmit: (
+            heard.append(event),
+            send(sender, receiver, event),
+        )
         for _ in range(30):
             run.tick()
         assert batches.queued and deleting.queued
-        assert sum(isinstance(event, events.PolicyVersion) for event in heard) >= 30
-        assert run.coordinator._announced.version == run.coordinator.versions.committed
+        versions = [event.version for event in heard if isinstance(event, events.PolicyVersion)]
+        assert len(versions) >= 30 * len(run.workers) and versions[-1] == run.coordinator.versions.committed
