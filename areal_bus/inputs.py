@@ -4,6 +4,7 @@ import importlib.util
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
@@ -35,6 +36,11 @@ class Inputs:
     own_notes: tuple[str, ...] = ()  # beside those of each set
     model_commit: str | None = None  # of a hub model
 
+    @cached_property
+    def exact_model_fingerprint(self) -> str:
+        """It reads all of the weights, where `model_fingerprint` reads slices."""
+        return source.exact_fingerprint(self.model)
+
     @property
     def notes(self) -> list[str]:
         """What the user should know of how the data was read."""
@@ -64,8 +70,10 @@ class Inputs:
         return xxhash.xxh32_hexdigest(json.dumps(setup).encode())
 
 
-def read_inputs(config: Config, for_training: bool = True, earlier: EarlierRun | None = None) -> Inputs:
-    """The quick checks come first."""
+def read_inputs(
+    config: Config, for_training: bool = True, earlier: EarlierRun | None = None, commit: str | None = None
+) -> Inputs:
+    """The quick checks come first. `commit` is that of the hub model with which a resumed run began."""
     code = {role: users_code.fingerprint(config, role) for role in get_args(Role)}
     workflow, built_in = config.rollout.workflow, extensions.names("workflow")
     if workflow not in built_in and not users_code.is_users(workflow):
@@ -83,7 +91,7 @@ def read_inputs(config: Config, for_training: bool = True, earlier: EarlierRun |
         if for_training
         else next(iter(eval_sets.values()))
     )
-    model = source.find_model(config.model)
+    model, commit = source.find_configured_model(config, commit)
     require_usable(model, config.model, for_training)
     notes = []
     for tasks in (train_set, *eval_sets.values()):
@@ -101,4 +109,4 @@ def read_inputs(config: Config, for_training: bool = True, earlier: EarlierRun |
             f"model {config.model} holds {limit} tokens, which leaves no room for a prompt beside an answer "
             f"of {config.longest_answer}. Lower max_new_tokens."
         )
-    return Inputs(config, model, train_set, eval_sets, source.fingerprint(model), code, tuple(notes))
+    return Inputs(config, model, train_set, eval_sets, source.fingerprint(model), code, tuple(notes), commit)

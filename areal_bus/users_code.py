@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from areal_bus.errors import UserError, describe
 from areal_bus.records import Role
 from areal_bus.store.files import digest
+from areal_bus.users_modules import file_spec, helpers_of, module_file, package_root
 
 # Each setting that may name such a function, and the role that runs it.
 USERS_CODE: dict[tuple[str, str], Role] = {
@@ -33,19 +34,25 @@ def absolute_spec(spec: str) -> str:
     place, _, name = spec.rpartition(":")
     if place.endswith(".py"):
         return f"{Path(place).expanduser().resolve()}:{name}"
-    local_file = _module_file(Path.cwd(), place.split(".")) if place else None
+    local_file = module_file(Path.cwd(), place.split(".")) if place else None
     return f"{local_file.resolve()}:{name}" if local_file else spec
 
 
-def fingerprint(config: BaseModel, role: Role) -> str:
-    """Hash the user's files for this role, without running them, to compare with the controller's."""
-    digests = []
+def files_of(config: BaseModel, role: Role) -> list[Path]:
+    """The user's files for this role: each that a setting names, and then the helpers that those import."""
+    named = []
     for (section, name), runs_in in USERS_CODE.items():
         value = getattr(getattr(config, section), name)
         if value and runs_in == role:
             specs = filter(is_users, [value] if isinstance(value, str) else value)
-            digests += [digest(_file_of(spec, f"{section}.{name}")) for spec in specs]
-    return " ".join(digests)
+            named += [_file_of(spec, f"{section}.{name}") for spec in specs]
+    helpers = dict.fromkeys(helper for file in dict.fromkeys(named) for helper in helpers_of(file))
+    return [*named, *(helper for helper in helpers if helper not in named)]
+
+
+def fingerprint(config: BaseModel, role: Role) -> str:
+    """Hash the user's files for this role, without running them, to compare with the controller's."""
+    return " ".join(map(digest, files_of(config, role)))
 
 
 def source_of(spec: str) -> bytes:
@@ -91,21 +98,15 @@ def _file_of(spec: str, setting: str) -> Path:
     if found and found.origin and not inner and Path(found.origin).is_file():
         return Path(found.origin)
     for folder in (found.submodule_search_locations if found and inner else None) or ():
-        if file := _module_file(Path(folder), inner):
+        if file := module_file(Path(folder), inner):
             return file
     raise UserError(f'{setting}: no module "{place}" is installed or in the working folder.')
 
 
-def _module_file(root: Path, parts: list[str]) -> Path | None:
-    base = root.joinpath(*parts)
-    return next((file for file in (Path(f"{base}.py"), base / "__init__.py") if file.is_file()), None)
-
-
 def _import_file(file: Path) -> ModuleType:
     """Import a file, under its package's name if it is in one, so that its relative imports work."""
-    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
-    while (root / "__init__.py").exists():
-        root, parts = root.parent, [root.name, *parts]
+    root = package_root(file)
+    parts = [*file.parent.relative_to(root).parts, *([] if file.stem == "__init__" else [file.stem])]
     sys.path += [path for path in dict.fromkeys((str(root), str(file.parent))) if path not in sys.path]
     if root != file.parent and all(part.isidentifier() for part in parts):
         package = importlib.util.find_spec(parts[0])
@@ -113,7 +114,7 @@ def _import_file(file: Path) -> ModuleType:
             return importlib.import_module(".".join(parts))
     name = f"users_{digest(file)}"  # its own name may be taken, as math.py's is
     if name not in sys.modules:
-        found = importlib.util.spec_from_file_location(name, file)
+        found = file_spec(name, file)
         assert found and found.loader
         sys.modules[name] = importlib.util.module_from_spec(found)
         found.loader.exec_module(sys.modules[name])

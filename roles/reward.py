@@ -30,6 +30,7 @@ class RewardWorker:
     async def run(self) -> None:
         """Waits for: answers to grade."""
         self.link.require_the_controllers_code()
+        self.pool.processes.stand_in_for_killed_keepers()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.pool.run())
             with self.link.meter.doing("loading"):

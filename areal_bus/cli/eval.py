@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from typing import Annotated
 
 import structlog
@@ -64,6 +65,13 @@ async def evaluate(inputs: Inputs) -> None:
     await race(pool.run(), answer_all())
 
 
+def _model_of(config: str, overrides: list[str]) -> str | None:
+    """The model that the config itself names, if any."""
+    with suppress(UserError):
+        return optional_config(config, [item for item in overrides if not item.startswith("model=")]).model
+    return None
+
+
 def eval(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")],
     overrides: Overrides = None,
@@ -73,6 +81,8 @@ def eval(
     """Measure a model's accuracy and pass@k. The method is that of a run's evaluations."""
     given = [*(overrides or []), f"model={model}", *([f"data.eval={data}"] if data else [])]
     settings = optional_config(config, given)
+    if config and settings.model_revision and _model_of(config, given) not in (None, settings.model):
+        settings = optional_config(config, ["model_revision=null", *given])  # it is the other model's
     if not settings.data.eval:
         raise UserError("there is nothing to evaluate on. Give --data FILE.")
     inputs = read_inputs(settings, for_training=False)

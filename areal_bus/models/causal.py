@@ -28,9 +28,17 @@ def compute_dtype(precision: Precision, device: torch.device, model: Path) -> to
     return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
 
-def load_pretrained(folder: Path, dtype: torch.dtype | Literal["auto"]) -> Any:
-    """With `auto`, weights keep their saved precision, and are mapped from their files, not copied."""
-    model = load_whole(folder, dtype=dtype)
+def load_pretrained(
+    folder: Path, dtype: torch.dtype | Literal["auto"], device: torch.device | str = "cpu"
+) -> Any:
+    """The model has its own copy of each tensor, so nothing that happens to the files later can change it.
+
+    With `auto`, though, weights keep their saved precision and stay mapped from their files, to be sharded.
+    """
+    model = load_whole(folder, dtype=dtype).to(device)
+    for tensor in (*model.buffers(), *(() if dtype == "auto" else model.parameters())):
+        if not tensor.untyped_storage().resizable():  # torch does not own its memory
+            tensor.data = tensor.data.clone()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default kernel leaves the cap out, and vLLM does not
     return model.eval()  # also for training: dropout would make the trainer disagree with the generator

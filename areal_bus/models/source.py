@@ -3,44 +3,60 @@
 import json
 import math
 import os
-from contextlib import suppress
+import zipfile
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import xxhash
 from safetensors import SafetensorError, safe_open
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
+from areal_bus.models import hub
+from areal_bus.models.digests import joint_digest
 
-# Code and licences are only copied to the trained model.
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _LOADED_FIRST = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+_OTHER_SETTINGS = ("generation_config.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+
+
+def is_on_the_hub(model: str) -> bool:
+    return not (
+        Path(model).expanduser().exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1
+    )
 
 
 def find_model(model: str, revision: str | None = None) -> Path:
-    """The model's folder, downloaded if need be."""
-    folder = Path(model).expanduser()
-    if not folder.exists():
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise UserError(f"model {model}: no such folder.")
-        # A complete cached copy comes first: it works offline, and a resumed run gets the same revision.
-        folder = _cached(model, revision) or _download(model, revision)
+    """The model's folder, downloaded if need be. `revision` is a hub model's branch, tag or commit."""
+    folder = _from_the_hub(model, revision) if is_on_the_hub(model) else Path(model).expanduser()
+    if not folder.exists() and not is_on_the_hub(model):
+        raise UserError(f"model {model}: no such folder.")
     if problem := _problem(folder):
         raise UserError(f"model {model}: {problem}. It must be a Hugging Face folder or hub name.")
     return folder
 
 
-def find_local_model(model: str) -> Path:
+def find_local_model(model: str, commit: str | None = None) -> Path:
     """As `find_model`, with no download."""
-    folder = Path(model).expanduser().absolute()
-    return (None if folder.exists() else _cached(model)) or find_model(str(folder))
+    folder = hub.cached(model, commit) if is_on_the_hub(model) else None
+    return find_model(str(folder or Path(model).expanduser().absolute()))
+
+
+def find_configured_model(config: Config, commit: str | None = None) -> tuple[Path, str | None]:
+    """The folder, and a hub model's commit. `commit` is the one that a run began with, which it keeps."""
+    revision = config.model_revision
+    if is_on_the_hub(config.model):
+        folder = find_model(config.model, revision if hub.is_a_commit(revision) else commit or revision)
+        return folder, folder.name
+    if revision:
+        raise UserError(
+            f"model_revision is for a model on the Hugging Face hub, and {config.model} is a folder. "
+            "Set model_revision=null."
+        )
+    return find_model(config.model), None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -55,7 +71,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _all_weight_files(folder: Path) -> list[Path]:
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in hub.WEIGHT_FILES)), [])
 
 
 def text_config(folder: Path) -> dict[str, Any]:
@@ -104,11 +120,20 @@ def fingerprint(folder: Path) -> str:
     return hasher.hexdigest()
 
 
+def exact_fingerprint(folder: Path) -> str:
+    """`fingerprint`, and then a hash of every byte of the weights. It takes as long as reading them."""
+    others = [folder / name for name in _OTHER_SETTINGS if (folder / name).exists()]
+    return f"{fingerprint(folder)} {joint_digest([*weight_files(folder), *others])}"
+
+
 def matching_model(model: str, controllers_fingerprint: str, commit: str | None = None) -> Path:
+    """It takes either kind of fingerprint. To ask again is quick, unless a file has changed."""
     folder = find_model(model, commit)
-    if fingerprint(folder) != controllers_fingerprint:
+    ours = exact_fingerprint(folder) if " " in controllers_fingerprint else fingerprint(folder)
+    if ours != controllers_fingerprint:
         raise UserError(
-            f"model {model}: the files in {folder} differ from the controller's. Copy those here."
+            f"model {model}: the files in {folder} differ from the controller's. They have changed since the "
+            "run began, or this machine has another copy. Put the run's model there, and start again."
         )
     return folder
 
@@ -131,32 +156,21 @@ def _problem(folder: Path) -> str | None:
         if missing := [path.name for path in weight_files(folder) if not path.exists()]:
             return f"it lacks {missing[0]}"
         parameter_count(folder)
+        if any(map(_is_a_cut_archive, weight_files(folder))):
+            return "its weights are damaged or cut short"
     except (SafetensorError, OSError, ValueError, KeyError):
         return "its weights are damaged or cut short"
     return None
 
 
-def _cached(name: str, revision: str | None = None) -> Path | None:
-    with suppress(OSError, ValueError):
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(cached, str) and not _problem(Path(cached).parent):
-            return Path(cached).parent
-    return None
+def _is_a_cut_archive(path: Path) -> bool:
+    """torch saves a zip archive, whose index comes last. Its older format is not one."""
+    with path.open("rb") as file:
+        return path.suffix == ".bin" and b"PK\3\4".startswith(file.read(4)) and not zipfile.is_zipfile(file)
 
 
-def _download(name: str, revision: str | None) -> Path:
-    try:
-        for weights in _WEIGHT_FILES:
-            patterns = [*_SMALL_FILES, weights]
-            folder = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-            if _all_weight_files(Path(folder)):
-                break
-    except Exception as error:  # the hub's and its HTTP client's errors have no common base
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"model {name}: no such folder, and the Hugging Face hub did not provide it ({cause}). "
-            "Check the name, your login and the network."
-        ) from None
-    return Path(folder)
+def _from_the_hub(name: str, revision: str | None) -> Path:
+    """A complete cached copy comes first, because it works offline."""
+    folder = hub.cached(name, revision)
+    problem = (hub.unfinished(name, folder) or _problem(folder)) if folder else None
+    return folder if folder and not problem else hub.download(name, revision, problem)

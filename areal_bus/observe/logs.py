@@ -8,14 +8,14 @@ from contextlib import suppress
 import structlog
 from structlog.typing import EventDict
 
-from areal_bus.observe.text import printable
+from areal_bus.system.escapes import printable, unescaped
 
 
 class _Stderr:
     def info(self, line: str) -> None:
         # A full disk or a closed terminal must not keep a role from stopping in order.
         with suppress(OSError):
-            print(line, file=sys.stderr, flush=True)
+            print(line, file=unescaped(sys.stderr), flush=True)
 
     warning = error = info
 

@@ -66,7 +66,8 @@ class Progress:
             self._recent.append(row)
             self.say(self._step_line(row))
         for row in self._evals.read():
-            self.say(f"{row['set']} at step {row['step']}: accuracy {_accuracy(row)}{_caveats(row)}")
+            name = one_line(row["set"])
+            self.say(f"{name} at step {row['step']}: accuracy {_accuracy(row)}{_caveats(row)}")
 
     def _step_line(self, row: dict[str, Any]) -> str:
         first, *since = self._recent
@@ -96,8 +97,8 @@ def result_lines(folder: RunFolder) -> Iterator[str]:
         when = "before" if first["step"] == 0 else f"at step {first['step']}"
         before = "" if first is last else f"{_accuracy(first)} {when}, "
         after = f"{_accuracy(last)} after {last['step']} steps"
-        yield f"{name}: accuracy {before}{after}, on {last['tasks']} held-out tasks"
-    yield f"The model is in {folder.final}"
+        yield f"{one_line(name)}: accuracy {before}{after}, on {last['tasks']} held-out tasks"
+    yield f"The model is in {one_line(str(folder.final))}"
 
 
 def _accuracy(row: dict[str, Any]) -> str:

@@ -1,19 +1,8 @@
 """Text from a model, a data set or a grader, made safe to show."""
 
-import unicodedata
+from areal_bus.system.escapes import printable
 
-_UNSAFE = {"Cc", "Cf", "Cs", "Zl", "Zp"}  # controls, direction marks, lone surrogates and line separators
-_HARMLESS = "\n\t\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
-
-
-def printable(text: str) -> str:
-    """Escape every character that could control a terminal, for example as \\x1b."""
-    if text.isprintable():
-        return text
-    return "".join(
-        ascii(char)[1:-1] if char not in _HARMLESS and unicodedata.category(char) in _UNSAFE else char
-        for char in text
-    )
+__all__ = ["duration", "one_line", "printable"]
 
 
 def one_line(text: str) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -67,7 +66,7 @@ class _Logs:
         self._columns[column].extend(values)
 
     def of(self, index: int) -> dict[str, Any]:
-        means = {name: statistics.fmean(values) for name, values in self._metrics.items()}
+        means = {name: sum(values) / len(values) for name, values in self._metrics.items()}
         return means | {name: values[index] for name, values in self._columns.items() if index < len(values)}
 
 

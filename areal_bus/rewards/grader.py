@@ -18,9 +18,10 @@ from areal_bus.errors import UserError
 from areal_bus.events import Details, Mark, Score
 from areal_bus.rewards.code import code_reward
 from areal_bus.rewards.frameworks import Attempt, UsersReward
+from areal_bus.rewards.keeper import fork_a_kept_grader
 from areal_bus.rewards.marks import BadResult, total
 from areal_bus.sandbox.client import Sandbox
-from areal_bus.system.processes import die_with_parent
+from areal_bus.users_modules import FrozenSources, imported_so_far
 
 MAX_RESPONSE_CHARACTERS = 2 << 20
 _LONGEST_REPLY = 16 << 20  # it must fit on the bus
@@ -119,7 +120,7 @@ def _attempt(job: dict[str, Any], row: dict[str, Any]) -> Attempt:
 
 
 def main() -> None:
-    die_with_parent()
+    fork_a_kept_grader(*json.loads(sys.argv[1]))
     # The pipes move out of the way of a reward function that prints or reads.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -130,7 +131,8 @@ def main() -> None:
             raise BadRow(f"the rewards logged more than {_LONGEST_REPLY} bytes in one call. Log less.")
         print(line, file=replies, flush=True)
 
-    config_json, needs_sandbox = json.loads(requests.readline())
+    config_json, needs_sandbox, sources = json.loads(requests.readline())
+    FrozenSources(sources).install()
     try:
         grader = Grader(Config.model_validate_json(config_json), lambda seconds: send({"busy_s": seconds}))
         if needs_sandbox:
@@ -140,7 +142,7 @@ def main() -> None:
         return
     gc.freeze()  # or every collection would walk all of sympy
     gc.set_threshold(50_000)
-    send({})
+    send({"imported": list(map(str, imported_so_far())) if sources else []})
     for line in requests:
         try:
             send(grader.do(json.loads(line)))

@@ -13,6 +13,9 @@ from areal_bus.events import Mark, Score
 from areal_bus.records import Logged
 from areal_bus.users_code import is_users
 
+# Its square, summed over a batch's tokens, still fits in float32.
+LARGEST_REWARD = 1e15
+TOO_LARGE = f"beyond the limit of -{LARGEST_REWARD:g} to {LARGEST_REWARD:g}"
 _LONGEST_LOGGED_TEXT = 500
 _LARGEST_LOGGED_NUMBER = 1e38  # a model's guess may be logged, and the sum of larger ones could overflow
 
@@ -33,9 +36,13 @@ def mark_of(result: Any, logged: Mapping[str, Any], may_abstain: bool) -> Mark:
         return Mark(score=None, logged=_storable(logged))
     if score is None or not math.isfinite(score):
         raise BadResult(f"returned {result!r:.200}, not a finite number")
+    if abs(score) > LARGEST_REWARD:
+        raise BadResult(f"returned {score:g}, which is {TOO_LARGE}")
     accuracy = _number(others.get("acc"))
     if accuracy is not None and not math.isfinite(accuracy):
         accuracy = None
+    if accuracy is not None and abs(accuracy) > LARGEST_REWARD:
+        raise BadResult(f'returned {accuracy:g} as "acc", which is {TOO_LARGE}')
     return Mark(score=score, accuracy=accuracy, logged=_storable({**logged, **others}))
 
 
@@ -61,15 +68,17 @@ def total(config: RewardConfig, key: str, marks: Mapping[str, Mark]) -> Score:
         logged |= {f"{name}/{what}": value for what, value in mark.logged.items()}
         if mark.score is None:
             continue
-        reward += config.weights[spec] * mark.score
+        if abs(weighted := config.weights[spec] * mark.score) > LARGEST_REWARD:
+            return Score(key=key, error=f"{name} gave {mark.score:g}, which with its weight is {TOO_LARGE}")
+        reward += weighted
         # A built-in reward that comes first is the accuracy already, so no later `acc` replaces it.
         if mark.accuracy is not None or not (parts or is_users(spec)):
             accuracies.append(mark.accuracy)
         parts[name] = mark.score
     if not parts:
         return Score(key=key, error="every reward function returned None, so none applies to this row")
-    if not math.isfinite(reward):
-        return Score(key=key, error=f"the weighted sum of {parts} is not a finite number")
+    if abs(reward) > LARGEST_REWARD:
+        return Score(key=key, error=f"the weighted sum of {parts} is {TOO_LARGE}")
     shown = {} if list(config.weights.values()) == [1] else parts
     return Score(key=key, reward=reward, parts=shown, accuracy=next(iter(accuracies), None), logged=logged)
 

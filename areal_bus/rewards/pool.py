@@ -2,22 +2,24 @@
 
 import asyncio
 import json
-import signal
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from areal_bus import users_code
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import Grade, Score
 from areal_bus.records import INT32
 from areal_bus.rewards.frameworks import RewardInfo
 from areal_bus.rewards.groups import finish_group
+from areal_bus.rewards.processes import GraderProcesses
 from areal_bus.system.devices import cores
-from areal_bus.system.processes import python_module, signal_group, spawn
 from areal_bus.system.threads import for_ever
+from areal_bus.users_modules import FrozenSources
 
 
 class _Job(NamedTuple):
@@ -27,12 +29,16 @@ class _Job(NamedTuple):
 
 
 class GraderPool:
+    """Every grader runs the user's code as it was when the pool was made."""
+
     def __init__(self, config: Config, needs_sandbox: bool, size: int | None = None) -> None:
         self.size = size or config.reward.processes or min(max(cores() // 4, 1), 16)
         self.ready = asyncio.Event()
+        self.processes = GraderProcesses(config, needs_sandbox)
         self._config = config.reward
         self._stall_s = config.bus.stall_s
-        self._setup_line = _line([config.model_dump_json(), needs_sandbox])
+        self._setup = config.model_dump_json(), needs_sandbox
+        self._sources = FrozenSources.read(users_code.files_of(config, "reward"))
         self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
 
     async def run(self) -> NoReturn:
@@ -61,23 +67,22 @@ class GraderPool:
         return await job.reply
 
     async def _supervise_grader(self) -> None:
-        command = python_module("areal_bus.rewards.grader")
         while True:
-            grader = await spawn(command, {"OMP_NUM_THREADS": "1"}, stdin=PIPE, stdout=PIPE)
-            try:
+            async with self.processes.one() as grader:
                 assert grader.stdin
-                grader.stdin.write(self._setup_line)
+                grader.stdin.write(_line([*self._setup, self._sources]))
                 while (reply := await _read(grader)) and "busy_s" in reply:
                     pass
+                if reply is None and (excess := await self.processes.memory_problem(grader)):
+                    raise UserError(f"loading {self._config.function} {excess}. Raise that limit.")
                 if reply is None:
                     raise RunFailed(f"a grader died while it loaded {self._config.function}.")
                 if "error" in reply:
                     raise UserError(reply["error"])
+                # Only running the code shows all that it imports, for example after it has changed sys.path.
+                self._sources = FrozenSources.read(list(map(Path, reply["imported"]))) | self._sources
                 self.ready.set()
                 await self._work_until_broken(grader)
-            finally:
-                signal_group(grader, signal.SIGKILL)
-                await grader.wait()
 
     async def _work_until_broken(self, grader: Process) -> None:
         assert grader.stdin
@@ -97,7 +102,8 @@ class GraderPool:
                     # A program has a limit of its own, and to exceed that is a wrong answer, not an error.
                     while (reply := await _read(grader)) and "busy_s" in reply:
                         limit.reschedule(asyncio.get_running_loop().time() + reply["busy_s"] + allowed_s)
-                problem = "the grader's process died"
+                    excess = await self.processes.memory_problem(grader) if reply is None else None
+                problem = f"grading {excess}" if excess else "the grader's process died"
             except TimeoutError:
                 reply, problem = None, f"grading took over {limit_name}"
             healthy = reply is not None

@@ -5,7 +5,6 @@ Files are copied, not saved again by transformers, whose newer formats older rel
 
 import json
 import re
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
+from areal_bus.errors import EndsTheRun
+from areal_bus.models.digests import stamp
 from areal_bus.models.source import text_config, weight_files
 
 _KEPT_FILES = (
@@ -32,11 +33,19 @@ class BaseModel:
     """It reads the folder once, so that later versions do not depend on what happens to it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         # A model's own code may import any file beside it.
         patterns = (*_KEPT_FILES, "*.py") if text_config(folder).get("auto_map") else _KEPT_FILES
         kept = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
         self._files = {path.name: path.read_bytes() for path in kept if _PLAIN_NAME.fullmatch(path.name)}
+        templates = (path for path in (folder / _TEMPLATES).glob("*") if path.is_file())
+        self._templates = {path.name: path.read_bytes() for path in templates}
+        self._stamps = {path: stamp(path) for path in weight_files(folder)}
+        self._holders = {
+            name: path
+            for path in self._stamps
+            for name, tensor in load_state_dict(path, map_location="meta").items()
+            if isinstance(tensor, Tensor)  # a pickle may hold anything
+        }
         self._untrained: dict[str, Tensor] | None = None
 
     def write_files(self, target: Path, dtype: torch.dtype, architecture: str) -> None:
@@ -59,25 +68,32 @@ class BaseModel:
 
     def write_more_templates(self, target: Path) -> None:
         """They lie in a subfolder, which a version cannot have."""
-        if (self._folder / _TEMPLATES).is_dir():
-            shutil.copytree(self._folder / _TEMPLATES, target / _TEMPLATES, copy_function=shutil.copyfile)
+        for name, content in self._templates.items():
+            (target / _TEMPLATES).mkdir(exist_ok=True)
+            (target / _TEMPLATES / name).write_bytes(content)
 
     def untrained_tensors(self, written: Collection[str], tied: Collection[str]) -> dict[str, Tensor]:
         """Those that the trainer does not load, such as a vision tower, and other programs may need.
 
         `written` and `tied` are the stored names of the model's tensors, and the second names of tied ones.
+        The first call reads them.
         """
         if self._untrained is None:
-            stored = {
-                name: tensor  # mapped from its file
-                for path in weight_files(self._folder)
-                for name, tensor in load_state_dict(path).items()
-                if isinstance(tensor, Tensor)  # a pickle may hold anything
-            }
+            stored = self._holders.keys()
             # If the base names its tensors in another way, the rest would be stale copies of trained ones.
-            rest = stored.keys() - {*written, *tied} if stored.keys() >= {*written} else set()
-            self._untrained = {name: stored[name] for name in sorted(rest)}
+            rest = sorted(stored - {*written, *tied} if stored >= {*written} else ())
+            tensors: dict[str, Tensor] = {}
+            for path in {self._holders[name] for name in rest}:
+                self._require_unchanged(path)
+                mapped = load_state_dict(path)
+                tensors |= {name: mapped[name].clone() for name in rest if self._holders[name] == path}
+                self._require_unchanged(path)
+            self._untrained = {name: tensors[name] for name in rest}
         return self._untrained
+
+    def _require_unchanged(self, path: Path) -> None:
+        if stamp(path) != self._stamps[path]:
+            raise EndsTheRun(f"{path} has changed since the run began. Put the run's model back, and resume.")
 
 
 def _set_precision(config: dict[str, Any], precision: str) -> None:

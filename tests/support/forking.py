@@ -57,7 +57,7 @@ def become(module, arguments, environment):
 class _Process:
     """What the product uses of an `asyncio.subprocess.Process`."""
 
-    stdin = stdout = returncode = None
+    stdin = stdout = stderr = returncode = None
 
     def __init__(self, pid):
         self.pid, self._ended, self._pidfd = pid, asyncio.Event(), os.pidfd_open(pid)
@@ -78,8 +78,9 @@ class _Process:
 
 
 async def _fork(module, arguments, *, env, start_new_session, stdin, stdout, stderr=None):
-    assert stdin in (PIPE, DEVNULL) and stdout == PIPE and stderr in (None, STDOUT)
+    assert stdin in (PIPE, DEVNULL) and stdout == PIPE and stderr in (None, STDOUT, PIPE)
     (their_input, our_input), (our_output, their_output) = os.pipe(), os.pipe()
+    our_errors, their_errors = os.pipe() if stderr == PIPE else (None, 1 if stderr == STDOUT else 2)
     inherited, (started, starting) = _open_files(), os.pipe()
     if not (pid := os.fork()):
         gc.freeze()  # the parent's objects must never close a file number that is ours by then
@@ -90,7 +91,7 @@ async def _fork(module, arguments, *, env, start_new_session, stdin, stdout, std
             os.setsid()
         os.dup2(their_input, 0)
         os.dup2(their_output, 1)
-        os.dup2(1 if stderr == STDOUT else 2, 2)
+        os.dup2(their_errors, 2)
         # Not all files, because libuv opens some for the child as it forks.
         for file in (*(file for file, _ in inherited & _open_files() if file > 2), started, starting):
             os.close(file)
@@ -100,15 +101,23 @@ async def _fork(module, arguments, *, env, start_new_session, stdin, stdout, std
     for file in (started, their_input, their_output):
         os.close(file)
     loop, process = asyncio.get_running_loop(), _Process(pid)
-    process.stdout = asyncio.StreamReader()
-    await loop.connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(process.stdout), os.fdopen(our_output, "rb")
-    )
+    process.stdout = await _reader(our_output)
+    if stderr == PIPE:
+        os.close(their_errors)
+        process.stderr = await _reader(our_errors)
     if stdin == PIPE:
         process.stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(our_input, "wb"))
     else:
         os.close(our_input)
     return process
+
+
+async def _reader(file):
+    reader = asyncio.StreamReader()
+    await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(file, "rb")
+    )
+    return reader
 
 
 def _open_files():

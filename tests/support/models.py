@@ -110,3 +110,12 @@ def edit_tensors(folder, changes):
     kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
     save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def overwrite_a_little(folder, name="model.safetensors"):
+    """In place, and between two of the slices that the quick fingerprint reads."""
+    size = (folder / name).stat().st_size
+    assert size // 256 > 4096 + 128
+    with (folder / name).open("r+b") as file:
+        file.seek((size // 2 + 4096 + 32) // 4 * 4)
+        file.write(bytes(32))

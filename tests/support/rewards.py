@@ -5,6 +5,8 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
+
 
 def vowels(response, **row):
     """The row's `grading` column picks a way to misbehave."""
@@ -19,7 +21,7 @@ def vowels(response, **row):
         case "die":
             os._exit(1)
         case "kill_the_worker":
-            os.kill(os.getppid(), signal.SIGKILL)
+            os.kill(psutil.Process(os.getppid()).ppid(), signal.SIGKILL)  # its parent is its keeper
         case "nan":
             return float("nan")
         case "print":
