@@ -8,13 +8,16 @@ import structlog
 import typer
 import uvloop
 
-from areal_bus.errors import UserError
+from areal_bus.bus.sockets import Address
+from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import AskStatus
+from areal_bus.launch.jobs import call_off_jobs
 from areal_bus.observe.dashboard import watch as show_dashboard
 from areal_bus.observe.recordings import recorded, replayed
 from areal_bus.observe.rollouts import answer_rows
-from areal_bus.observe.status import Target, statuses, stop_run
+from areal_bus.observe.status import Target, statuses, stored_status
 from areal_bus.observe.status_text import status_lines
+from areal_bus.observe.stopping import stop_at, stop_in
 from areal_bus.observe.tap import live_events
 from areal_bus.observe.tap_filters import Filter
 from areal_bus.observe.tap_lines import Printer
@@ -107,7 +110,20 @@ def stop(
     run: Run, error: Annotated[str | None, typer.Option(help="End it as failed, for this reason.")] = None
 ) -> None:
     """Stop a run after its current step, with a checkpoint."""
-    print(*status_lines(uvloop.run(stop_run(Target.parse(run), error))), sep="\n")
+    if "://" in run:
+        print(*status_lines(uvloop.run(stop_at(Address.parse(run), error))), sep="\n")
+        return
+    folder = RunFolder(Path(run).expanduser())
+    jobs = call_off_jobs(folder)
+    for job in jobs:
+        log.info(f"SLURM job {job} will not go on with this run. If it is queued, `scancel {job}` removes it")
+    was_live = uvloop.run(stop_in(folder, error))
+    try:
+        print(*status_lines(stored_status(RunFolder.existing(run))), sep="\n")
+    except (UserError, RunFailed) as no_status:
+        if not was_live and not jobs:
+            raise
+        log.warning(f"the run is stopped, but has no status to show: {no_status}")
 
 
 def rollouts(run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:

@@ -6,6 +6,8 @@ from pydantic import Field, StrictBool
 
 from areal_bus.config.base import Count, Section, Text, Whole
 
+SlurmOptions = dict[Annotated[str, Field(pattern=r"^-*[A-Za-z][\w-]*$")], StrictBool | str | None]
+
 
 class ClusterConfig(Section):
     nodes: Count | None = None
@@ -28,11 +30,15 @@ class ClusterConfig(Section):
     """The Python interpreter on the nodes, inside `cluster.wrap`. `null` uses the one you launch with."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default_factory=dict)
     """Environment variables for every role. The shell does not expand their values."""
-    sbatch: dict[Annotated[str, Field(pattern=r"^-*[A-Za-z][\w-]*$")], StrictBool | str | None] = Field(
-        default_factory=dict
-    )
+    sbatch: SlurmOptions = Field(default_factory=dict)
     """For SLURM: options for sbatch, such as `{partition: gpu, time: "24:00:00"}`. `true` passes a flag with
     no value, and `null` removes an option that areal-bus would set."""
+    srun: SlurmOptions = Field(default_factory=dict)
+    """For SLURM: options for the srun of every role, such as `{container-image: /images/rl.sqsh}`. With any,
+    the controller runs under srun too."""
+    network: Annotated[str, Field(pattern=r"^\w[\w.:/-]*$")] | None = None
+    """The network that the roles talk over: an interface such as `ib0`, a subnet such as `10.1.0.0/16`, or
+    the first node's IPv4 address. `null` goes by the first node's name."""
 
     @property
     def node_count(self) -> int:

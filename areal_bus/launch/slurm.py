@@ -4,16 +4,26 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
 from shlex import quote
 
+from areal_bus.config.cluster import SlurmOptions
 from areal_bus.errors import UserError
+from areal_bus.launch import slurm_script
 from areal_bus.launch.cluster import ClusterPlan, NodeRole
+from areal_bus.launch.jobs import CALLED_OFF, JOB
+from areal_bus.launch.node import require_a_sandbox
 from areal_bus.launch.shell import Shell, require_program
+from areal_bus.observe.text import printable
 
 _SCRIPT = "job.sbatch"
 _WARNING_S = 600
+_STEP_START_S = 600  # a step that SLURM has no room for fails after this long
 # Each of these defaults is left out if the user gives an option that starts with one of its prefixes.
 _CONFLICTING_OPTIONS = {"exclusive": ("cpus-per", "oversubscribe"), "mem": ("mem-per",), "gres": ("gpus",)}
+_PLACING_OPTIONS = {"nodes", "N", "ntasks", "n", "nodelist", "w", "gres"}
+_BESIDE_THE_ROLES = "--overlap --mem=0 --gres=none"
 
 
 class SlurmJob:
@@ -21,12 +31,21 @@ class SlurmJob:
         self._plan = plan
         self._cluster = plan.config.cluster
         self._shell = Shell(plan.config)
+        srun = _normalised(self._cluster.srun)
+        if placing := sorted(srun.keys() & _PLACING_OPTIONS):
+            raise UserError(f"cluster.srun.{placing[0]}: the launcher places each role. Use cluster.sbatch.")
+        self._own_srun_options = list(_flags(srun))
 
     def require_tools(self) -> None:
         require_program("sbatch", "Launch from a login node, or add --dry-run to see the script.")
 
-    def start(self, wait: bool) -> int:
-        self._shell.write({_SCRIPT: self.preview()})
+    def start(self, wait: bool, needs_sandbox: bool = False) -> int:
+        if needs_sandbox and not (self._cluster.wrap or self._own_srun_options):
+            try:
+                require_a_sandbox(self._plan.config.sandbox)
+            except UserError as error:  # compute nodes often allow what a login node does not
+                print(f"warning: the job will fail if its nodes are like this one: {error}", file=sys.stderr)
+        self._shell.write({_SCRIPT: self.preview(needs_sandbox)})
         script = self._shell.files / _SCRIPT
         command = ["sbatch", "--parsable", *(["--wait"] if wait else []), str(script)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sbatch:
@@ -34,49 +53,64 @@ class SlurmJob:
             job = sbatch.stdout.readline().strip().partition(";")[0]
             if not job:
                 raise UserError(f"sbatch refused {script}, for the reason above. Check the cluster section.")
+            (self._shell.files / JOB).write_text(f"{job}\n")
             print(job, flush=True)
             print(f"Submitted job {job}. Its logs will be in {self._shell.folder.logs}", file=sys.stderr)
+        if sbatch.returncode:
+            print(f"Job {job} failed. {self._why_it_failed(job)}", file=sys.stderr)
         return sbatch.returncode
 
-    def preview(self) -> str:
-        shell, address = self._shell, quote(str(self._shell.folder.address))
-        status = quote(str(shell.folder.status))
+    def _why_it_failed(self, job: str) -> str:
+        log = self._shell.folder.logs / f"slurm-{job}.log"
+        with suppress(OSError):
+            errors = re.findall(
+                r"^(?:areal-bus: )?(error: .*)", log.read_text(errors="replace"), re.MULTILINE
+            )
+            return "\n".join([f"See {log}", *map(printable, errors[-1:])])
+        return f"It did not write {log}. Check that its first node can see the run folder."
+
+    def preview(self, needs_sandbox: bool = False) -> str:
+        shell, folder, directives = self._shell, self._shell.folder, list(self._directives())
+        paths = {
+            "logs": folder.logs,
+            "address_file": folder.address,
+            "status_file": folder.status,
+            "job_file": shell.files / JOB,
+            "called_off": shell.files / CALLED_OFF,
+        }
+        # The options may name a container, outside of which our commands would not run.
+        here = f'srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" {self._srun(_BESIDE_THE_ROLES)} '
+        prefix = here if self._own_srun_options else ""
+        *before, controller = shell.controller(True, prefix=prefix)
+        outlives_a_node = self._cluster.node_count > 1 and "#SBATCH --no-kill" in directives
         lines = [
             "#!/bin/bash",
-            *self._directives(),
+            *directives,
             "",
             *shell.preamble(),
             "",
-            f"rm -f {address}",
-            shell.controller(True) + " &",
-            "controller=$!",
-            f'stop() {{ {shell.command("stop")} "$address" "$@"; }}',
-            "halt() { [[ $address ]] && stop || kill $controller; }",
-            "address= requeue=",
-            "trap 'requeue=1; halt &' USR1  # the time limit is near",
-            "trap '[[ $requeue ]] && scontrol requeue $SLURM_JOB_ID; halt &' TERM",
-            "running() { kill -0 $controller 2>/dev/null; }",
-            f"while running && [[ ! -s {address} ]]; do sleep 0.2; done",
-            "",
-            "if running; then",
-            f"address=$(<{address})",
+            *(f"{name}={quote(str(path))}" for name, path in paths.items()),
+            f'stop() {{ {prefix}{shell.command("stop")} "$address" "$@"; }}',
+            slurm_script.FUNCTIONS + slurm_script.SIZES,
+            'rm -f "$address_file"',
+            *before,
+            f"{controller} &",
+            "controller=$!" + slurm_script.AWAIT_THE_ADDRESS,
+            *self._require_room(),
+            "if [[ $address && ! $halted ]]; then",
             *self._steps(),
+            *self._checks(needs_sandbox),
+            *([slurm_script.WATCH_THE_FIRST_NODE.strip()] if outlives_a_node else []),
+            "elif ! running; then  # it may have lacked what the check looks for",
+            f"  {prefix}{shell.check(self._plan, 0, False)}",
             "fi",
-            "",
-            "while running; do wait $controller; done  # a trap ends a wait early",
-            "wait $controller",
-            "status=$?",
-            "trap '' TERM",
-            f"""if [[ $requeue ]] && ! grep -qE '"state":"(finished|failed)"' {status}; then""",
-            "  scontrol requeue $SLURM_JOB_ID",
-            "fi",
-            "exit $status",
+            slurm_script.SUPERVISE,
         ]
-        return "\n".join(lines) + "\n"
+        return "\n".join(lines)
 
     def _directives(self) -> Iterator[str]:
         cluster, folder = self._cluster, self._shell.folder
-        given = {name.lstrip("-").replace("_", "-"): value for name, value in cluster.sbatch.items()}
+        given = _normalised(cluster.sbatch)
         if given.keys() & {"nodes", "N"}:
             raise UserError("cluster.sbatch.nodes: set cluster.nodes instead.")
         ours: dict[str, str | bool | None] = {
@@ -89,6 +123,7 @@ class SlurmJob:
             "output": f"{str(folder.logs).replace('%', '%%')}/slurm-%j.log",
             "open-mode": "append",
             "requeue": "no-requeue" not in given,
+            "no-kill": True,
             "signal": f"B:USR1@{_warning_s(given.get('time') or given.get('t'))}",
         }
         for name, prefixes in _CONFLICTING_OPTIONS.items():
@@ -105,37 +140,38 @@ class SlurmJob:
                 yield f"#SBATCH {flag}{' ' if len(name) == 1 else '='}{escaped}"
 
     def _steps(self) -> Iterator[str]:
-        yield 'mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")'
-        # Nodes may differ, so every step is sized for the smallest.
-        yield "cpus=$(tr , '\\n' <<<\"$SLURM_JOB_CPUS_PER_NODE\" | cut -d'(' -f1 | sort -n | head -1)"
-        # SLURM rounds a step up to whole cores, and a step that then does not fit would wait for ever.
-        yield 'threads=$(sinfo -hN -n "$SLURM_JOB_NODELIST" -o %Z | sort -n | tail -1)'
-        yield "cores=$((cpus / threads))"
-        yield "unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU"
-        yield "unset SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK"
-        yield from self._require_cpus()
+        """A step for each role on each node, so that a node that fails takes no other's workers with it."""
         shares_one_gpu = self._cluster.node_count * self._cluster.gpus_per_node == 1
         for role_range in self._plan.role_ranges():
-            first, count = role_range[0], len(role_range)
-            options = [
-                f"--job-name={first.role} --nodes={count} --ntasks={count}",
-                f'--nodelist="$(IFS=,; echo "${{nodes[*]:{first.node}:{count}}}")"',
+            first = role_range[0]
+            options = self._srun(
                 # Without --exact and its own --gres, a step would wait for the others to end.
-                f"--exact --mem=0 --cpus-per-task={self._cpus(role_range)} --kill-on-bad-exit=1",
+                f"--exact --mem=0 --cpus-per-task={self._cpus(role_range)}",
                 f"--gres=gpu:{len(first.gpus)}" if first.gpus else "--gres=none",
                 *(["--overlap"] if first.gpus and shares_one_gpu else []),
-                "--open-mode=append --output="
-                + quote(f"{str(self._shell.folder.logs).replace('%', '%%')}/{first.role}-%N.log"),
-            ]
+            )
             # SLURM numbers a step's own GPUs from 0.
             worker = self._shell.worker(first._replace(gpus=range(len(first.gpus))))
-            failure = f'stop --error "a {first.role} step exited with status $?. See its log."'
-            yield f"{{ srun {' '.join(options)} \\\n    {worker} ||\n  {failure}; }} &"
+            yield _on_each_node(first.node, len(role_range), first.role, options, worker)
 
-    def _require_cpus(self) -> Iterator[str]:
+    def _checks(self, needs_sandbox: bool) -> Iterator[str]:
+        options = self._srun(_BESIDE_THE_ROLES, "--exact --cpus-per-task=1")
+        nodes = range(self._cluster.node_count)
+        for command, alike in groupby(nodes, lambda node: self._shell.check(self._plan, node, needs_sandbox)):
+            first, *others = alike
+            yield _on_each_node(first, 1 + len(others), "check", options, command)
+
+    def _srun(self, *options: str) -> str:
+        """The user's options come last, and so win."""
+        return " ".join([*options, f"--immediate={_STEP_START_S}", *self._own_srun_options])
+
+    def _require_room(self) -> Iterator[str]:
         reason = "the job's $cores cores on a node are too few for its roles. Lower cluster.reward_cpus."
-        for grading, computing in sorted(set(map(self._load, range(self._cluster.node_count)))):
-            yield f'((cores >= {_in_cores(grading)} + {computing})) || {{ stop --error "{reason}"; exit 2; }}'
+        loads = sorted(set(map(self._load, range(self._cluster.node_count))))
+        fits = " && ".join(f"cores >= {_in_cores(grading)} + {computing}" for grading, computing in loads)
+        yield f'(({fits})) || fail "{reason}"'
+        count = self._cluster.node_count
+        yield f'((${{#nodes[@]}} >= {count})) || fail "the run needs {count} nodes, and has: ${{nodes[*]}}"'
 
     def _cpus(self, role_range: list[NodeRole]) -> str:
         """Reward workers get a fixed number of CPUs, and the other processes split the rest evenly."""
@@ -147,6 +183,26 @@ class SlurmJob:
     def _load(self, node: int) -> tuple[int, int]:
         """The node's CPUs for grading, and its number of generator and trainer processes."""
         return self._plan.reward_cpus(node), self._plan.processes(node, "generator", "trainer")
+
+
+def _on_each_node(first: int, count: int, name: str, options: str, command: str) -> str:
+    return (
+        f'for node in "${{nodes[@]:{first}:{count}}}"; do\n'
+        f'  step {name} "$node" {options} \\\n    {command}\ndone'
+    )
+
+
+def _normalised(options: SlurmOptions) -> SlurmOptions:
+    return {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}
+
+
+def _flags(options: SlurmOptions) -> Iterator[str]:
+    for name, value in options.items():
+        flag = f"-{name}" if len(name) == 1 else f"--{name}"
+        if value is True:
+            yield flag
+        elif isinstance(value, str):
+            yield f"{flag}{'' if len(name) == 1 else '='}{quote(value)}"
 
 
 def _in_cores(cpus: int) -> str:

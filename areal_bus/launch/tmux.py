@@ -1,5 +1,6 @@
 """`areal-bus launch tmux`: a window for each role and one for the tap, here or over ssh."""
 
+import math
 import os
 import re
 import shlex
@@ -7,13 +8,18 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from shlex import quote
 
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.launch.cluster import ClusterPlan
+from areal_bus.launch import ssh_script
+from areal_bus.launch.cluster import ClusterPlan, NodeRole
 from areal_bus.launch.shell import Shell, require_program
 
 _EXIT_GRACE_S = 3  # for workers to exit by themselves before their windows close
+_OLDEST_TMUX = (3, 1)  # which reads commands from a pipe
+# The user's own options come before these, and so win.
+_SSH_OPTIONS = "-o ConnectTimeout=15 -o ServerAliveInterval=10"
 
 
 class TmuxSession:
@@ -27,13 +33,20 @@ class TmuxSession:
 
     def require_tools(self) -> None:
         require_program("tmux", "Install it, or use `areal-bus train`.")
+        shown = _tmux("-V")
+        version = re.search(r"^tmux (?:next-)?(\d+)\.(\d+)", shown)  # a build from source may have no number
+        if version and (int(version[1]), int(version[2])) < _OLDEST_TMUX:
+            raise UserError(f"this is {shown}, and launching needs tmux 3.1 or later. Install a newer one.")
 
     def preview(self) -> str:
         return "\n".join(f"# window {name}\n{script}" for name, script in self._windows().items())
 
-    def start(self, wait: bool) -> int:
+    def start(self, wait: bool, needs_sandbox: bool = False) -> int:
         windows, shell = self._windows(), self._shell
         shell.write({f"{name}.sh": script for name, script in windows.items()})
+        with ThreadPoolExecutor(16) as pool:
+            nodes = range(self._cluster.node_count)
+            list(pool.map(lambda node: self._check(node, needs_sandbox), nodes))
         shell.folder.address.unlink(missing_ok=True)
         name = re.sub(r"[^\w-]", "_", f"areal-bus-{shell.folder.path.name}")
         if _has_session(f"={name}"):
@@ -57,6 +70,21 @@ class TmuxSession:
         print(f"Started. Watch with: tmux attach -t {name}", file=sys.stderr)
         return self._wait(session) if wait else 0
 
+    def _check(self, node: int, needs_sandbox: bool) -> None:
+        command = self._on(node, self._shell.check(self._plan, node, needs_sandbox))
+        done = subprocess.run(["bash", "-c", command], stdin=subprocess.DEVNULL, capture_output=True)
+        if not done.returncode:
+            return
+        said = "\n" + (done.stdout + done.stderr).decode(errors="replace").strip()
+        if done.returncode == UserError.exit_status and "\nerror: " in said:
+            raise UserError(said.rpartition("\nerror: ")[2])
+        host = self._cluster.hosts[node] if self._cluster.hosts else "this machine"
+        if self._cluster.hosts and done.returncode == ssh_script.NO_CONNECTION:
+            raise UserError(f"cannot reach {host}. Check cluster.hosts and cluster.ssh:{said[-2000:]}")
+        raise UserError(
+            f"areal-bus does not start on {host}. Check cluster.setup, wrap and python:{said[-2000:]}"
+        )
+
     def _wait(self, session: str) -> int:
         while _has_session(session) and not self._exit_file.exists():
             time.sleep(0.5)
@@ -68,34 +96,58 @@ class TmuxSession:
 
     def _windows(self) -> dict[str, str]:
         shell, exit_file = self._shell, quote(str(self._exit_file))
-        controller = shell.controller(bool(self._cluster.hosts), *self._cpu_options(0))
+        controller = "\n".join(shell.controller(bool(self._cluster.hosts), *self._cpu_options(0)))
+        other_panes = 'tmux list-panes -s -t "$TMUX_PANE" -F "#D" | grep -vxF "$TMUX_PANE"'
         windows = {
             "controller": [
-                self._logged("controller", self._on(0, controller)),
+                *self._run("controller", 0, controller),
                 f"status=$?; echo $status >{exit_file}.new; mv {exit_file}.new {exit_file}",
-                f'((status)) || {{ sleep {_EXIT_GRACE_S}; tmux kill-session -t "$TMUX_PANE"; }}',
+                f"sleep {_EXIT_GRACE_S}",
+                '((status)) || tmux kill-session -t "$TMUX_PANE"',
+                f"((status == {ssh_script.NO_CONNECTION})) && exit $status  # the run itself may be going on",
+                "# A controller that was killed has not told its workers.",
+                f'for pane in $({other_panes}); do tmux send-keys -t "$pane" C-c; done',
                 "exit $status",
             ]
         }
         for node_role in self._plan.node_roles:
-            name = f"{node_role.role}-{node_role.node}" if self._cluster.node_count > 1 else node_role.role
+            name = self._name(node_role)
             worker = shell.worker(node_role, *self._cpu_options(node_role.node))
             if not node_role.gpus and node_role.role != "reward":
                 worker = f"{self._thread_limit(node_role.node)}; {worker}"
-            stop = shell.command("stop", "--error", f"the {name} window failed. See its log.") + ' "$address"'
             windows[name] = [
                 *self._await_the_controller(),
-                self._logged(name, self._on(node_role.node, worker)) + " && exit",
-                f"[[ -e {exit_file} ]] || {self._on(0, stop)}",
+                *self._run(name, node_role.node, worker),
+                "(($?)) || exit 0",
+                f"[[ -e {exit_file} ]] && exit 1",
+                *self._after_a_failure(node_role),
                 "exit 1",
             ]
-        tap = self._on(0, shell.command("tap") + ' "$address"')
+        tap = self._on(0, shell.command("tap") + ' "$address"', "-tt")  # a terminal ends it with its window
         windows["tap"] = [
             *self._await_the_controller(),
             f"until {tap} || [[ -e {exit_file} ]]; do sleep 2; done",
         ]
         head = ["#!/bin/bash", "set -o pipefail", 'tmux set-option -w -t "$TMUX_PANE" remain-on-exit on']
         return {name: "\n".join([*head, *lines]) + "\n" for name, lines in windows.items()}
+
+    def _name(self, node_role: NodeRole) -> str:
+        return f"{node_role.role}-{node_role.node}" if self._cluster.node_count > 1 else node_role.role
+
+    def _after_a_failure(self, failed: NodeRole) -> list[str]:
+        """Fail the run, unless other windows go on with this role. The trainer needs all its ranks."""
+        name, files = self._name(failed), self._shell.files
+        stop = self._shell.command("stop", "--error", f"the {name} window failed. See its log.")
+        alike = (
+            [failed]
+            if failed.role == "trainer"
+            else [e for e in self._plan.node_roles if e.role == failed.role]
+        )
+        marks = [quote(str(files / f"{self._name(entry)}.failed")) for entry in alike]
+        return [
+            f"touch {quote(str(files / f'{name}.failed'))}",
+            f"ls {' '.join(marks)} &>/dev/null && " + self._on(0, f'{stop} "$address"'),
+        ]
 
     def _await_the_controller(self) -> list[str]:
         file = quote(str(self._shell.folder.address))
@@ -107,7 +159,7 @@ class TmuxSession:
 
     def _first_host(self) -> str | None:
         """The first host's real name behind any ssh alias, or None if other machines could not use it."""
-        if not self._cluster.hosts:
+        if not self._cluster.hosts or self._cluster.network:
             return None
         try:
             ssh = [os.path.expanduser(os.path.expandvars(part)) for part in shlex.split(self._cluster.ssh)]  # noqa: PTH111
@@ -119,17 +171,34 @@ class TmuxSession:
         host = re.search(r"^hostname ([\w.-]+)$", settings, re.MULTILINE)
         return host[1] if host and (host[1] not in ("localhost", "127.0.0.1", socket.gethostname())) else None
 
-    def _on(self, node: int, command: str) -> str:
-        """A command line that runs `command` on that node, after `setup` and with `$address` set."""
-        script = "\n".join(["address=$1", *self._shell.preamble(), command])
-        local = f"bash -c {quote(script)} areal-bus"
-        if not self._cluster.hosts:
-            return f'{local} "$address"'
-        # With a terminal, the remote processes end when the window closes.
-        return f'{self._cluster.ssh} -tt {quote(self._cluster.hosts[node])} {quote(local)} "$address"'
+    def _script(self, command: str) -> str:
+        return "\n".join(["address=$1", *self._shell.preamble(), command])
 
-    def _logged(self, name: str, command: str) -> str:
-        return f"{command} 2>&1 | tee -ai {quote(str(self._shell.folder.logs / f'{name}.log'))}"
+    def _ssh(self, node: int, terminal: str = "-T") -> str:
+        return f"{self._cluster.ssh} {_SSH_OPTIONS} {terminal} {quote(self._cluster.hosts[node])}"
+
+    def _on(self, node: int, command: str, terminal: str = "-T") -> str:
+        """A command line that runs `command` on that node, after `setup` and with `$address` set."""
+        local = f"bash -c {quote(self._script(command))} areal-bus"
+        return (
+            f'{self._ssh(node, terminal) + " " + quote(local) if self._cluster.hosts else local} "$address"'
+        )
+
+    def _run(self, name: str, node: int, command: str) -> list[str]:
+        """Lines that run a role on that node, log its output, and leave its exit status in `$?`."""
+        log = quote(str(self._shell.folder.logs / f"{name}.log"))
+        if not self._cluster.hosts:
+            return [f"{self._on(node, command)} 2>&1 | tee -ai {log}"]
+        home = f"areal-bus-{self._shell.files.name}-{name}"
+        on_the_host = quote(f"bash -c {quote(ssh_script.ON_THE_HOST)} areal-bus {home}")
+        return [
+            f"log={log} patience_s={math.ceil(self._plan.config.bus.controller_timeout_s)}",
+            f"script={quote(self._script(command))}",
+            ssh_script.QUOTED,
+            f'remote() {{ {self._ssh(node)} {on_the_host} "$(quoted "$@")"; }}',
+            ssh_script.FOLLOW,
+            "follow",
+        ]
 
     def _cpu_options(self, node: int) -> list[str]:
         return ["--reward-cpus", str(cpus)] if (cpus := self._plan.reward_cpus(node)) else []

@@ -1,9 +1,10 @@
-"""Reaching a run by its folder or address: `status` and `stop`."""
+"""Reaching a run by its folder or address, and reading its status."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
+from shlex import quote
 from typing import NamedTuple, Self
 
 import structlog
@@ -13,8 +14,9 @@ from areal_bus.bus.keys import read_key
 from areal_bus.bus.queries import ask_status
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.events import AskStatus, Event, Status, Stop
+from areal_bus.events import AskStatus, Event, Status
 from areal_bus.store.folder import RunFolder
+from areal_bus.system.identity import network_identity
 
 ENDED = ("stopped", "finished", "failed", "crashed")
 _RESTART_WAIT_S = 90.0  # longer than a supervisor's longest pause
@@ -49,14 +51,34 @@ class Target(NamedTuple):
         """The controller's reply if it is alive, and otherwise the status stored in the run folder."""
         folder = self.folder
         if not folder or folder.has_controller():
+            if folder and (reason := self.why_out_of_reach()):
+                status = read_status(folder)
+                return status.model_copy(update={"warnings": [*status.warnings, reason]})
             try:
-                with Sockets(read_key()) as sockets:
-                    run = folder.info().id if folder else ANY_RUN
-                    return await ask_status(sockets, self.address, query, run=run)
+                return await self.ask_the_controller(query)
             except TimeoutError:
-                if not folder or folder.has_controller():
+                if not folder:
                     raise RunFailed(f"no controller answers at {self.address}.") from None
+                if folder.has_controller():
+                    raise RunFailed(
+                        f"no controller answers at {self.address}, though one holds the run's lock. It is "
+                        "frozen, or out of this machine's reach. `areal-bus stop` ends it."
+                    ) from None
         return stored_status(folder)
+
+    async def ask_the_controller(self, query: Event) -> Status:
+        with Sockets(read_key()) as sockets:
+            run = self.folder.info().id if self.folder else ANY_RUN
+            return await ask_status(sockets, self.address, query, run=run)
+
+    def why_out_of_reach(self) -> str | None:
+        if not self.folder or not (holder := self.folder.lock.holder()):
+            return None
+        if holder.purpose != "controller":
+            return f"`{holder.purpose}` is at work on this folder, as {holder.process}."
+        if holder.network != network_identity() and self.address.is_loopback:
+            return f"its controller listens only on {holder.process.host}, so this is as of its last step."
+        return None
 
 
 def _await_a_start(run: str) -> None:
@@ -69,15 +91,24 @@ def _await_a_start(run: str) -> None:
 
 
 def stored_status(folder: RunFolder, may_be_live: bool = False) -> Status:
-    if not folder.status.exists():
-        raise RunFailed(f"{folder.path}: the run ended before it began. See its logs.")
-    try:
-        status = Status.model_validate_json(folder.status.read_bytes())
-    except ValueError:
-        raise UserError(f"{folder.status}: damaged. Resuming the run writes it again.") from None
+    status = read_status(folder)
     if status.state in ENDED or (may_be_live and folder.has_controller()):
         return status
     return status.model_copy(update={"state": "crashed", "waiting_for": None, "workers": []})
+
+
+def read_status(folder: RunFolder) -> Status:
+    try:
+        return Status.model_validate_json(folder.status.read_bytes())
+    except FileNotFoundError:
+        if not folder.numbered("weights") and not folder.numbered("checkpoints"):
+            raise RunFailed(f"{folder.path}: the run ended before it began. See its logs.") from None
+        fault = "missing"
+    except OSError as error:
+        fault = f"cannot be read: {error.strerror}"
+    except ValueError:
+        fault = "damaged"
+    raise UserError(f"{folder.status}: {fault}. Run: areal-bus repair {quote(str(folder.path))}")
 
 
 async def statuses(target: Target) -> AsyncIterator[Status]:
@@ -101,17 +132,3 @@ async def statuses(target: Target) -> AsyncIterator[Status]:
         yield status
         may_restart = status.state == "crashed" and time.monotonic() - heard_at <= _RESTART_WAIT_S
         is_over = status.state in ENDED and not may_restart
-
-
-async def stop_run(target: Target, error: str | None) -> Status:
-    """Returns once the run has ended."""
-    status = await target.ask(Stop(error=error))
-    was_live = status.state not in ENDED
-    while target.folder.has_controller() if target.folder else status.state not in ENDED:
-        await asyncio.sleep(0.1)
-        if not target.folder:
-            status = await target.ask(AskStatus())
-    status = stored_status(target.folder) if target.folder else status
-    if was_live and status.state == "crashed":
-        raise RunFailed("the controller died while it was stopping. The same command resumes the run.")
-    return status

@@ -1,6 +1,5 @@
 """A generator's own copies of recent versions, for when it cannot read the run folder."""
 
-import fcntl
 import itertools
 import os
 import shutil
@@ -17,7 +16,8 @@ from areal_bus.bus.link import Link
 from areal_bus.bus.sockets import Address
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import FindWeights, WeightsAt
-from areal_bus.store.files import is_locked, remove
+from areal_bus.store.files import remove
+from areal_bus.store.owned import owned, owner_is_alive
 from areal_bus.store.space import naming_a_full_disk
 from areal_bus.system.threads import SerialThread
 from areal_bus.weights.download import Download, Weights
@@ -118,7 +118,7 @@ class Mirror:
 
 @contextmanager
 def mirror_home(cache: str | None, run: str) -> Iterator[Path]:
-    """A folder for this process, locked while it lives. Unlocked ones, of killed processes, are removed."""
+    """A folder for this process. Those that killed processes of this machine left are removed."""
     root = Path(os.path.expandvars(cache or tempfile.gettempdir())).expanduser()
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -127,12 +127,10 @@ def mirror_home(cache: str | None, run: str) -> Iterator[Path]:
         raise UserError(f"weights.cache {root}: cannot write there: {error.strerror}.") from None
     for lock in root.glob(f"{_PREFIX}*/lock"):
         with suppress(OSError):
-            if not is_locked(lock):
+            if owner_is_alive(lock) is False:
                 shutil.rmtree(lock.parent)
     try:
-        with (home / "unlocked").open("w") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            (home / "unlocked").rename(home / "lock")
+        with owned(home / "lock"):
             yield home
     finally:
         shutil.rmtree(home, ignore_errors=True)

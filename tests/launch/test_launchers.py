@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +12,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from areal_bus import load_config
+from areal_bus import UserError, load_config
+from areal_bus.bus.keys import ensure_key
+from areal_bus.launch import node as node_checks
+from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.shell import Shell
-from tests.support.daemons import Slurm, Ssh
+from tests.support.daemons import Slurm, Ssh, processes_of
 from tests.support.network import Network
-from tests.support.processes import Call, until
+from tests.support.processes import Call, alive, until
 from tests.support.runs import Run, questions, write_rows
 from tests.support.warm_python import warm_python
 
@@ -59,6 +64,7 @@ def slurm_cluster():
 def slurm(slurm_cluster, python):
     yield slurm_cluster
     slurm_cluster.cancel_all_jobs()
+    slurm_cluster.boot_nodes()
 
 
 def site(run, python, **cluster):
@@ -158,7 +164,7 @@ def test_slurm_gives_each_engine_and_rank_its_own_gpu_and_a_failed_step_fails_th
     assert {(host, device) for _, host, device in found} == {
         (host, f"cuda:{n}") for host in ("n1", "n2") for n in range(3)
     }
-    slurm.run("scancel", "--signal=KILL", f"{job}.0")
+    slurm.run("scancel", "--signal=KILL", *slurm.steps("trainer"))
     until(lambda: "JobState=FAILED" in slurm.run("scontrol", "show", "job", job).stdout)
     assert "step exited with status" in run.status().error
 
@@ -181,9 +187,156 @@ def test_at_the_time_limits_warning_a_slurm_job_checkpoints_requeues_and_resumes
     assert f"resuming after step {stopped_at}" in logs(run) and "replayed" not in logs(run)
     slurm.run("scancel", job)
     until(lambda: not slurm.run("squeue", "-h").stdout)
-    assert run.status().state == "stopped" and list(run.folder.numbered("checkpoints")) == [
-        len(run.metrics())
-    ]
+    assert run.status().state == "stopped" and max(run.folder.numbered("checkpoints")) == len(run.metrics())
+
+
+def hold_after_two_steps(run):
+    """Settings for a run of four steps that waits after its second, and the file that lets it go on."""
+    gate = run.home / "gate"
+    write_rows(run.data, questions(4) + questions(40, gate=str(gate))[4:])
+    run.settings["data"]["shuffle"] = False
+    run.settings["reward"]["timeout_s"] = 200
+    run.settings["train"] |= {"steps": 4, "checkpoint_every": 99}
+    run.settings["staleness"] = {"max": 0}
+    return gate
+
+
+def submit(run, slurm, python, *overrides, partition="work", **cluster):
+    """A job's id, once its run waits after two steps, and the file that lets it go on."""
+    gate = hold_after_two_steps(run)
+    site(run, python, sbatch={"partition": partition}, **cluster)
+    job = slurm.run(*LAUNCH, "slurm", run.config, *overrides).stdout.strip()
+    run.wait_for_step(2)
+    return job, gate
+
+
+def preempt(slurm):
+    slurm.run("sbatch", "--nodes=3", "--exclusive", "--partition=urgent", "--wrap=true")
+
+
+def workers(run, slurm, python):
+    shown = slurm.run(python, "-m", "areal_bus", "status", run.folder.path, "--json")
+    return json.loads(shown.stdout)["workers"]
+
+
+def freeze_the_trainer(run, slurm, python):
+    (pid,) = (worker["pid"] for worker in workers(run, slurm, python) if worker["role"] == "trainer")
+    os.kill(pid, signal.SIGSTOP)  # which holds up its checkpoint
+    return pid
+
+
+@needs_slurm
+@pytest.mark.parametrize(
+    ("partition", "warns"),
+    [
+        ("requeue", False),
+        ("cancel", False),
+        ("cancel-grace", False),
+        ("cancel", True),
+        ("requeue-grace", True),
+    ],
+)
+def test_a_preempted_job_checkpoints_and_requeues(run, slurm, python, partition, warns):
+    slurm.reconfigure(*(["SlurmctldParameters=preempt_send_user_signal"] if warns else []))
+    job, _ = submit(run, slurm, python, partition=partition)  # all of these partitions are hidden
+    slurm.run("scontrol", "update", f"partition={partition}", "state=down")  # so that it stays queued
+    preempt(slurm)
+    assert slurm.await_state(job) == "PENDING" and slurm.field(job, "Restarts") == "1", logs(run)
+    assert run.status().state == "stopped" and list(run.folder.numbered("checkpoints")) == [2]
+
+
+@needs_slurm
+def test_a_job_whose_steps_alone_are_told_of_its_preemption_comes_back_and_finishes(run, slurm, python):
+    slurm.reconfigure()
+    job, gate = submit(run, slurm, python, partition="requeue-grace", nodes=2)
+    preempt(slurm)
+    assert slurm.await_state(job) == "PENDING", logs(run)
+    gate.touch()
+    assert slurm.await_state(job, "COMPLETED", "FAILED") == "COMPLETED", logs(run)
+    assert len(run.metrics()) == 4 and "resuming after step 2" in logs(run) and "replayed" not in logs(run)
+
+
+@needs_slurm
+@pytest.mark.parametrize("how", ["scancel", "stop"])
+def test_a_job_that_its_user_ends_during_a_preemption_does_not_requeue(run, slurm, python, how):
+    slurm.reconfigure("SlurmctldParameters=preempt_send_user_signal")
+    job, _ = submit(run, slurm, python, partition="cancel-grace")
+    trainer = freeze_the_trainer(run, slurm, python)
+    preempt(slurm)
+    until(lambda: '"stopping"' in run.folder.status.read_text())
+    if how == "scancel":
+        slurm.run("scancel", job)
+    else:
+        stop = run.command("stop", run.folder.path, host=slurm.login)
+        stop.wait_for_log(f"job {job} will not go on")
+    os.kill(trainer, signal.SIGCONT)
+    assert slurm.await_state(job) == ("CANCELLED" if how == "scancel" else "COMPLETED"), logs(run)
+    assert slurm.field(job, "Restarts") == "0"
+
+
+@needs_slurm
+def test_a_job_whose_checkpoint_outlasts_its_grace_time_still_requeues(run, slurm, python):
+    slurm.reconfigure("SlurmctldParameters=preempt_send_user_signal")
+    job, _ = submit(run, slurm, python, partition="cancel-grace")
+    slurm.run("scontrol", "update", "partition=cancel-grace", "gracetime=2", "state=down")
+    trainer = freeze_the_trainer(run, slurm, python)
+    preempt(slurm)
+    until(lambda: slurm.field(job, "Restarts") == "1")
+    os.kill(trainer, signal.SIGCONT)
+    assert slurm.await_state(job) == "PENDING" and list(run.folder.numbered("checkpoints")) == [2]
+
+
+@needs_slurm
+def test_stop_calls_off_a_job_that_is_still_queued(run, slurm, python):
+    site(run, python, sbatch={"partition": "work", "hold": True})
+    job = slurm.run(*LAUNCH, "slurm", run.config).stdout.strip()
+    Call("stop", run.folder.path).succeed()
+    slurm.run("scontrol", "release", job)
+    assert slurm.await_state(job, "COMPLETED", "FAILED") == "COMPLETED" and not run.folder.holds_a_run()
+
+
+@needs_slurm
+def test_a_run_goes_on_without_a_generators_node_and_requeues_without_the_last(run, slurm, python):
+    job, gate = submit(run, slurm, python, "train.steps=9999", "bus.lease_s=3", nodes=3)
+    until(lambda: sum(worker["ready"] for worker in workers(run, slurm, python)) == 6)
+    slurm.crash("n3")
+    until(lambda: "node n3 has failed. The run goes on without its generator" in logs(run))
+    gate.touch()
+    run.wait_for_step(4)
+    assert slurm.field(job, "Restarts") == "0"
+    slurm.crash("n2")
+    until(lambda: slurm.field(job, "Restarts") == "1")
+    assert "requeueing, because node n2 has failed, and the run cannot go on" in logs(run)
+    assert run.status().state == "stopped" and max(run.folder.numbered("checkpoints")) == len(run.metrics())
+
+
+@needs_slurm
+def test_a_job_that_loses_the_controllers_node_requeues_and_finishes_on_others(run, slurm, python):
+    job, gate = submit(run, slurm, python, nodes=2)
+    until(lambda: slurm.steps("watch"))
+    slurm.crash("n1")
+    gate.touch()
+    assert slurm.await_state(job, "COMPLETED", "FAILED", "CANCELLED") == "COMPLETED", logs(run)
+    assert len(run.metrics()) == 4 and hosts_by_role(run)["controller"] == ["n1", "n2"]
+
+
+@needs_slurm
+def test_srun_options_and_the_network_reach_every_role_and_the_controller(run, slurm, python):
+    srun = {"export": "ALL,FROM_SRUN=a b", "unbuffered": True}
+    site(run, python, nodes=2, srun=srun, network="eth0", sbatch={"partition": "hidden"})
+    inside = """cluster.wrap=[sh, -c, '[ "$FROM_SRUN$NCCL_SOCKET_IFNAME" = "a b=eth0" ] && exec "$@"', sh]"""
+    done = slurm.run(*LAUNCH, "slurm", run.config, inside, "--wait")
+    assert done.returncode == 0, done.stderr + logs(run)
+    assert run.folder.info().address.startswith(f"tcp://{slurm.nodes['n1'].address}:")
+
+
+@needs_slurm
+def test_a_job_fails_with_the_reason_if_a_node_lacks_the_key(run, slurm, python):
+    site(run, python, nodes=2, sbatch={"partition": "work"})
+    lose = """cluster.wrap=[sh, -c, '[ $(hostname) = n2 ] && export AREAL_BUS_KEY_FILE=/no; exec "$@"', sh]"""
+    done = slurm.run(*LAUNCH, "slurm", run.config, lose, "--wait")
+    assert done.returncode == 1 and "node n2: cannot see the bus key /no" in done.stderr, logs(run)
+    assert "cannot see the bus key" in run.status().error
 
 
 @pytest.mark.programs("tmux")
@@ -251,3 +404,67 @@ def test_tmux_reaches_its_hosts_by_ssh(run, python, tmux, network):
     both = ["s1", "s2"]
     assert hosts_by_role(run) == {"controller": ["s1"], "trainer": both, "generator": both, "reward": both}
     assert len(run.metrics()) == 3
+
+
+@pytest.mark.root("ip", "sshd", "tmux")
+def test_a_tmux_run_outlives_its_ssh_connections_and_ends_with_its_session(run, python, tmux, network):
+    def roles():
+        shown = run.command("status", run.folder.path, "--json", host=ssh.desk).succeed()
+        return sorted(worker["pid"] for worker in json.loads(shown)["workers"])
+
+    with Ssh(network) as ssh:
+        gate = hold_after_two_steps(run)
+        hosts = [f"root@{server.address}" for server in ssh.servers]
+        site(run, python, hosts=hosts, ssh=ssh.command, network="10.88.0.0/24", env={"HF_HUB_OFFLINE": 1})
+        subprocess.run([*ssh.desk.prefix(ssh.hosts_file), *LAUNCH, "tmux", run.config, "train.steps=9999"])
+        run.wait_for_step(2)
+        before = roles()
+        ssh.drop_connections()
+        gate.touch()
+        until(lambda: "version=5" in (run.folder.logs / "controller.log").read_text())
+        assert roles() == before and len(before) == 4 and logs(run).count("join with") == 1
+        processes = [process for server in ssh.servers for process in processes_of(server)]
+        tmux("kill-server")
+        until(lambda: len(alive(processes)) == len(ssh.servers))
+    (launch,) = run.folder.launch.iterdir()
+    assert run.status().state == "stopped" and not list(Path("/tmp").glob(f"areal-bus-{launch.name}-*"))
+
+
+@pytest.mark.programs("tmux")
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("cluster.env.AREAL_BUS_KEY_FILE=/no/key", "cannot see the bus key /no/key"),
+        ("cluster.network=absent0", "cluster.network is absent0, but the IPv4 networks here are lo"),
+        ("cluster={hosts: [a], ssh: sh -c 'exit 255'}", "cannot reach a"),
+        ("cluster.python=/no/python", "does not start on this machine"),
+    ],
+)
+def test_tmux_starts_nothing_on_nodes_that_are_not_ready(run, python, tmux, setting, message):
+    assert message in Call("launch", "tmux", run.config, f"cluster.python={python}", setting).refuse()
+    assert not tmux("list-sessions")
+
+
+def test_a_node_is_checked_for_what_its_own_roles_need(run, monkeypatch):
+    def refusal(node, needs_sandbox=False):
+        command = shlex.split(shell.check(plan, node, needs_sandbox))
+        try:
+            node_checks.app(command[command.index("check") :], standalone_mode=False)
+        except UserError as error:
+            return str(error)
+
+    plan = plan_cluster(load_config(run.config, ["cluster.nodes=2", "sandbox.kind=bubblewrap"]))
+    shell, _ = Shell(plan.config), ensure_key()
+    assert "cannot see the run folder" in refusal(0) and not refusal(1)  # a generator needs none
+    shell.write({})
+    monkeypatch.setenv("PATH", "")
+    assert not refusal(0, True) and "bwrap is not installed" in refusal(1, True)
+    monkeypatch.setattr(node_checks, "key_digest", lambda: "another")
+    assert "is not the key of the machine that you launch from" in refusal(1)
+
+
+def test_an_old_tmux_is_refused(run, monkeypatch):
+    (old := run.home / "tmux").write_text("#!/bin/sh\necho tmux 3.0a\n")
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", str(run.home))
+    assert "tmux 3.0a, and launching needs tmux 3.1" in Call("launch", "tmux", run.config).refuse()

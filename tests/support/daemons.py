@@ -1,10 +1,13 @@
 """A real SLURM cluster and real ssh servers, on hosts of a `Network`."""
 
 import os
+import re
 import shutil
+import signal
 import stat
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +21,22 @@ def end_with_descendants(pid):
         for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def processes_of(host):
+    """Those in the network namespace that we made for it, even if they have left their parents."""
+    listed = subprocess.check_output(["ip", "netns", "pids", host.namespace])
+    for pid in map(int, listed.split()):
+        with suppress(psutil.NoSuchProcess):
+            yield psutil.Process(pid)
+
+
+def end_processes_of(host):
+    processes = list(processes_of(host))[::-1]  # children first, since orphans would be sent SIGCONT
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none can report another's death
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
 
 class Daemons:
@@ -35,12 +54,15 @@ class Daemons:
         for process in reversed(self._started):
             end_with_descendants(process.pid)
             process.wait()
+        for host in self.network.hosts:
+            end_processes_of(host)
         shutil.rmtree(self.folder)
 
     def start(self, host, *command, **options):
         with (self.folder / "log").open("a") as log:
             arguments = [*host.prefix(self.hosts_file), *map(str, command)]
             self._started.append(subprocess.Popen(arguments, stdout=log, stderr=log, **options))
+        return self._started[-1]
 
 
 class Slurm(Daemons):
@@ -59,19 +81,53 @@ class Slurm(Daemons):
         self.start(self.login, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
         until((folder / "munge").exists)
         self.start(self.login, "slurmctld", "-D", env=self.environment)
-        for node in nodes:
-            self.start(node, "slurmd", "-D", "-N", node.name, env=self.environment)
-        until(lambda: self.run("sinfo", "-h", "-p", "work", "-o", "%t %D").stdout == "idle 3\n", 60)
+        self.nodes, self._slurmds = {node.name: node for node in nodes}, {}
+        self.boot_nodes()
         return self
+
+    def boot_nodes(self):
+        for name, node in self.nodes.items():
+            if name not in self._slurmds:
+                self._slurmds[name] = self.start(node, "slurmd", "-D", "-N", name, env=self.environment)
+        until(lambda: self.run("sinfo", "-h", "-p", "work", "-o", "%t %D").stdout == "idle 3\n", 60)
+
+    def crash(self, name):
+        """Every process of the node dies. SLURM is told, as it would find out after `SlurmdTimeout`."""
+        self._slurmds.pop(name)
+        end_processes_of(self.nodes[name])
+        self.run("scontrol", "update", f"nodename={name}", "state=down", "reason=crashed")
+
+    def reconfigure(self, *lines):
+        (self.folder / "slurm.conf").write_text(_SLURM_CONF.format(folder=self.folder) + "\n".join(lines))
+        assert self.run("scontrol", "reconfigure").returncode == 0
 
     @property
     def environment(self):
         ours = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         return ours | {"SLURM_CONF": str(self.folder / "slurm.conf")}
 
+    def field(self, job, name):
+        return re.search(rf" {name}=(\S*)", self.run("scontrol", "-a", "show", "job", job).stdout)[1]
+
+    def await_state(self, job, *states):
+        """One of these states, or by default any in which the job has no processes."""
+
+        def reached():
+            time.sleep(0.2)
+            state = self.field(job, "JobState")
+            return (state in states if states else state not in ("RUNNING", "COMPLETING")) and state
+
+        return until(reached)
+
+    def steps(self, name):
+        listed = self.run("squeue", "-ahs", "-o", "%i %j").stdout.splitlines()
+        return [line.split()[0] for line in listed if line.split()[1] == name]
+
     def cancel_all_jobs(self):
-        self.run("scancel", "--user=root")
-        until(lambda: not self.run("squeue", "-h").stdout, 60)
+        """But for urgent ones, which end by themselves. Cancelling a job as it starts takes `KillWait`."""
+        jobs = map(str.split, self.run("squeue", "-ah", "-o", "%i %P").stdout.splitlines())
+        self.run("scancel", *(job for job, partition in jobs if partition != "urgent"))
+        until(lambda: not self.run("squeue", "-ah").stdout, 60)
 
     def run(self, *command, **environment):
         return subprocess.run(
@@ -110,6 +166,14 @@ class Ssh(Daemons):
         )
         return self
 
+    def drop_connections(self):
+        """Each connection has a process of its own under the server's."""
+        connections = [child for server in self._started for child in psutil.Process(server.pid).children()]
+        assert connections
+        for connection in connections:
+            with suppress(psutil.NoSuchProcess):
+                connection.kill()
+
 
 _SLURM_CONF = """\
 ClusterName=test
@@ -130,8 +194,16 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 KillWait=30
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=n[1-3] CPUs=8 Sockets=1 CoresPerSocket=4 ThreadsPerCore=2 RealMemory=8000 Gres=gpu:4
 PartitionName=closed Nodes=ALL Default=YES State=INACTIVE
 PartitionName=work Nodes=ALL MaxTime=INFINITE State=UP
+PartitionName=hidden Nodes=ALL Hidden=YES
+PartitionName=requeue Nodes=ALL Hidden=YES PreemptMode=REQUEUE
+PartitionName=requeue-grace Nodes=ALL Hidden=YES PreemptMode=REQUEUE GraceTime=120
+PartitionName=cancel Nodes=ALL Hidden=YES PreemptMode=CANCEL
+PartitionName=cancel-grace Nodes=ALL Hidden=YES PreemptMode=CANCEL GraceTime=120
+PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """

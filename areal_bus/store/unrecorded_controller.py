@@ -1,0 +1,39 @@
+"""Finding a live controller that the lock file does not name. Those of the first release left it empty."""
+
+import json
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from areal_bus.system.identity import ProcessIdentity
+from areal_bus.system.network import is_loopback
+
+SUPERVISED = "AREAL_BUS_SUPERVISED"  # in the environment of a process whose parent would start it again
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, psutil.Error)
+
+
+def on_this_machine(lock: Path) -> list[ProcessIdentity]:
+    """The process that run.json names, if it has this very lock file open. Any supervisor comes before it."""
+    with suppress(*_UNREADABLE):
+        process = psutil.Process(json.loads(lock.with_name("run.json").read_bytes())["pid"])
+        files = process.open_files() if process.pid != os.getpid() else []
+        if any(file.path.endswith(lock.name) and lock.samefile(file.path) for file in files):
+            pids = [process.ppid(), process.pid] if SUPERVISED in process.environ() else [process.pid]
+            return list(map(ProcessIdentity.of, pids))
+    return []
+
+
+def listens_elsewhere(lock: Path) -> bool:
+    """Whether this folder's run has not ended, and all the ports that it recorded are still open."""
+    with suppress(*_UNREADABLE):
+        info, status = (json.loads(lock.with_name(name).read_bytes()) for name in ("run.json", "status.json"))
+        host = info["address"].removeprefix("tcp://").rpartition(":")[0]
+        is_the_original = lock.parent.samefile(status["output"])
+        if is_the_original and status["state"] in ("running", "stopping") and not is_loopback(host):
+            for port in info["ports"].values():
+                socket.create_connection((host, port), timeout=2).close()
+            return bool(info["ports"])
+    return False
