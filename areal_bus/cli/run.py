@@ -20,7 +20,7 @@ from areal_bus.bus.sockets import LOOPBACK, Address, Sockets
 from areal_bus.cli.arguments import Overrides, already_finished
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import BusConfig, Config
-from areal_bus.controller.resuming import gather_inputs
+from areal_bus.controller.resuming import RESTARTED, gather_inputs, prepare_resume
 from areal_bus.errors import Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.events import AskConfig, Settings
 from areal_bus.inputs import Inputs
@@ -204,12 +204,13 @@ def run(
         if not config:
             raise UserError("the controller needs --config, with a YAML file or the name of a recipe.")
         address, settings = Address.parse(bind) if bind else LOOPBACK, load_config(config, overrides or [])
+        folder = RunFolder(settings.output)
+        folder.require_no_controller()
+        prepare_resume(settings, deep=SUPERVISED not in os.environ)  # a supervisor has done the slow checks
         if restart:
             arguments = ["--config", config, "--", *(overrides or [])]
             raise typer.Exit(uvloop.run(supervise_controller(settings, arguments, address)))
-        folder = RunFolder(settings.output)
-        folder.require_no_controller()
-        held_a_run = folder.holds_a_run()
+        held_a_run = folder.holds_a_run() or RESTARTED in os.environ
         inputs = gather_inputs(settings)
         if held_a_run:
             require_the_run(folder)

@@ -44,7 +44,7 @@ class TorchEngine:
         self.sampled_tokens = 0
         device = torch.device("cuda" if on_gpu else "cpu")
         dtype = compute_dtype(config.dtype, device, model)
-        self._model = CausalModel(load_pretrained(model, dtype).to(device))
+        self._model = CausalModel(load_pretrained(model, dtype, device))
         self._model.try_flash_attention(device, dtype)
         self._threads = torch.get_num_threads()
         self._max_running = config.generator.max_concurrent

@@ -13,6 +13,7 @@ from areal_bus.bus.hub import QUERY_PORT
 from areal_bus.bus.queries import ask_status
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.schema import Config
+from areal_bus.controller.resuming import RESTARTED
 from areal_bus.errors import Fatal, UserError
 from areal_bus.events import Died, Event, RunEnded, Status, Stop
 from areal_bus.launch.children import DO_NOT_RESTART, Child
@@ -45,7 +46,9 @@ class Supervisor:
         """Run the controller until it will not be restarted again, and return its last process."""
         folder = RunFolder(self._config.output)
         arguments = ["--role", "controller", "--bind", str(bind), *first_arguments]
+        environment: dict[str, str] = {}
         run: RunInfo | None = None
+        is_a_resume = folder.holds_a_run()
 
         def find_the_run() -> bool:
             nonlocal run
@@ -67,11 +70,15 @@ class Supervisor:
             return None
 
         def before_restart() -> None:
+            if run or is_a_resume:
+                require_the_run(folder, run.id if run else None)
             if run:
-                require_the_run(folder, run.id)
+                environment[RESTARTED] = "1"
 
         limit = self._config.recovery.max_restarts
-        supervising = self._supervise("controller", arguments, {}, after_death, limit, before_restart)
+        supervising = self._supervise(
+            "controller", arguments, environment, after_death, limit, before_restart
+        )
         return await race(supervising, for_ever(wait_for_the_run()))
 
     async def supervise_workers(

@@ -88,6 +88,8 @@ class Learner:
         self._break_even = self._attention_break_even()
         if self._adapter:
             self._adapter.hold_matrices(ranks.gather)
+        if ranks.is_leader:
+            self._snapshot().untrained_tensors()  # read now, before anything can happen to the model's files
 
     @property
     def precision(self) -> str:

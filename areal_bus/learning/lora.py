@@ -36,6 +36,7 @@ class Lora:
         except ValueError as error:
             raise UserError(f"lora.targets: {error}") from None
         self._settings.base_model_name_or_path = config.model
+        self._settings.revision = config.model_revision
         modules, lora = pretrained.named_modules(), peft.tuners.lora
         self._layers = {name: module for name, module in modules if isinstance(module, lora.LoraLayer)}
         for name, layer in self._layers.items():

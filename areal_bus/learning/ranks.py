@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -30,7 +30,7 @@ class Ranks:
     writing: dist.ProcessGroup | None = None
     """For versions and checkpoints, which another thread writes. Two threads that shared a group would mix
     up its messages, and two NCCL groups at work at once can deadlock."""
-    _counts: "dist.Store | None" = None
+    _counts: Any = None  # a connection of its own to the store that the ranks met at
 
     @classmethod
     def connect(cls, formation: Formation, listener: socket.socket, on_gpu: bool) -> Self:
@@ -56,7 +56,8 @@ class Ranks:
             timeout=timedelta(hours=1),
         )
         control, writing = (dist.new_group(backend="gloo", timeout=_NO_TIMEOUT) for _ in range(2))
-        return cls(formation.rank, formation.ranks, control, writing, store.clone())
+        counts = store.clone()  # type: ignore[attr-defined]
+        return cls(formation.rank, formation.ranks, control, writing, counts)
 
     @property
     def is_leader(self) -> bool:

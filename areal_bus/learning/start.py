@@ -11,7 +11,7 @@ from areal_bus.learning.learner import Learner
 from areal_bus.learning.ranks import Ranks
 from areal_bus.learning.threads import require_the_run_folder
 from areal_bus.models.precision import precision_for_run
-from areal_bus.models.source import context_tokens
+from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.store.folder import RunFolder
 
 log = structlog.get_logger()
@@ -23,6 +23,8 @@ def start_learner(
     folder = RunFolder(link.config.output)
     config = link.config.model_copy(update={"dtype": precision_for_run(link.config.dtype, folder)})
     learner = Learner(config, model, link.on_gpu, ranks, on_progress)
+    # Again, in case its files were replaced during the load.
+    matching_model(config.model, link.welcome.model_fingerprint, link.welcome.model_commit)
     if link.on_gpu:
         learner.reserve_memory(context_tokens(config, model))
     if place.checkpoint:

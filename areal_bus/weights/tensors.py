@@ -73,10 +73,13 @@ class Snapshot:
             for name, tensor in shard.items():
                 self._gathered(name, tensor)
 
+    def untrained_tensors(self) -> dict[str, Tensor]:
+        written = [name for shard in self._shards for name in self._layout(shard)]
+        return self.base.untrained_tensors(written, self._layout(self._tied))
+
     def save(self, folder: Path) -> None:
         parts = [(self._layout(shard), self._stored_tensors(shard)) for shard in self._shards]
-        written = [name for layout, _ in parts for name in layout]
-        if untrained := self.base.untrained_tensors(written, self._layout(self._tied)):
+        if untrained := self.untrained_tensors():
             parts.append((untrained, iter(untrained.items())))
         count = len(parts)
         weight_map: dict[str, str] = {}
