@@ -56,6 +56,6 @@ def _workers_warnings(run: Coordinator) -> list[str]:
         if worker.warnings
     ]
     warnings = list(filter(None, chain.from_iterable(zip_longest(*by_worker))))
-    if (more := len(warnings) - _MOST_WARNINGS) > 0:
-        return [*warnings[:_MOST_WARNINGS], f"workers have {more} more warnings."]
+    if len(warnings) > _MOST_WARNINGS:
+        return [*warnings[:_MOST_WARNINGS], "workers have more warnings than these."]
     return warnings

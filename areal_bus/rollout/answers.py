@@ -26,7 +26,9 @@ async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
         if not any(version != NOT_SAMPLED for version in episode._tokens.versions):
             raise ValueError("the workflow ended before the model had generated anything")
         reward = None if mask_if_truncated and episode._truncated else result
-    except (GradingFailed, TemplateError, WorkflowFailed) as failure:
+    except WorkflowFailed as failure:
+        error = f"{failure.stack}{failure}"
+    except (GradingFailed, TemplateError) as failure:
         error = str(failure)
     except Exception:
         if not is_users(episode._services.config.rollout.workflow):

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from structlog.testing import capture_logs
@@ -16,6 +17,7 @@ from areal_bus.config.load import default_config
 from areal_bus.engines.protocol import Completion, NotFinite
 from areal_bus.errors import RunFailed
 from areal_bus.events import Generate, Heartbeat, Score
+from areal_bus.observe.progress import Progress
 from areal_bus.records import Task
 from areal_bus.rollout import episode as episode_module
 from areal_bus.rollout.chat import Chat
@@ -25,6 +27,7 @@ from areal_bus.rollout.stuck import blocking, watchdog
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.workflows import open_workflow
 from areal_bus.schedule.workers import Worker, Workers
+from areal_bus.store.folder import RunFolder
 from tests.support.stuck_workflows import WAYS, as_its_row_says, line_of, swallows_everything
 
 LIMIT_S = 0.4
@@ -162,6 +165,16 @@ async def test_a_stuck_episode_is_named_and_one_that_was_given_up_is_forgotten_i
     assert "was given up" in host.watchdog.warnings()[0]
     monkeypatch.setattr(watchdog, "REMEMBERED_S", 0)
     assert not host.watchdog.warnings()
+
+
+async def test_train_prints_an_episode_once_when_it_is_given_up_and_not_its_countdown(host, tmp_path, capsys):
+    progress = Progress(RunFolder(tmp_path), steps=1)
+    playing = asyncio.create_task(host.play(as_its_row_says, way="awaits_for_ever"))
+    while not playing.done():
+        await asyncio.sleep(0.01)
+        progress.update(Mock(warnings=host.watchdog.warnings(), version=0))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("warning: episode g0.0/0 (row 7) was given up")
 
 
 @pytest.mark.parametrize("swallows", [False, True])

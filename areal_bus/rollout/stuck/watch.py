@@ -22,7 +22,11 @@ current_watch: ContextVar["Watch | None"] = ContextVar("current_watch", default=
 
 
 class WorkflowFailed(RunFailed):
-    """The user's code was given up. The last line of the message says why and where."""
+    """The user's code was given up. The message says why and where."""
+
+    def __init__(self, message: str, stack: str) -> None:
+        super().__init__(message)
+        self.stack = stack
 
 
 class Interrupted(BaseException):
@@ -63,7 +67,7 @@ class Watch:
         self.clock = IdleClock(loop.time)
         self.steps: Steps | None = None  # of what `run` is running
         self._report, self._clean_up_s = report, min(limit_s, CLEAN_UP_S)
-        self._failure: str | None = None
+        self._failure: WorkflowFailed | None = None
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -111,7 +115,7 @@ class Watch:
             self._timer.cancel()
             current_watch.set(outer_watch)
         if self._failure:
-            raise WorkflowFailed(self._failure)
+            raise self._failure
         return result
 
     def fail_for(self, error: BaseException) -> None:
@@ -133,7 +137,7 @@ class Watch:
             self._report(f"a task that {self.name} left running {what}{stacks.place(stack)}")
             return
         summary = f"{self.name} was given up: it {what}{stacks.place(stack)}"
-        self._failure = stacks.formatted(stack)[-3000:] + summary
+        self._failure = WorkflowFailed(summary, stacks.formatted(stack)[-3000:])
         self._report(summary)
         asyncio.get_running_loop().call_soon(self._cancel)
 

@@ -27,6 +27,7 @@ log = structlog.get_logger()
 NAMED_AFTER_S = 20.0  # without progress
 REMEMBERED_S = 900.0  # after it was given up
 _MOST_NAMED = 3
+_STILL_RUNNING = "It is given up after"
 _LAST_TASKS_S = 2.0  # for the tasks that outlive the tear-down to end
 
 
@@ -37,8 +38,7 @@ class Watchdog:
         self._config, self._loop = config, Loop()
         self._guard = BlockingGuard(self._loop, config.bus, while_blocked)
         self._watches: WeakValueDictionary[int, Watch] = WeakValueDictionary()
-        self._given_up: deque[tuple[float, str]] = deque(maxlen=_MOST_NAMED)
-        self._given_up_count = 0
+        self._given_up: deque[tuple[float, str]] = deque(maxlen=_MOST_NAMED + 1)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -83,16 +83,12 @@ class Watchdog:
             what = f"has made no progress for {watch.clock.idle_s:.0f} s"
             yield _still_stuck(watch, what, stacks.of_a_coroutine(watch.steps))
         if len(stuck) > _MOST_NAMED:
-            yield f"{len(stuck) - _MOST_NAMED} more episodes are making no progress."
+            yield "more of its episodes are making no progress."
 
-    def _lately_given_up(self) -> Iterator[str]:
-        now = time.monotonic()
-        recent = [
-            f"{text}, {now - at:.0f} s ago." for at, text in list(self._given_up) if now - at < REMEMBERED_S
-        ]
-        yield from reversed(recent)
-        if recent and self._given_up_count > len(recent):
-            yield f"its log names {self._given_up_count - len(recent)} more that were given up."
+    def _lately_given_up(self) -> list[str]:
+        """Their words never change, so that `train` prints each of them once."""
+        recent = [text for at, text in list(self._given_up)[::-1] if time.monotonic() - at < REMEMBERED_S]
+        return recent[:_MOST_NAMED] + ["its log names more that were given up."] * (len(recent) > _MOST_NAMED)
 
     def _watch(self, name: str, limit_s: float, setting: str | None = None) -> Watch:
         limit_name = f"{limit_s:g} s ({setting})" if setting else f"{limit_s:g} s"
@@ -102,12 +98,16 @@ class Watchdog:
 
     def _report(self, text: str) -> None:
         log.warning(text)
-        self._given_up.append((time.monotonic(), text))
-        self._given_up_count += 1
+        self._given_up.append((time.monotonic(), f"{text}."))
+
+
+def is_about_a_running_episode(warning: str) -> bool:
+    """Such a warning changes with every second, and may be of a tool that is only slow."""
+    return _STILL_RUNNING in warning
 
 
 def _still_stuck(watch: Watch, what: str, stack: stacks.Stack) -> str:
-    return f"{watch.name} {what}{stacks.place(stack)}. It is given up after {watch.limit_name}."
+    return f"{watch.name} {what}{stacks.place(stack)}. {_STILL_RUNNING} {watch.limit_name}."
 
 
 def _create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
