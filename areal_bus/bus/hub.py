@@ -5,7 +5,7 @@ import itertools
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import structlog
 import zmq
@@ -13,10 +13,11 @@ from zmq.asyncio import Socket
 
 from areal_bus.bus.codec import ANY_RUN, decode, decode_all, encode
 from areal_bus.bus.offers import Offer, Permit, Sent
-from areal_bus.bus.open_files import most_workers, raise_file_limit, too_few_files
+from areal_bus.bus.open_files import AMPLE_FILES, most_workers, raise_file_limit, too_few_files
 from areal_bus.bus.permits import Permits
 from areal_bus.bus.queues import Channel, SendQueue
-from areal_bus.bus.sockets import BULK_QUEUE, TAP_TOPIC, WORKERS_TOPIC, Address, Sockets, messages
+from areal_bus.bus.relay import FILES_PER_CONNECTION, Relay
+from areal_bus.bus.sockets import BULK_QUEUE, LOOPBACK, TAP_TOPIC, WORKERS_TOPIC, Address, Sockets, messages
 from areal_bus.bus.summaries import summarise
 from areal_bus.errors import UserError
 from areal_bus.events import AskStatus, BadEvent, Event, Grade, Join, Refused, Rejoin
@@ -24,6 +25,7 @@ from areal_bus.system.devices import reuse_message_memory
 from areal_bus.system.threads import for_ever
 
 log = structlog.get_logger()
+T = TypeVar("T")
 NAME = "controller"
 QUERY_PORT = "door"  # the key that run folders store it under
 _EVERYWHERE = ("*", "0.0.0.0")
@@ -48,11 +50,12 @@ class Hub:
         self._permits = Permits(32 << 20, lambda _: True)
         self._is_reading_results = True
         self._file_limit = raise_file_limit()
+        self._relay: Relay | None = None
         reuse_message_memory()
         try:
             # ZeroMQ binds to numbers and interfaces, not to host names.
             self._bind = bind if bind.host in _EVERYWHERE else Address(socket.gethostbyname(bind.host), 0)
-            self._queries = self._listen(QUERY_PORT, zmq.ROUTER, bind.port)
+            self._queries = self._listen_for_queries(bind.port)
         except (zmq.ZMQError, OSError) as error:
             raise UserError(f"cannot listen on {bind}: {error.strerror}. Choose another --bind.") from None
         self._broadcasts = self._listen("broadcasts", zmq.XPUB)
@@ -85,6 +88,7 @@ class Hub:
                 self._receive_signals(handle),
                 self._receive_results(handle, room),
                 self._expire_permits(),
+                *([self._relay.serve()] if self._relay else []),
             )
 
     def open_work_queue(self, worker: str) -> None:
@@ -109,15 +113,29 @@ class Hub:
             self._publish(WORKERS_TOPIC, event)
         self._publish_summary(event, NAME, "all")
 
+    def _listen_for_queries(self, port: int) -> Socket:
+        if self._file_limit >= AMPLE_FILES:
+            return self._listen(QUERY_PORT, zmq.ROUTER, port)
+        queries, inner_port = self._sockets.bind(zmq.ROUTER, LOOPBACK)
+        connections = max(most_workers(self._file_limit) // FILES_PER_CONNECTION, 4)
+        relay_from = partial(Relay, target=LOOPBACK.at(inner_port), connections=connections)
+        self._relay = self._at_its_former_port(QUERY_PORT, port, relay_from)
+        self.ports[QUERY_PORT] = self._relay.port
+        return queries
+
     def _listen(self, name: str, kind: int, port: int = 0, queue: int = 1000) -> Socket:
-        wanted = self._bind.at(port or self._former_ports.get(name, 0))
+        bind = partial(self._sockets.bind, kind, queue=queue)
+        listener, self.ports[name] = self._at_its_former_port(name, port, bind)
+        return listener
+
+    def _at_its_former_port(self, name: str, port: int, listen: Callable[[Address], T]) -> T:
+        """At `port` if there is one, and at any if the former one is taken."""
         try:
-            listener, self.ports[name] = self._sockets.bind(kind, wanted, queue)
-        except zmq.ZMQError:
+            return listen(self._bind.at(port or self._former_ports.get(name, 0)))
+        except (zmq.ZMQError, OSError):
             if port:
                 raise
-            listener, self.ports[name] = self._sockets.bind(kind, self._bind.at(0), queue)
-        return listener
+            return listen(self._bind.at(0))
 
     async def _reply_to_queries(self, reply_to: Callable[[str, Event], Event]) -> None:
         async for client, *frames in messages(self._queries):

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 FILES_PER_WORKER = 4  # its three connections, and one for a query of its own or of its supervisor
 OWN_FILES = 96  # the ledger, the run folder's files, listening sockets, trackers and taps
+AMPLE_FILES = 1 << 14  # no crowd of workers uses this many up
 _MOST_FILES = 1 << 16  # the hard limit may be infinite
 
 

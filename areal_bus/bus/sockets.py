@@ -20,6 +20,7 @@ from areal_bus.system.network import is_loopback
 WORKERS_TOPIC = b"workers"
 TAP_TOPIC = b"tap"
 BULK_QUEUE = 4  # messages in ZeroMQ's own queue, each at most MAX_EVENT_BYTES
+BACKLOG = 4096  # all workers may connect at once
 _BURST = 8  # messages taken before other tasks get a turn
 
 
@@ -70,7 +71,7 @@ class Sockets:
         """The socket and its port. The system picks a free port as it binds, so there is no race."""
         socket = self._socket(kind, queue)
         socket.curve_server = True
-        socket.backlog = 4096  # all workers may connect at once
+        socket.backlog = BACKLOG
         socket.zap_domain = b"areal-bus"  # without a domain, CURVE lets in any client key
         if kind == zmq.ROUTER:
             socket.router_handover = True  # a peer's new connection replaces one that only looks alive

@@ -9,6 +9,7 @@ from areal_bus import UserError, events
 from areal_bus.bus.keys import read_key
 from areal_bus.bus.link import Link
 from areal_bus.bus.open_files import FILES_PER_WORKER, OWN_FILES, raise_file_limit
+from areal_bus.bus.queries import ask
 from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.config.load import load_config
 from areal_bus.launch.file_limit import expected_workers
@@ -40,7 +41,7 @@ def test_a_run_with_too_many_workers_is_refused_before_it_starts(run):
 @pytest.mark.slow
 async def test_workers_join_beyond_the_soft_limit_and_are_refused_at_the_hard_one(run):
     raise_file_limit()
-    controller = run.controller("bus.heartbeat_s=0.5", prepare=(limit_files, 100, ENOUGH))
+    controller = run.controller("bus.heartbeat_s=0.5", "train.steps=9999", prepare=(limit_files, 100, ENOUGH))
     assert f"has room for {WORKERS} workers" in controller.err
     address, may_start = Address.parse(run.folder.info().address), asyncio.Event()
     with Sockets(read_key()) as sockets:
@@ -56,14 +57,14 @@ async def test_workers_join_beyond_the_soft_limit_and_are_refused_at_the_hard_on
             await asyncio.to_thread(
                 until, lambda: sum(worker.ready for worker in run.status().workers) > WORKERS
             )
-            late = (Link.join(sockets, address, "generator") for _ in range(WORKERS))
-            for refusal in await asyncio.gather(*late, return_exceptions=True):
-                assert isinstance(refusal, UserError) and f"at least {ENOUGH + FILES_PER_WORKER}" in str(
-                    refusal
-                )
-            may_start.set()
+            may_start.set()  # so that the controller opens files while the crowd is at its port
+            late = (Link.join(sockets, address, "generator") for _ in range(2 * ENOUGH))
+            refusals = await asyncio.gather(*late, return_exceptions=True)
+            advice = f"at least {ENOUGH + FILES_PER_WORKER}"
+            assert all(isinstance(refusal, UserError) and advice in str(refusal) for refusal in refusals)
+            await trainer.policy(newer_than=len(run.metrics()))
+            await ask(sockets, address, events.Stop())
     controller.succeed()
-    assert len(run.metrics()) == 3
 
 
 @pytest.mark.slow

@@ -39,15 +39,15 @@ class Benchmark:
         self._release: Side | None = None
 
     def workers(self) -> None:
-        load, costs_ms = SMALL._replace(steps=14, batch=1024, max_concurrent=1), []
+        load, costs_ms = SMALL._replace(steps=7, batch=1024, max_concurrent=1), []
         for count in (100, 1000):
-            figures = self._run(CHECKOUT, load, count - GRADERS - 1, marks=[2, 12])
+            figures = self._run(CHECKOUT, load, count - GRADERS - 1, marks=[2, 6])
             start, end = figures["marks"]
-            costs_ms.append(group_ms(start, end, 10 * load.batch))
+            costs_ms.append(group_ms(start, end, 4 * load.batch))
             print(
                 f"{count:,} workers under a soft limit of {CHECKOUT.file_limit:,} open files: all joined in "
                 f"{figures['joining_s']:.1f} s and finished a run. The controller had {end['files']:,} files "
-                f"open, and a small group cost it {costs_ms[-1]:.2f} ms."
+                f"open, and a small group cost it {costs_ms[-1]:.2f} ms, heartbeats included."
             )
 
     def throughput(self) -> None:
