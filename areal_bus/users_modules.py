@@ -12,13 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-_INSTALLED = [
-    Path(folder).resolve()
-    for folder in (
-        *(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()),
-        Path(__file__).parent,
-    )
-]
+_LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+_INSTALLED = [folder.resolve() for folder in (*map(Path, _LIBRARIES), Path(__file__).parent)]
 
 
 def is_installed(file: Path) -> bool:

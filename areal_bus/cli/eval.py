@@ -20,6 +20,7 @@ from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.workflows import open_workflow
 from areal_bus.schedule.evaluation import Evaluations
 from areal_bus.system.devices import visible_gpus
@@ -53,10 +54,11 @@ async def evaluate(inputs: Inputs) -> None:
     async def answer_all() -> None:
         await pool.ready.wait()
         chat = await in_thread(Chat, inputs.model, config.data)
-        async with open_workflow(config.rollout.workflow) as workflow, asyncio.TaskGroup() as tasks:
+        watchdog = Watchdog(config)
+        async with open_workflow(config.rollout.workflow, watchdog) as workflow, asyncio.TaskGroup() as tasks:
             engine = await load_engine(config, inputs.model, bool(gpus))
             context = context_tokens(config, inputs.model)
-            services = RolloutServices(config, engine, chat, workflow, context, pool.grade)
+            services = RolloutServices(config, engine, chat, workflow, context, pool.grade, watchdog=watchdog)
             decoding = tasks.create_task(engine.run())
             at_once = config.generator.max_concurrent // config.eval.samples
             await asyncio.wait([tasks.create_task(answer_tasks(services)) for _ in range(at_once)])

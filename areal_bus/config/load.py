@@ -104,7 +104,8 @@ def _is_yaml(key: str, text: str) -> bool:
     """Other text stays as typed, so that a path may hold "#" or ": ". The schema converts numbers."""
     if key.startswith("cluster.env."):
         return False
-    if text in ("null", "~") or (key.startswith("cluster.sbatch.") and text in ("true", "false")):
+    is_a_flag = key.startswith(("cluster.sbatch.", "cluster.srun.")) and text in ("true", "false")
+    if is_a_flag or text in ("null", "~"):
         return True
     return key not in _PROMPTS and (text.startswith(("{", "[")) or key.startswith(_FREE_FORM))
 

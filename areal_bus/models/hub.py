@@ -1,6 +1,5 @@
 """Getting a model's files from the Hugging Face hub, or from its cache on this machine."""
 
-import itertools
 import json
 import random
 import re
@@ -96,18 +95,20 @@ def download(name: str, revision: str | None, cache_problem: str | None) -> Path
 
 
 def _download(name: str, revision: str | None) -> Path:
-    # Listed first, because snapshot_download hides the hub's errors if the cache has any part of the model.
-    sizes = _sizes(huggingface_hub.list_repo_tree(name, recursive=True, revision=revision))
-    weights = [pattern for pattern in WEIGHT_FILES if any(fnmatch(file, pattern) for file in sizes)][:1]
+    # snapshot_download asks this too, but hides a failure if the cache has any part of the model.
+    files = huggingface_hub.model_info(name, revision=revision or "main").siblings or []
+    weights = [kind for kind in WEIGHT_FILES if any(fnmatch(file.rfilename, kind) for file in files)][:1]
     patterns = [*_SMALL_FILES, *weights]
     folder = Path(
         huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
     )
+    # It also takes any file that is there to be whole.
+    sizes = _sizes(huggingface_hub.list_repo_tree(name, recursive=True, revision=folder.name))
     for file, size in sizes.items():
-        path = folder / file
-        if path.stat().st_size != size if path.exists() else any(fnmatch(file, one) for one in patterns):
+        is_whole = (folder / file).exists() and (folder / file).stat().st_size == size
+        if not is_whole and any(fnmatch(file, pattern) for pattern in patterns):
             huggingface_hub.hf_hub_download(name, file, revision=folder.name, force_download=True)
     return folder
 
@@ -124,8 +125,9 @@ def _sizes(entries: Iterable[Any]) -> dict[str, int]:
 
 
 def _with_retries(request: Callable[[], T]) -> T:
-    waited_s = 0.0
-    for retry in itertools.count():
+    """The library retries a file's download five times by itself, but not its first request."""
+    retry, waited_s = 0, 0.0
+    while True:
         try:
             return request()
         except Exception as error:
@@ -136,8 +138,7 @@ def _with_retries(request: Callable[[], T]) -> T:
                 raise
             log.warning(f"asking the model hub again in {pause_s:.0f} s", because=_first_line(error))
             time.sleep(pause_s)
-            waited_s += pause_s
-    raise AssertionError
+            retry, waited_s = retry + 1, waited_s + pause_s
 
 
 def _retries(error: BaseException) -> int:

@@ -37,7 +37,7 @@ def kill_descendants(spare: Container[int] = ()) -> None:
 
 
 def use_more_memory(processes: Sequence[psutil.Process], limit_bytes: int) -> bool:
-    """It counts resident memory. Pages that they share count once, which is slow to tell and so comes last."""
+    """It counts resident memory. Shared pages count once, which is slow to tell and so comes last."""
     return all(
         sum(_memory(process, exactly) for process in processes) > limit_bytes for exactly in (False, True)
     )

@@ -46,7 +46,8 @@ def hub(monkeypatch, tmp_path, sharded):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         hub.pauses = []
-        monkeypatch.setattr(ours, "time", SimpleNamespace(sleep=hub.pauses.append, time=time.time))
+        for module in (ours, huggingface_hub.utils._http):
+            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": hub.pauses.append}))
         hub.first = hub.push(sharded, "main", "v1")
         yield hub
 
@@ -71,7 +72,7 @@ def test_a_busy_hub_is_asked_again_after_growing_pauses_or_as_long_as_it_says(hu
     assert hub.pauses[3:] == [40, pytest.approx(200, abs=60), 77]
 
 
-@pytest.mark.parametrize("request_number", [1, 2])
+@pytest.mark.parametrize("request_number", [1, 2, 3, 8])
 def test_a_refusal_of_a_later_request_is_retried_too(hub, sharded, request_number):
     hub.faults = [*[None] * request_number, (429, {})]
     assert contents(find_model(NAME)) == contents(sharded) and not hub.faults
@@ -107,12 +108,13 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit_and_not_for_a_folder(hub, shar
 
 def test_a_run_keeps_its_commit_on_any_machine_after_the_branch_has_moved(hub, other_model, tmp_path):
     began = inputs_of()
+    exact = began.exact_model_fingerprint
     second = hub.push(other_model, "main")
     shutil.rmtree(tmp_path / "cache")
     assert inputs_of().model_commit == second
     with pytest.raises(UserError, match="differ from the controller's"):
-        matching_model(NAME, began.exact_model_fingerprint)
-    assert matching_model(NAME, began.exact_model_fingerprint, began.model_commit) == began.model
+        matching_model(NAME, exact)
+    assert matching_model(NAME, exact, began.model_commit) == began.model
     assert inputs_of("model_revision=main", commit=began.model_commit).model == began.model
     assert find_local_model(NAME, began.model_commit) == began.model
     assert inputs_of(f"model_revision={second}", commit=began.model_commit).model_commit == second
