@@ -49,7 +49,7 @@ async def until_unresponsive(config: Config, address: Callable[[], Address | Non
     while time.monotonic() < deadline:
         await asyncio.sleep(config.bus.heartbeat_s)
         if known := address():
-            with Sockets(read_key()) as sockets:
+            with suppress(UserError, OSError), Sockets(read_key()) as sockets:  # the key may be lost
                 if (status := await _status(sockets, known)) and _is_at_work(status, pid, limit_s):
                     deadline = time.monotonic() + limit_s
 

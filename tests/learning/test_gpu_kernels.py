@@ -72,6 +72,7 @@ def test_layers_are_compiled_once_for_each_window_and_never_for_a_new_pack(flash
         for seed in range(3):
             batch = make_batch(windowed_model, REWARDS, seed=seed)
             assert_trains_as_plain_transformers(learner, windowed_model, batch)
+        learner.require_sound(1, with_optimizer=True)
 
 
 def test_compiling_does_not_change_the_gradient_of_lora_with_a_reference(flash_kernel, tiny_model):
@@ -94,7 +95,9 @@ def train_sharded(ranks, model, batch):
         flash_kernel.calls.clear()
         with torch.compiler.set_stance("fail_on_recompile"):
             learner.step(batch)
-        return learner.kernels, compiled_graphs(), flash_kernel.calls, gradient_of(learner.pretrained)
+            calls = flash_kernel.calls.copy()
+            learner.require_sound(1, with_optimizer=True)
+        return learner.kernels, compiled_graphs(), calls, gradient_of(learner.pretrained)
 
 
 def test_two_ranks_train_in_bf16_with_every_kernel_as_plain_transformers_does(tmp_path):

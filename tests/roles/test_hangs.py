@@ -88,12 +88,16 @@ def test_hangs_on_one_batch_end_the_run_as_crashes_do(run, tmp_path):
     assert "made no progress" in run.status().error
 
 
-def test_no_rank_is_ended_for_waiting_on_a_batch_or_on_a_slow_write(run):
-    roles = [run.controller(STALL, "train={ranks: 2, steps: 2}"), run.worker("reward")]
+def test_neither_a_wait_for_a_batch_nor_a_slow_write_is_a_hang_even_in_a_stop(run, tmp_path):
+    roles = [run.controller(STALL, "train={ranks: 2, steps: 99}"), run.worker("reward")]
     roles += [run.worker("trainer", prepare=(write_version_1_slowly, 5)) for _ in range(2)]
     until(lambda: sum(worker.role == "trainer" and worker.ready for worker in run.status().workers) == 2)
     time.sleep(5)  # longer than bus.stall_s
-    succeed([*roles, run.worker("generator")])
+    roles.append(run.worker("generator"))
+    until((tmp_path / "scratch").exists)
+    roles[0].signal(signal.SIGTERM)
+    succeed(roles)
+    assert max(run.folder.numbered("checkpoints")) == run.status().version
 
 
 @pytest.mark.parametrize("how", ["stop", "SIGTERM"])
