@@ -18,7 +18,7 @@ from areal_bus.system.processes import child_environment, die_with_parent
 
 OUT_OF_MEMORY = 86  # the keeper's exit status
 _LOOK_EVERY_S = 0.05
-_SHARE_OF_A_CORE = 0.02  # for each of finding and measuring the processes, which is slow on a large machine
+_SHARE_OF_A_CORE = 0.01  # for each of finding and measuring the processes, which is slow on a large machine
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 

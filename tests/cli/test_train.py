@@ -55,7 +55,7 @@ def test_ctrl_c_on_a_terminal_checkpoints_and_leaves_no_process(run):
             train.kill()
             os.close(screen)
     assert b"waiting for" in shown and b"Traceback" not in shown
-    assert len(family) == 5 and not alive(family)
+    assert len(family) == 6 and not alive(family)  # four roles, a grader and its keeper
     status = run.status()
     assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [status.version]
 
@@ -63,7 +63,7 @@ def test_ctrl_c_on_a_terminal_checkpoints_and_leaves_no_process(run):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_during_start_up_leaves_no_process(run, command, number):
     train = command("train", run.config, "train.steps=9999")
-    family = until(lambda: len(found := train.descendants()) == 5 and found)
+    family = until(lambda: len(found := train.descendants()) == 6 and found)
     train.signal(number)
     assert train.wait() == (130 if number == signal.SIGINT else -number)
     until(lambda: not alive(family), timeout_s=10)

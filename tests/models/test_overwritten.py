@@ -50,7 +50,6 @@ def test_the_reference_the_frozen_base_and_untrained_tensors_stay_as_they_were(t
     for name in ("left", "overwritten"):
         folder = with_a_tower(tmp_path / name, tiny_model)
         learner = Learner(learner_config(folder, algorithm={"kl_penalty": 0.5}, lora=lora), folder, False)
-        learner.publish(tmp_path / f"{name}-0", 0)
         if name == "overwritten":
             zero_in_place(folder)
         metrics = learner.step(batch)
