@@ -32,6 +32,7 @@ class Child:
         self._log = log
         self._tail = b""
         self.told_to_stop = asyncio.Event()
+        self.left_early = False  # with status 0, as a user's `os._exit(0)` does
         self._killed_because: str | None = None
 
     @classmethod
@@ -46,7 +47,7 @@ class Child:
 
     @property
     def status(self) -> int:
-        return self.process.returncode or 0
+        return self.process.returncode or int(self.left_early)
 
     @property
     def should_restart(self) -> bool:
@@ -56,6 +57,8 @@ class Child:
     def ending(self) -> str:
         if self._killed_because:
             return f"{self._killed_because}, and so was killed"
+        if self.left_early:
+            return "exited with status 0 while the run went on"
         if self.status < 0:
             return f"was killed by {signal.Signals(-self.status).name}"
         return f"exited with status {self.status}"

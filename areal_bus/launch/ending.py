@@ -30,7 +30,7 @@ def grace_s(config: Config) -> float:
 
 
 async def hear_the_end(sockets: Sockets, address: Address, retry_s: float) -> RunEnded:
-    while not (status := await _status(sockets, address)):  # noqa: ASYNC110 - the controller is away
+    while not (status := await _status(address)):  # noqa: ASYNC110 - the controller is away
         await asyncio.sleep(retry_s)
     if status.state not in ("running", "stopping"):
         return RunEnded(state=status.state, error=status.error)
@@ -42,16 +42,18 @@ async def hear_the_end(sockets: Sockets, address: Address, retry_s: float) -> Ru
     raise AssertionError("a socket's messages never end")
 
 
+async def is_running(address: Address | None) -> bool:
+    return bool((status := await _status(address)) and status.state == "running")
+
+
 async def until_unresponsive(config: Config, address: Callable[[], Address | None], pid: int) -> None:
     """Returns when a process that was told to stop is no longer on its way to a checkpoint."""
     limit_s = grace_s(config) + (CATCH_UP_S if config.track.tensorboard or config.track.wandb else 0)
     deadline = time.monotonic() + limit_s
     while time.monotonic() < deadline:
         await asyncio.sleep(config.bus.heartbeat_s)
-        if known := address():
-            with suppress(UserError, OSError), Sockets(read_key()) as sockets:  # the key may be lost
-                if (status := await _status(sockets, known)) and _is_at_work(status, pid, limit_s):
-                    deadline = time.monotonic() + limit_s
+        if (status := await _status(address())) and _is_at_work(status, pid, limit_s):
+            deadline = time.monotonic() + limit_s
 
 
 def exit_if_a_stop_hangs(
@@ -93,7 +95,8 @@ def _is_at_work(status: Status, pid: int, patience_s: float) -> bool:
     )
 
 
-async def _status(sockets: Sockets, address: Address) -> Status | None:
-    with suppress(TimeoutError, UserError):
-        return await ask_status(sockets, address)
+async def _status(address: Address | None) -> Status | None:
+    if address:
+        with suppress(UserError, OSError), Sockets(read_key()) as sockets:  # a timeout, or a lost key
+            return await ask_status(sockets, address)
     return None

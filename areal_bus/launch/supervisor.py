@@ -17,7 +17,7 @@ from areal_bus.controller.resuming import RESTARTED
 from areal_bus.errors import Fatal, UserError
 from areal_bus.events import Died, Event, RunEnded, Status, Stop
 from areal_bus.launch.children import DO_NOT_RESTART, Child
-from areal_bus.launch.ending import controllers_info, grace_s, hear_the_end, until_unresponsive
+from areal_bus.launch.ending import controllers_info, grace_s, hear_the_end, is_running, until_unresponsive
 from areal_bus.launch.placement import Placement
 from areal_bus.store.folder import RunFolder, RunInfo
 from areal_bus.system.signals import StopSignals
@@ -34,6 +34,7 @@ class Supervisor:
         self.latest: dict[str, Child] = {}
         self.failed_worker: Child | None = None  # the first worker that we gave up on
         self.run_ended: RunEnded | None = None
+        self._has_ended = asyncio.Event()
         self.address: Address | None = None  # the controller's, once it listens
         self._config, self._signals, self._say, self._logs = config, signals, say, logs
 
@@ -126,10 +127,15 @@ class Supervisor:
 
     async def _end_with_the_run(self, sockets: Sockets, address: Address) -> None:
         self.run_ended = await hear_the_end(sockets, address, self._config.bus.heartbeat_s)
+        self._has_ended.set()
         await asyncio.sleep(grace_s(self._config))
         for name, child in self.latest.items():
             if name != "controller":
                 self._kill(child, "did not end with the run")
+
+    async def _until_the_run_has_ended(self) -> bool:
+        await self._has_ended.wait()
+        return False
 
     async def _kill_if_it_will_not_stop(self, child: Child) -> NoReturn:
         await child.told_to_stop.wait()
@@ -163,6 +169,8 @@ class Supervisor:
             if self._signals.first:  # it came while the child was starting
                 child.terminate()
             await race(child.watch(self._config.bus), self._kill_if_it_will_not_stop(child))
+            if not child.status and name != "controller" and not is_over():
+                child.left_early = await race(is_running(self.address), self._until_the_run_has_ended())
             if child.status and (status := await after_death(child)):
                 if status.state in ("stopping", "stopped", "failed"):
                     return child

@@ -192,3 +192,11 @@ def test_a_controller_is_not_started_again_once_its_folder_has_gone(run, command
     os.kill(controller, signal.SIGKILL)
     assert train.wait() == 1 and "has been moved or deleted" in train.err and "Traceback" not in train.err
     assert not run.folder.path.exists()
+
+
+def test_a_worker_that_exits_with_status_0_in_mid_run_has_died_like_any_other(run, command, tmp_path):
+    (file := tmp_path / "flow.py").write_text("import os\nasync def flow(episode): os._exit(0)\n")
+    settings = f"rollout.workflow={file}:flow", "recovery={max_restarts: 1, backoff_s: 0}"
+    train = command("train", run.config, *settings, prepare=(fork_roles,))
+    assert train.wait() == 1 and train.err.count("Starting it again") == 1
+    assert "error: generator-0 exited with status 0 while the run went on" in train.err
