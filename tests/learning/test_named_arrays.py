@@ -3,6 +3,7 @@
 import msgpack
 import pytest
 import torch
+import xxhash
 
 from areal_bus.bus.codec import decode, encode
 from areal_bus.events import GroupDone
@@ -63,9 +64,9 @@ def test_an_answer_with_no_array_is_stored_as_the_first_release_stored_it(tmp_pa
     group = group_of(Answer.of([4], [-1.0], [2], 1.0), prompt=[3])
     write_rollouts(tmp_path / "1.msgpack", [Rollout(**place, group=group)])
     stored = place | {"group": {"raw_prompt_ids": b"\x03\0\0\0", "answers": [answer]}}
-    assert (tmp_path / "1.msgpack").read_bytes() == b"".join(
-        map(msgpack.packb, [{"format": 1, "groups": 1}, stored])
-    )
+    body = msgpack.packb(stored)
+    header = {"format": 2, "groups": 1, "checksum": xxhash.xxh3_128_hexdigest(body)}  # only this is newer
+    assert (tmp_path / "1.msgpack").read_bytes() == msgpack.packb(header) + body
 
 
 def test_the_trainer_gets_each_sampled_tokens_own_number():
