@@ -1,5 +1,6 @@
 """Roughly how much memory and disk a run needs."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -100,11 +101,16 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
         return min(setting, train.steps) if isinstance(setting, int) else train.steps
 
     held_by_evaluation = config.buffer_size // train.batch_size if config.data.eval else 0
-    # The last two are final/ and the version that is being written.
-    versions = max(kept(config.keep.weights), held_by_evaluation + 1) + 2
+    keep, written = config.keep.checkpoints, math.ceil(train.steps / train.checkpoint_every)
+    multiples = train.steps // math.lcm(keep.every, train.checkpoint_every) if keep.every else 0
+    # One more exists while it is written and verified.
+    checkpoints = min(keep.last + multiples + (keep.best if config.data.eval else 0) + 1, written)
+    # Older checkpoints keep their versions. The last two are final/ and the version that is being written.
+    versions = max(kept(config.keep.weights), held_by_evaluation + 1) + checkpoints - 1 + 2
     weights = versions * parameters * width
     rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
-    yield f"disk: about {_gigabytes(weights + 2 * 12 * parameters + rollouts * BYTES_PER_TOKEN)}"
+    states = max(checkpoints, 2) * 12 * parameters  # a stop adds a checkpoint
+    yield f"disk: about {_gigabytes(weights + states + rollouts * BYTES_PER_TOKEN)}"
 
 
 def _gigabytes(size: float) -> str:

@@ -27,7 +27,7 @@ def _types(annotation: Any) -> set[Any]:
 
 
 _FIELDS = dict(_fields(Config))
-SECTIONS = frozenset(name.partition(".")[0] for name in _FIELDS if "." in name)
+SECTIONS = frozenset(name.rpartition(".")[0] for name in _FIELDS if "." in name)
 SETTINGS = {name: field for name, field in _FIELDS.items() if name not in SECTIONS}
 TEXT_SETTINGS = frozenset(
     name for name, field in SETTINGS.items() if _types(field.annotation) & {str, float, Any} == {str}

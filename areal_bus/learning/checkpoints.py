@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load as load_state
 from torch.distributed.checkpoint.state_dict_saver import save as save_state
 
@@ -23,8 +24,11 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> str | None:
     """Each rank writes its own shards. Any number of ranks can load them."""
+    target.mkdir(parents=True, exist_ok=True)
+    writer = FileSystemWriter(target)
+    writer.fs.mkdir = lambda path: None  # type: ignore[method-assign]  # it would remake a run folder that has gone
     try:
-        save_state(state, checkpoint_id=target, process_group=ranks.writing)
+        save_state(state, storage_writer=writer, process_group=ranks.writing)
     except CheckpointException as error:
         raise _cause(error) from None
     own = [*target.glob(f"__{ranks.rank}_*"), *([target / METADATA] if ranks.is_leader else [])]

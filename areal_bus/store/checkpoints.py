@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from areal_bus.store.damage import MISSING, Damaged, FileRecord, verify_files
-from areal_bus.store.files import digest, write_atomically
+from areal_bus.store.files import digest, sync
 from areal_bus.store.folder import require_format
 
 FORMAT = 2
@@ -25,7 +25,10 @@ class _Header(BaseModel):
 
 
 def write_header(folder: Path, step: int, files: dict[str, FileRecord]) -> str:
-    write_atomically(folder / HEADER, json.dumps(_Header(format=FORMAT, step=step, files=files).model_dump()))
+    """The folder is still in staging, so nothing reads the header before it is whole."""
+    (folder / HEADER).write_text(json.dumps(_Header(format=FORMAT, step=step, files=files).model_dump()))
+    sync(folder / HEADER)
+    sync(folder)
     return digest(folder / HEADER)
 
 

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from copy import deepcopy
 
 import pytest
 
@@ -44,7 +45,7 @@ def test_train_refuses_to_go_on_without_the_ledger_and_repair_loses_no_step(run)
     assert "built again" in Call("repair", run.folder.path).succeed()
     assert (run.status().state, run.metrics()) == ("finished", metrics)
 
-    final = plain_model(run.folder.final).state_dict()
+    final = deepcopy(plain_model(run.folder.final).state_dict())  # it maps the file
     plain_model.cache_clear()
     damage(run.folder.final / "model.safetensors", "flip a bit", random.Random(0))
     refused = Call("train", run.config)

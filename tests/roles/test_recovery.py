@@ -156,19 +156,21 @@ def test_three_crashes_at_one_step_name_the_batch_and_the_setting_that_skips_it(
     audit(run)
 
 
-def test_restarts_and_a_failed_save_leave_exactly_one_checkpoint(run):
+def test_restarts_and_a_failed_save_leave_exactly_the_last_two_checkpoints(run):
     roles = [
         run.controller("train.steps=12", "train.checkpoint_every=2"),
         run.worker("reward"),
         run.worker("generator"),
     ]
+
+    def stored():
+        return {path.name for path in run.folder.path.glob("checkpoints/*")}
+
     for step in (4, 6, 10):
         assert run.worker("trainer", prepare=(fail_the_save_of, step)).wait() == 1
-        assert list(run.folder.path.glob("checkpoints/*")) == [run.folder.checkpoint(step - 2)]
+        until(lambda step=step: stored() == {str(kept) for kept in (step - 4, step - 2) if kept})
     succeed([*roles, run.worker("trainer")])
-    assert list(run.folder.path.glob("checkpoints/*")) == [run.folder.checkpoint(12)] and not list(
-        run.folder.path.glob("staging/*/*")
-    )
+    assert stored() == {"10", "12"} and not list(run.folder.path.glob("staging/*/*"))
     audit(run)
 
 
