@@ -23,7 +23,7 @@ from areal_bus.records import (
     Task,
 )
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Event(Record):

@@ -25,7 +25,8 @@ def explain(errors: list[ErrorDetails]) -> str:
         return f'unknown setting "{unknown}". Did you mean "{nearest(unknown)}"?'
     if not parts or (len(parts) == 1 and parts[0] in SECTIONS and error["type"] == "value_error"):
         return error["msg"].removeprefix("Value error, ") + "."
-    key = ".".join(parts[:2] if parts[0] in SECTIONS else parts[:1])
+    depth = 1 + sum(".".join(parts[:end]) in SECTIONS for end in range(1, len(parts) + 1))
+    key = ".".join(parts[:depth])
     if error["type"] == "missing" and len(parts) <= 2:
         return f"{'data.train' if key == 'data' else key} is not set."
     if error["type"] == "model_type":
@@ -34,7 +35,7 @@ def explain(errors: list[ErrorDetails]) -> str:
     expectations = [
         other["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
         for other in errors
-        if other["loc"][:2] == error["loc"][:2]
+        if other["loc"][: max(depth, 2)] == error["loc"][: max(depth, 2)]
     ]
     return f"{key} is {error['input']!r}, but {', or '.join(dict.fromkeys(expectations))}."
 

@@ -129,7 +129,7 @@ class Workers(Generic[Work]):
         if heartbeat.ready and heartbeat.version is not None:
             worker.oldest_weights = heartbeat.version
         if now - worker.progressed_at <= self._stall_s:
-            for lease in worker.leases.keys() & heartbeat.leases:
+            for lease in worker.leases if heartbeat.blocked else worker.leases.keys() & heartbeat.leases:
                 worker.leases[lease].renewed_at = now
         for name, held in worker.leases.items():
             if held.restored and name not in heartbeat.leases:  # the last controller died before it was sent

@@ -72,3 +72,12 @@ def test_a_bad_config_file_is_explained(text, words, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(UserError, match=re.escape(words)):
         load_config(tmp_path / "bad.yaml")
+
+
+def test_a_section_within_a_section_merges_and_is_named_in_full():
+    kept = load_config(
+        "quickstart", ["keep.checkpoints.last=5", "keep.checkpoints={every: 10}"]
+    ).keep.checkpoints
+    assert (kept.last, kept.every, kept.best) == (5, 10, 1)
+    with pytest.raises(UserError, match=r"keep\.checkpoints\.last is '0', but should be greater than 0\.$"):
+        load_config("quickstart", ["keep.checkpoints.last=0", "keep.checkpoints.best=x"])

@@ -82,15 +82,15 @@ def test_a_resent_request_is_a_repeat():
 def flood_the_tap_at_step_1():
     from areal_bus.controller.coordinator import Coordinator
 
-    commit = Coordinator.commit
+    commit = Coordinator._on_committed
 
-    def commit_after_a_flood(self, version, checksum):
-        Coordinator.commit = commit  # or each report that the waiting trainer resends would flood again
+    def commit_after_a_flood(self, metrics):
+        Coordinator._on_committed = commit
         for _ in range(10_000):  # more than ZeroMQ and the kernel will hold
             self.bus._publish_summary(events.Grade(key="flood", response="x" * 4000), "any", "controller")
-        commit(self, version, checksum)
+        commit(self, metrics)
 
-    Coordinator.commit = commit_after_a_flood
+    Coordinator._on_committed = commit_after_a_flood
 
 
 def test_a_frozen_tap_misses_events_and_neither_it_nor_a_killed_one_holds_up_the_run(run, command):
