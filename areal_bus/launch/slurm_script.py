@@ -5,10 +5,10 @@ What SLURM does, by its manual and as the tests see it in version 22.05:
 | Event                             | Signals                        | `scontrol show job` then has      |
 |-----------------------------------|--------------------------------|-----------------------------------|
 | The time limit is near            | USR1 to the script             |                                   |
-| Preemption with a `GraceTime`     | TERM to the steps alone        | PreemptTime, and a later EndTime  |
+| Preemption with a `GraceTime`     | TERM to the steps alone        | PreemptTime                       |
 | The same, with `send_user_signal` | USR1 to the script             | The same                          |
 | Preemption without one            | TERM to all, and `KillWait`    | Restarts + 1, or else PreemptTime |
-| `scancel`                         | TERM to all, and `KillWait`    | An earlier EndTime than before    |
+| `scancel`                         | TERM to all, and `KillWait`    | An EndTime sooner than was due    |
 | A node fails, under `--no-kill`   | None. Its `srun` exits with 0. | A NodeList without that node      |
 
 A job that exits within its grace time counts as completed, so it has to requeue itself.
@@ -31,7 +31,7 @@ cores=$((cpus / threads))
 FUNCTIONS = r"""
 say() { echo "areal-bus: $*" >&2; }
 running() { kill -0 $controller 2>/dev/null; }
-state_is() { grep -qsE "\"state\":\"($1)\"" "$status_file"; }
+state_is() { [[ $address ]] && grep -qsE "\"state\":\"($1)\"" "$status_file"; }  # not an earlier job's
 is_called_off() { grep -qsx "$SLURM_JOB_ID" "$called_off"; }
 halt() { halted=1; { [[ $address ]] && stop "$@" || kill $controller 2>/dev/null; } & }
 fail() { say "error: $1"; failed=1; halt --error "$1"; }
@@ -58,8 +58,8 @@ ask_slurm() {
   if (($(field Restarts) + 0 > SLURM_RESTART_COUNT + 0)); then
     requeued=1
   elif [[ ! $(field JobState) =~ COMPLETING|CANCELLED|PREEMPTED|TIMEOUT ]]; then
-    due=$end
-  elif [[ ! $requeue || ( $due$end =~ ^[0-9]+$ && $end -lt ${due:-0} ) ]]; then
+    [[ $end == [0-9]* ]] && due=$end  # it is Unknown for a job with no time limit, even in a grace time
+  elif [[ ! $requeue ]] || { [[ $end == [0-9]* ]] && ((end < due)); }; then
     cancelled=1
   elif [[ ! $cancelled ]]; then
     requeue_now  # SLURM is ending the job, and may kill us before the checkpoint is done
@@ -107,7 +107,7 @@ watch_for_the_loss_of() {  # NODE LOG
 }
 
 declare -a steps=()
-address= job= due= warned= terminated= halted= ending=
+address= job= due=$((1 << 62)) warned= terminated= halted= ending=
 failed= lost= preempted= cancelled= requeue= requeued=
 is_called_off && { say "the run was stopped while this job was queued."; exit 0; }
 echo "$SLURM_JOB_ID" >"$job_file"
@@ -134,7 +134,7 @@ ask_slurm
 while running; do
   if [[ $warned$terminated || ( $requeue$requeued$cancelled && ! $halted ) ]]; then
     # A run that is stopping already was stopped by its user.
-    [[ $address ]] && state_is stopping || [[ ! $warned ]] || requeue=${requeue:-its time is nearly up}
+    state_is stopping || [[ ! $warned ]] || requeue=${requeue:-its time is nearly up}
     [[ $terminated && ! $halted ]] && halt  # first, because only KillWait is left
     warned= terminated=
     ask_slurm

@@ -105,8 +105,8 @@ class TmuxSession:
                 f"sleep {_EXIT_GRACE_S}",
                 '((status)) || tmux kill-session -t "$TMUX_PANE"',
                 f"((status == {ssh_script.NO_CONNECTION})) && exit $status  # the run itself may be going on",
-                "# A controller that was killed has not told its workers.",
-                f'for pane in $({other_panes}); do tmux send-keys -t "$pane" C-c; done',
+                "# A controller that was killed has not told its workers. A trainer takes two Ctrl-Cs.",
+                f"for _ in 1 2; do {other_panes} | xargs -I % tmux send-keys -t % C-c; sleep 1; done",
                 "exit $status",
             ]
         }

@@ -7,8 +7,10 @@ import shlex
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -64,7 +66,7 @@ def slurm_cluster():
 def slurm(slurm_cluster, python):
     yield slurm_cluster
     slurm_cluster.cancel_all_jobs()
-    slurm_cluster.boot_nodes()
+    slurm_cluster.recover()
 
 
 def site(run, python, **cluster):
@@ -225,6 +227,11 @@ def freeze_the_trainer(run, slurm, python):
     return pid
 
 
+def thaw(pid):
+    with suppress(ProcessLookupError):  # its supervisor wakes it when it passes on a SIGTERM
+        os.kill(pid, signal.SIGCONT)
+
+
 @needs_slurm
 @pytest.mark.parametrize(
     ("partition", "warns"),
@@ -269,7 +276,7 @@ def test_a_job_that_its_user_ends_during_a_preemption_does_not_requeue(run, slur
     else:
         stop = run.command("stop", run.folder.path, host=slurm.login)
         stop.wait_for_log(f"job {job} will not go on")
-    os.kill(trainer, signal.SIGCONT)
+    thaw(trainer)
     assert slurm.await_state(job) == ("CANCELLED" if how == "scancel" else "COMPLETED"), logs(run)
     assert slurm.field(job, "Restarts") == "0"
 
@@ -282,7 +289,7 @@ def test_a_job_whose_checkpoint_outlasts_its_grace_time_still_requeues(run, slur
     trainer = freeze_the_trainer(run, slurm, python)
     preempt(slurm)
     until(lambda: slurm.field(job, "Restarts") == "1")
-    os.kill(trainer, signal.SIGCONT)
+    thaw(trainer)
     assert slurm.await_state(job) == "PENDING" and list(run.folder.numbered("checkpoints")) == [2]
 
 
@@ -313,7 +320,6 @@ def test_a_run_goes_on_without_a_generators_node_and_requeues_without_the_last(r
 @needs_slurm
 def test_a_job_that_loses_the_controllers_node_requeues_and_finishes_on_others(run, slurm, python):
     job, gate = submit(run, slurm, python, nodes=2)
-    until(lambda: slurm.steps("watch"))
     slurm.crash("n1")
     gate.touch()
     assert slurm.await_state(job, "COMPLETED", "FAILED", "CANCELLED") == "COMPLETED", logs(run)
@@ -389,6 +395,23 @@ def test_a_window_that_fails_ends_the_run_with_a_failure(run, python, tmux):
     assert run.status().state == "failed" and tmux("list-sessions")
 
 
+@pytest.mark.programs("tmux")
+def test_under_tmux_the_workers_end_when_their_controller_is_killed_for_good(run, python, tmux):
+    hold_after_two_steps(run)
+    site(run, python)
+    subprocess.run([*LAUNCH, "tmux", run.config, "recovery.max_restarts=0"], check=True)
+    run.wait_for_step(2)
+    processes = [psutil.Process(worker.pid) for worker in run.status().workers]
+    os.kill(run.folder.info().pid, signal.SIGKILL)
+    until(lambda: not alive(processes))
+    assert len(processes) == 4 and tmux("list-sessions")
+
+
+def left_on_hosts(run):
+    (launch,) = run.folder.launch.iterdir()
+    return list(Path("/tmp").glob(f"areal-bus-{launch.name}-*"))
+
+
 @pytest.mark.root("ip", "sshd", "tmux")
 def test_tmux_reaches_its_hosts_by_ssh(run, python, tmux, network):
     with Ssh(network) as ssh:
@@ -401,6 +424,7 @@ def test_tmux_reaches_its_hosts_by_ssh(run, python, tmux, network):
         )
         arguments = [*LAUNCH, "tmux", run.config, "train.ranks=2", "generator.workers=2", "--wait"]
         assert subprocess.run([*ssh.desk.prefix(ssh.hosts_file), *arguments]).returncode == 0, logs(run)
+        until(lambda: not left_on_hosts(run))
     both = ["s1", "s2"]
     assert hosts_by_role(run) == {"controller": ["s1"], "trainer": both, "generator": both, "reward": both}
     assert len(run.metrics()) == 3
@@ -426,8 +450,7 @@ def test_a_tmux_run_outlives_its_ssh_connections_and_ends_with_its_session(run, 
         processes = [process for server in ssh.servers for process in processes_of(server)]
         tmux("kill-server")
         until(lambda: len(alive(processes)) == len(ssh.servers))
-    (launch,) = run.folder.launch.iterdir()
-    assert run.status().state == "stopped" and not list(Path("/tmp").glob(f"areal-bus-{launch.name}-*"))
+    assert run.status().state == "stopped" and not left_on_hosts(run)
 
 
 @pytest.mark.programs("tmux")

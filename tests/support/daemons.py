@@ -91,6 +91,11 @@ class Slurm(Daemons):
                 self._slurmds[name] = self.start(node, "slurmd", "-D", "-N", name, env=self.environment)
         until(lambda: self.run("sinfo", "-h", "-p", "work", "-o", "%t %D").stdout == "idle 3\n", 60)
 
+    def recover(self):
+        if len(self._slurmds) < len(self.nodes):
+            self.boot_nodes()
+            self.reconfigure()  # or SLURM goes on counting a crashed node's memory as taken
+
     def crash(self, name):
         """Every process of the node dies. SLURM is told, as it would find out after `SlurmdTimeout`."""
         self._slurmds.pop(name)
@@ -117,7 +122,11 @@ class Slurm(Daemons):
             state = self.field(job, "JobState")
             return (state in states if states else state not in ("RUNNING", "COMPLETING")) and state
 
-        return until(reached)
+        try:
+            return until(reached)
+        except AssertionError:
+            shown = self.run("squeue", "-a").stdout, self.run("sinfo", "-R").stdout
+            raise AssertionError("".join([*shown, (self.folder / "log").read_text()[-6000:]])) from None
 
     def steps(self, name):
         listed = self.run("squeue", "-ahs", "-o", "%i %j").stdout.splitlines()
@@ -191,7 +200,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=100
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 ReturnToService=2
 KillWait=30
 PreemptType=preempt/partition_prio
