@@ -1,6 +1,7 @@
 """`flock` as a hint. A cluster's file system may keep locks local to each node, or have none."""
 
 import fcntl
+import tempfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,6 +12,16 @@ def try_to_lock(file: IO[Any]) -> bool:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # ENOSYS, ENOLCK and EOPNOTSUPP mean that there are no locks
         return not isinstance(error, BlockingIOError)
+    return True
+
+
+def has_record_locks(folder: Path) -> bool:
+    """Whether its file system has the other kind of lock, which SQLite uses."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
     return True
 
 

@@ -4,7 +4,10 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -108,3 +111,40 @@ def test_a_run_with_damaged_files_stops_and_status_names_the_file_and_the_way_on
             path.write_bytes(text)
             message = Call("status", run.folder.path).refuse()
             assert path.name in message and "areal-bus repair" in message
+
+
+def test_a_controller_that_wakes_after_it_was_replaced_exits_and_writes_nothing(run, monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in run.folder.path.iterdir() if path.is_file()}
+
+    monkeypatch.setattr(lock, "_TAKE_OVER_S", 0.1)
+    frozen = started(run, prepare=(as_a_node, "local", "elsewhere"))
+    run.status()  # by which time its first writes are done
+    frozen.signal(signal.SIGSTOP)
+    until(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
+    with run.folder.locked():
+        before = contents()
+        frozen.signal(signal.SIGCONT)
+        assert frozen.wait() == 1 and f"process {os.getpid()} on" in frozen.err
+        assert contents() == before
+
+
+@pytest.mark.programs("cc")
+@pytest.mark.parametrize("error", ["ENOSYS", "ENOLCK"])
+def test_a_run_starts_and_stops_on_a_file_system_with_no_locks_of_any_kind(run, tmp_path, error):
+    library, source = tmp_path / "no_locks.so", Path(__file__).parents[1] / "support" / "no_locks.c"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-DERROR={error}", "-o", library, source, "-ldl"], check=True)
+    command = [sys.executable, "-m", "areal_bus", "run", "--role", "controller", "--config", run.config]
+    with subprocess.Popen(command, env=os.environ | {"LD_PRELOAD": str(library)}) as controller:
+        try:
+            until(lambda: run.folder.status.exists() or controller.poll())
+            assert ": stopped" in Call("stop", run.folder.path).succeed() and controller.wait() == 0
+        finally:
+            controller.kill()
+
+
+def test_a_controller_whose_folder_is_moved_exits_and_makes_no_new_one(run):
+    controller = started(run, "--restart", prepare=(fork_roles,))
+    run.folder.path.rename(run.home / "moved")
+    assert controller.wait() == 1 and "was moved or deleted" in controller.err
+    assert not run.folder.path.exists()
