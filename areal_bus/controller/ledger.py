@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 
 from areal_bus.controller.ledger_schema import FORMAT, upgrade
 from areal_bus.controller.row_checksum import RowChecksum
+from areal_bus.errors import Fatal, UserError
 from areal_bus.records import Fate, Group, JsonObject
 from areal_bus.schedule.buffer import Release, Slot
 from areal_bus.schedule.history import History
 from areal_bus.schedule.metrics import GroupFigures, batch_metrics
 from areal_bus.store.files import digest, write_atomically
+from areal_bus.store.flock import has_record_locks
 from areal_bus.store.folder import RunFolder, require_format
 from areal_bus.store.history import SettledGroup, StepRecord, history_line
 from areal_bus.store.lines import activity_rows, append_rows, append_text
 from areal_bus.store.waiting import Place
 from areal_bus.weights.manifest import MANIFEST
 
+_left_open: list[sqlite3.Connection] = []  # see `close`
 _PRAGMAS = (
     "locking_mode = EXCLUSIVE",  # so that WAL works without shared memory, which network file systems lack
     "journal_mode = WAL",
@@ -47,7 +50,9 @@ class Ledger:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._after_commit: list[Callable[[], None]] = []
-        self.db = sqlite3.connect(folder.ledger)
+        # Where the file system has no locks, the run's own lock has to do.
+        options = "" if has_record_locks(folder.path) else "?vfs=unix-none"
+        self.db = sqlite3.connect(folder.ledger.absolute().as_uri() + options, uri=True)
         try:
             for pragma in _PRAGMAS:
                 self.db.execute(f"PRAGMA {pragma}")
@@ -55,8 +60,12 @@ class Ledger:
             require_format(self.found_format, FORMAT, folder.ledger)
             if self.found_format < FORMAT:
                 upgrade(self.db, self.found_format, folder)
-        except BaseException:
+        except BaseException as error:
             self.db.close()
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                raise UserError(
+                    f"{folder.ledger} is open in another process, such as a frozen controller. End that."
+                ) from None
             raise
         self._checksum = RowChecksum(self.db)
         latest = "SELECT metrics FROM steps WHERE checksum NOT NULL AND metrics NOT NULL ORDER BY step DESC"
@@ -65,6 +74,12 @@ class Ledger:
         self.recent_metrics: list[JsonObject] = newest_first[::-1]
 
     def close(self) -> None:
+        """Closing writes to the ledger and deletes its log, which may be another controller's by now."""
+        try:
+            self.folder.lock.require_ours()
+        except Fatal:
+            _left_open.append(self.db)  # until the process exits
+            raise
         self.db.close()
 
     def transact(self, changes: Iterable[Callable[[], object]]) -> None:
