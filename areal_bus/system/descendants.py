@@ -11,16 +11,27 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_KILLING_S = 3.0  # a process that waits for a disk or a GPU may take longer, but it does die
+_adopter: int | None = None  # this process's id, if it has started everything below it
 
 
 def adopt_orphans() -> None:
-    """From now on a descendant whose parent dies becomes our child, and not init's."""
+    """From now on a descendant whose parent dies becomes our child, and not init's.
+
+    Not in a process that has children already, as after a shell's `exec`, or that is itself init.
+    It could not tell its own orphans from others'.
+    """
+    global _adopter
+    if os.getpid() == 1 or psutil.Process().children():
+        return
+    _adopter = os.getpid()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def kill_descendants(spare: Container[int] = ()) -> None:
-    """Kill and reap them, except the children in `spare` and what lies below those."""
+    """Kill and reap them, except the children in `spare` and what lies below those. See `adopt_orphans`."""
+    if _adopter != os.getpid():
+        return
     deadline = time.monotonic() + _LONGEST_KILLING_S
     # Again and again, because one may fork before its signal arrives.
     while children := [child for child in psutil.Process().children() if child.pid not in spare]:

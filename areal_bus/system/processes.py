@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
+
 from areal_bus.system import reaper
 
 _PARENT = "AREAL_BUS_PARENT"
@@ -38,6 +40,8 @@ async def spawn(command: Sequence[str], environment: Mapping[str, str], **stream
 
 
 def signal_group(process: Process, number: signal.Signals) -> None:
+    if process.returncode is not None and psutil.pid_exists(process.pid):
+        return  # the system has given its id to another, which it does only once the group is empty
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)
 
