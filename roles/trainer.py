@@ -67,6 +67,7 @@ class Trainer:
             progress=self.watchdog.progress,
             serves_at=self.server.address,
             leaving=self.link.leaving,
+            warnings=self.watchdog.warnings(),
         )
 
     async def run(self) -> None:

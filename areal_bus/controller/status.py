@@ -5,7 +5,7 @@ import socket
 from itertools import chain, zip_longest
 
 from areal_bus.controller.coordinator import Coordinator
-from areal_bus.controller.waiting import waiting_for
+from areal_bus.controller.waiting import stuck_ranks, waiting_for
 from areal_bus.events import Status, WorkerStatus
 from areal_bus.schedule.bottleneck import busy, verdict
 
@@ -19,7 +19,10 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
         name="controller", role="controller", host=socket.gethostname(), pid=os.getpid(), version=version
     )
     workers = run.workers.statuses({name: busy(shares) for name, shares in by_worker.items()})
-    can_judge = run.usage.has_a_whole_step and (run.state != "running" or run.workers.has_every_role)
+    is_at_work = run.workers.has_every_role or run.state != "running"
+    can_judge = (
+        run.usage.has_a_whole_step and is_at_work and (run.state == "finished" or not stuck_ranks(run))
+    )
     missing = run.training.missing_checkpoint() if run.state == "stopped" else None
     stuck_episodes = any(worker.warnings for worker in run.workers.of("generator"))
     return Status(

@@ -29,7 +29,7 @@ class StallReports:
 
 def waiting_for(run: Coordinator) -> str | None:
     if run.state == "stopping":
-        return f"the trainer to finish its step and checkpoint{_silent_ranks(run)}"
+        return f"the trainer to finish its step and checkpoint{stuck_ranks(run)}"
     return None if run.ended else _for_a_role(run) or _for_work(run)
 
 
@@ -41,22 +41,22 @@ def _for_a_role(run: Coordinator) -> str | None:
     if team.joined < team.ranks:
         return f"trainer ranks: {team.joined} of {team.ranks} have joined"
     if loading := [role for role in _NAMES if not any(worker.ready for worker in workers.of(role))]:
-        return f"{' and '.join(_NAMES[role] for role in loading)} to load{_silent_ranks(run)}"
+        return f"{' and '.join(_NAMES[role] for role in loading)} to load{stuck_ranks(run)}"
     return None
 
 
 def _for_work(run: Coordinator) -> str:
     buffer, evaluations, version = run.buffer, run.evaluations, run.versions.committed
     if buffer.released > version:
-        return f"the trainer to finish step {version + 1}{_silent_ranks(run)}"
+        return f"the trainer to finish step {version + 1}{stuck_ranks(run)}"
     if evaluations.version is not None:
         left = evaluations.tasks_left()
         return f"{left} more tasks of the evaluation at step {evaluations.version}{_holders(run)}"
     if version == buffer.rules.steps:
-        return f"the trainer to write the final model{_silent_ranks(run)}"
+        return f"the trainer to write the final model{stuck_ranks(run)}"
     missing = buffer.rules.batch_size - len(buffer.ready)
     if missing <= 0 and not run.training.wants_a_batch:
-        return f"the trainer to checkpoint or replay, and ask for step {version + 1}{_silent_ranks(run)}"
+        return f"the trainer to checkpoint or replay, and ask for step {version + 1}{stuck_ranks(run)}"
     if missing <= 0:
         return f"a slow group that step {version + 1} may not leave behind{_holders(run)}"
     if not buffer.running:
@@ -87,9 +87,14 @@ def _stuck(generators: Sequence[Worker[Work]]) -> str:
     return ""
 
 
-def _silent_ranks(run: Coordinator) -> str:
+def stuck_ranks(run: Coordinator) -> str:
+    """Empty unless the trainer is silent, or says that it makes no progress."""
     silent = [worker for worker in run.workers.of("trainer") if _silence(run, worker)]
-    return f"; trainer {_named(run, silent)}" if silent else ""
+    if silent:
+        return f"; trainer {_named(run, silent)}"
+    return next(
+        (f"; {rank.warnings[0].rstrip('.')}" for rank in run.workers.of("trainer") if rank.warnings), ""
+    )
 
 
 def _named(run: Coordinator, workers: Sequence[Worker[Work]]) -> str:

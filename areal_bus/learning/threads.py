@@ -1,10 +1,11 @@
 """The trainer's two threads: one computes, and one writes beside it."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from areal_bus.bus.link import Link
-from areal_bus.errors import EndsTheRun
+from areal_bus.errors import EndsTheRun, RunFailed
 from areal_bus.learning.watchdog import Watchdog
 from areal_bus.system.threads import SerialThread
 
@@ -45,5 +46,9 @@ class Threads:
 def _with_the_team(function: Callable[..., T], *arguments: Any) -> T:
     from areal_bus.learning.ranks import starting_over_if_a_rank_is_lost
 
-    with starting_over_if_a_rank_is_lost():
-        return function(*arguments)
+    try:
+        with starting_over_if_a_rank_is_lost():
+            return function(*arguments)
+    except SystemExit as request:  # a user's loss must not choose our status, nor end us with no reason given
+        *_, place = (frame for frame in traceback.extract_tb(request.__traceback__) if frame.line)
+        raise RunFailed(f"{place.filename}:{place.lineno} called sys.exit({request.code!r:.200}).") from None

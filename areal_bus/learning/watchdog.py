@@ -12,11 +12,13 @@ from typing import NamedTuple, NoReturn
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed
+from areal_bus.schedule.symptoms import COUNTDOWN
 from areal_bus.schedule.training import stop_patience_s
 from areal_bus.system.data_flow import DataFlow
 from areal_bus.system.threads import SerialThread, race
 
 _HEARTBEATS_TO_REPORT = 5  # for the other ranks to print their stacks too, before our exit restarts them
+_NAMED_AFTER_S = 20.0  # without progress, in `status`
 
 
 class Counts(NamedTuple):
@@ -33,10 +35,18 @@ class Watchdog:
         self._flow = DataFlow()
         self._waits = self._waited = 0
         self._team = Counts()
+        self._stalled_s = 0.0
 
     def advance(self) -> None:
         """From any thread. A race may lose a count, but never a change."""
         self.progress += 1
+
+    def warnings(self) -> list[str]:
+        limit_s = self._config.bus.stall_s
+        if self._stalled_s <= min(_NAMED_AFTER_S, limit_s / 4):
+            return []
+        stalled = f"it has made no progress for {self._stalled_s:.0f} s"
+        return [f"{stalled}. It is {COUNTDOWN} {limit_s:g} s (bus.stall_s), and prints its stacks."]
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -66,21 +76,21 @@ class Watchdog:
     async def _until_stalled(self) -> tuple[str, float]:
         """Counts heartbeats, not seconds, so that a pause of the whole process is not taken for a hang."""
         bus, patience_s = self._config.bus, stop_patience_s(self._config)
-        stalled_s = leaving_s = 0.0
+        leaving_s = 0.0
         work, waiting = (0, 0), (0, 0)
-        while stalled_s <= bus.stall_s:
+        while self._stalled_s <= bus.stall_s:
             await asyncio.sleep(bus.heartbeat_s)
             self.progress += self._flow.has_moved()
             self._waited += bool(self._waits) and not self._flow.is_watching
             has_worked = work != (self.progress, self._team.work)
             has_waited = waiting != (self._waited, self._team.waiting)
             work, waiting = (self.progress, self._team.work), (self._waited, self._team.waiting)
-            stalled_s = 0.0 if has_worked or has_waited else stalled_s + bus.heartbeat_s
+            stalled_s = 0.0 if has_worked or has_waited else self._stalled_s + bus.heartbeat_s
             # A rank that was told to end does not wait long for a controller either.
             leaving_s = leaving_s + bus.heartbeat_s if self._is_leaving() and not has_worked else 0.0
             if leaving_s > patience_s and patience_s < bus.stall_s:
                 return "recovery.stop_timeout_s", patience_s
-            stalled_s = max(stalled_s, leaving_s)
+            self._stalled_s = max(stalled_s, leaving_s)
         return "bus.stall_s", bus.stall_s
 
     async def _pool_counts(self) -> NoReturn:

@@ -10,8 +10,8 @@ from rich import progress as bars
 from areal_bus.events import Status
 from areal_bus.observe.terminal import console
 from areal_bus.observe.text import duration, one_line, printable
-from areal_bus.rollout.stuck.watchdog import is_about_a_running_episode
 from areal_bus.schedule.evaluation import first_comparable
+from areal_bus.schedule.symptoms import COUNTDOWN
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import Follower, stored_rows
 
@@ -57,7 +57,7 @@ class Progress:
         doing = f"waiting for {status.waiting_for}" if status.waiting_for else status.state
         self._bar.update(self._task, completed=status.version, description=one_line(doing))
         # Those count seconds, so each would be new, and the "waiting for" line has them.
-        lasting = {warning for warning in status.warnings if not is_about_a_running_episode(warning)}
+        lasting = {warning for warning in status.warnings if COUNTDOWN not in warning}
         for warning in sorted(lasting - self._warned):
             self._warned.add(warning)
             self.say(f"warning: {warning}")

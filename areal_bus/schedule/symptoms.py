@@ -10,6 +10,8 @@ from areal_bus.schedule.evaluation import FULL_MARKS
 from areal_bus.schedule.trend import WINDOW, Trend
 
 LARGE_GAP = 0.1  # in mean absolute logprob. Rounding in bf16 gives 0.01 to 0.07.
+# In a worker's warning of something that is still running. It counts seconds, and the thing may only be slow.
+COUNTDOWN = "given up after"
 _FEWEST_GROUPS = 8  # fewer could be alike by chance
 _LATER_FACTOR = 4  # once a run has been healthy, a streak must be this much longer
 _SKIPPED = (

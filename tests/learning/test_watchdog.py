@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 import threading
 from contextlib import ExitStack
 
@@ -9,6 +10,7 @@ import pytest
 
 from areal_bus.config.load import default_config
 from areal_bus.errors import RunFailed
+from areal_bus.learning.threads import Threads
 from areal_bus.learning.watchdog import Watchdog
 from areal_bus.system.data_flow import DataFlow
 
@@ -36,7 +38,9 @@ async def verdict(each_beat, leaving=False):
 
 
 async def test_no_progress_is_a_hang_and_prints_the_stacks(capfd):
-    assert "no progress for bus.stall_s = 0.04 s" in await verdict(lambda _: None)
+    said = []
+    assert "no progress for bus.stall_s = 0.04 s" in await verdict(lambda dog: said.append(dog.warnings()))
+    assert not said[0] and "has made no progress" in said[-1][0]
     assert "most recent call first" in capfd.readouterr().err
 
 
@@ -68,3 +72,8 @@ def test_bytes_are_progress_and_sleeping_is_not(tmp_path):
         turn.wait()
         assert flow.has_moved() and not all(flow.has_moved() for _ in range(3))
         turn.wait()
+
+
+async def test_a_users_function_that_exits_is_a_crash_that_names_its_line():
+    with pytest.raises(RunFailed, match=r"test_watchdog.py:\d+ called sys.exit\(0\)"):
+        await Threads(None, None).compute(lambda: sys.exit(0))

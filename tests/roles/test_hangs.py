@@ -111,10 +111,19 @@ def test_a_stop_gives_up_on_a_hung_trainer_and_says_so(run, command, tmp_path, h
     assert "without a checkpoint, because the trainer made no progress for 1 s" in train.err
 
 
-def test_a_hung_trainer_obeys_sigterm(run, tmp_path):
+def hang_in_step_2_and_say_so_soon(mark):
+    from areal_bus.learning import watchdog
+
+    watchdog._NAMED_AFTER_S = 0.3
+    hang_in_step_2(mark)
+
+
+def test_a_hung_trainer_is_named_by_status_and_obeys_sigterm(run, tmp_path):
     start(run, QUICK_STOP)
-    trainer = run.worker("trainer", prepare=(hang_in_step_2, tmp_path / "hung"))
+    trainer = run.worker("trainer", prepare=(hang_in_step_2_and_say_so_soon, tmp_path / "hung"))
     until((tmp_path / "hung").exists)
+    status = until(lambda: "step 2; it has made no progress" in (now := run.status()).waiting_for and now)
+    assert status.verdict is None and any("bus.stall_s" in warning for warning in status.warnings)
     trainer.signal(signal.SIGTERM)
     assert trainer.wait() == 1 and "recovery.stop_timeout_s" in trainer.err
 

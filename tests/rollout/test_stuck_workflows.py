@@ -177,6 +177,19 @@ async def test_train_prints_an_episode_once_when_it_is_given_up_and_not_its_coun
     assert line.startswith("warning: episode g0.0/0 (row 7) was given up")
 
 
+async def test_train_prints_nothing_of_many_episodes_that_may_only_be_slow(host, tmp_path, capsys):
+    async def waits(episode):
+        await asyncio.Future()
+
+    playing = asyncio.create_task(host.play(waits, 5))
+    while len(warnings := host.watchdog.warnings()) < 4:
+        await asyncio.sleep(0)
+    playing.cancel()
+    await asyncio.wait([playing])
+    Progress(RunFolder(tmp_path), steps=1).update(Mock(warnings=warnings, version=0))
+    assert "more of its episodes" in warnings[-1] and not capsys.readouterr().err
+
+
 @pytest.mark.parametrize("swallows", [False, True])
 async def test_a_revoked_group_cleans_up_and_ends_and_nobody_is_blamed(host, swallows):
     started, cleaned = asyncio.Event(), []

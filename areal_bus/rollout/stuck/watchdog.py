@@ -22,12 +22,12 @@ from areal_bus.rollout.stuck.watch import (
     current_watch,
     watched_tasks,
 )
+from areal_bus.schedule.symptoms import COUNTDOWN
 
 log = structlog.get_logger()
 NAMED_AFTER_S = 20.0  # without progress
 REMEMBERED_S = 900.0  # after it was given up
 _MOST_NAMED = 3
-_STILL_RUNNING = "It is given up after"
 _LAST_TASKS_S = 2.0  # for the tasks that outlive the tear-down to end
 
 
@@ -83,7 +83,7 @@ class Watchdog:
             what = f"has made no progress for {watch.clock.idle_s:.0f} s"
             yield _still_stuck(watch, what, stacks.of_a_coroutine(watch.steps))
         if len(stuck) > _MOST_NAMED:
-            yield "more of its episodes are making no progress."
+            yield f"more of its episodes are making no progress. They too are {COUNTDOWN} that time."
 
     def _lately_given_up(self) -> list[str]:
         """Their words never change, so that `train` prints each of them once."""
@@ -101,13 +101,8 @@ class Watchdog:
         self._given_up.append((time.monotonic(), f"{text}."))
 
 
-def is_about_a_running_episode(warning: str) -> bool:
-    """Such a warning changes with every second, and may be of a tool that is only slow."""
-    return _STILL_RUNNING in warning
-
-
 def _still_stuck(watch: Watch, what: str, stack: stacks.Stack) -> str:
-    return f"{watch.name} {what}{stacks.place(stack)}. {_STILL_RUNNING} {watch.limit_name}."
+    return f"{watch.name} {what}{stacks.place(stack)}. It is {COUNTDOWN} {watch.limit_name}."
 
 
 def _create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
