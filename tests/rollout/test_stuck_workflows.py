@@ -5,12 +5,14 @@ import contextvars
 import itertools
 import json
 import sys
+import threading
 import time
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+import uvloop
 from structlog.testing import capture_logs
 
 from areal_bus.config.load import default_config
@@ -23,7 +25,7 @@ from areal_bus.rollout import episode as episode_module
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
-from areal_bus.rollout.stuck import blocking, watchdog
+from areal_bus.rollout.stuck import blocking, thread_pool, watchdog
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.workflows import open_workflow
 from areal_bus.schedule.workers import Worker, Workers
@@ -141,6 +143,25 @@ async def test_a_long_queue_for_a_shared_lock_loses_only_the_episodes_that_hang_
         return 1
 
     assert [answer.reward for answer in await host.play(queueing, 6)] == [None] * 3 + [1] * 3
+
+
+def test_calls_that_hang_in_threads_hold_up_neither_later_calls_nor_the_end(host):
+    turns, release, returned = itertools.count(), threading.Event(), []
+
+    def tool():
+        if next(turns) < thread_pool.PLACES:
+            returned.append(release.wait(30))
+        return 1
+
+    async def calls_a_tool(episode):
+        await episode.generate()
+        return await asyncio.to_thread(tool)
+
+    try:
+        answers = uvloop.run(host.play(calls_a_tool, thread_pool.PLACES + 3))
+        assert sum(answer.reward == 1 for answer in answers) == 3 and not returned
+    finally:
+        release.set()
 
 
 async def test_grading_again_and_again_is_not_progress_for_ever(host, monkeypatch):

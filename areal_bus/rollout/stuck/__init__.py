@@ -8,5 +8,6 @@ they can share clients and locks.
     clocks.py       how long it has made no progress
     blocking.py     a thread that acts while the loop is blocked, and interrupts the call that blocks it
     heartbeats.py   what that thread tells the controller meanwhile
+    thread_pool.py  `asyncio.to_thread`, for calls that may never return
     stacks.py       where in the user's code something stands
 """

@@ -13,6 +13,7 @@ import structlog
 from areal_bus.config.schema import Config
 from areal_bus.rollout.stuck import stacks
 from areal_bus.rollout.stuck.blocking import BlockingGuard, WhileBlocked, stack_of
+from areal_bus.rollout.stuck.thread_pool import ThreadPool
 from areal_bus.rollout.stuck.watch import (
     CLEAN_UP_S,
     Loop,
@@ -44,6 +45,7 @@ class Watchdog:
     async def running(self) -> AsyncIterator[None]:
         loop = asyncio.get_running_loop()
         loop.set_task_factory(_create_task)
+        loop.set_default_executor(ThreadPool())
         async with self._guard.running():
             try:
                 yield
