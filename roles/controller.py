@@ -28,7 +28,7 @@ from areal_bus.controller.resuming import open_run, resume_line
 from areal_bus.controller.status import run_status
 from areal_bus.controller.storage import Storage
 from areal_bus.controller.waiting import StallReports, waiting_for
-from areal_bus.errors import EndsTheRun, Fatal, UserError, describe
+from areal_bus.errors import EndsTheRun, Fatal, describe
 from areal_bus.events import BadEvent
 from areal_bus.inputs import Inputs
 from areal_bus.launch.file_limit import require_enough_files
@@ -168,10 +168,6 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
         try:
             await disk(ledger.transact, [ledger.adopt_restored_version])
             history = await disk(ledger.history)
-            if history.released > config.train.steps:
-                raise UserError(
-                    f"train.steps is {config.train.steps}, but step {history.released} has begun."
-                )
             await disk(ledger.rebuild_files)
             order = await disk(continue_order, inputs, history)
             storage = Storage(ledger, Journal(ledger.transact, disk), (config.buffer.memory_mb << 20) // 2)

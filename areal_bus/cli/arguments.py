@@ -2,6 +2,8 @@
 
 import json
 import sys
+from pathlib import Path
+from shlex import quote
 from typing import Annotated, Any
 
 import typer
@@ -40,6 +42,19 @@ def already_finished(config: Config) -> bool:
             file=sys.stderr,
         )
     return finished
+
+
+def other_folder_warning(source: str, overrides: list[str], config: Config) -> list[str]:
+    """The config.yaml of a run folder that was copied or moved still has the old place as its output."""
+    path = Path(source).expanduser().resolve()
+    folder = RunFolder(path.parent)
+    is_chosen = any(override.startswith("output=") for override in overrides)
+    if is_chosen or path != folder.config or not folder.holds_a_run() or folder.path == Path(config.output):
+        return []
+    return [
+        f"warning: {source} has the output {config.output}. To resume the run that is beside that file "
+        f"instead, add output={quote(str(folder.path))}"
+    ]
 
 
 def resume_lines(config: Config) -> list[str]:

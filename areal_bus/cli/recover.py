@@ -33,6 +33,8 @@ def branch(
     parent = RunFolder.existing(run)
     if not parent.config.exists():
         raise Damaged(parent.config, "is missing")
+    if any(override.startswith("output=") for override in overrides or []):
+        raise UserError(f"{new} is the branch's output, so leave out output=.")
     settings = load_config(parent.config, overrides or [])
     config = settings.model_copy(update={"output": from_system(str(Path(new).expanduser().absolute()))})
     step = branching.branch(parent, config, step)

@@ -7,7 +7,14 @@ import typer
 import uvloop
 
 from areal_bus.bus.keys import ensure_key
-from areal_bus.cli.arguments import ConfigArgument, Overrides, already_finished, resume_lines
+from areal_bus.cli.arguments import (
+    ConfigArgument,
+    Overrides,
+    already_finished,
+    other_folder_warning,
+    print_notes,
+    resume_lines,
+)
 from areal_bus.cli.check import config_warnings
 from areal_bus.config.load import load_config
 from areal_bus.controller.resuming import gather_inputs, prepare_resume
@@ -25,6 +32,7 @@ from areal_bus.system.devices import visible_gpus
 def train(source: ConfigArgument, overrides: Overrides = None) -> None:
     """Train a model on this machine. Run the same command again to resume."""
     config = load_config(source, overrides or [])
+    print_notes(other_folder_warning(source, overrides or [], config))
     folder = RunFolder(config.output)
     folder.require_no_controller()
     prepare_resume(config)
@@ -53,6 +61,7 @@ def launch(
 ) -> None:
     """Train on a cluster. The config's cluster section names the machines. Run it again to resume."""
     plan = plan_cluster(load_config(source, overrides or []))
+    print_notes(other_folder_warning(source, overrides or [], plan.config))
     job = SlurmJob(plan) if launcher == "slurm" else TmuxSession(plan)
     print(*plan.describe(), *config_warnings(plan.config), sep="\n", file=sys.stderr)
     if dry_run:
@@ -60,9 +69,7 @@ def launch(
         return
     job.require_tools()
     RunFolder(plan.config.output).require_no_controller()
-    prepare_resume(
-        plan.config, deep=False
-    )  # the job's controller reads every byte, and a login node need not
+    prepare_resume(plan.config, deep=False)  # the job's controller reads every byte
     inputs = gather_inputs(plan.config)
     if not already_finished(plan.config):
         for line in (*resume_lines(plan.config), *inputs.notes):

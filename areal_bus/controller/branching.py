@@ -2,28 +2,45 @@
 
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+from areal_bus.config.load import read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
+from areal_bus.controller.copies import forbidden_changes, recorded_settings
 from areal_bus.controller.inspection import Parts, copy_of_the_ledger
 from areal_bus.controller.ledger import Ledger
 from areal_bus.controller.rewinding import forget_missing_weights, leave_stopped, rewind
 from areal_bus.errors import UserError
-from areal_bus.store.damage import Damaged
+from areal_bus.store.damage import MISSING, Damaged
 from areal_bus.store.data_record import DataRecord, read_data_record, write_data_record
 from areal_bus.store.files import atomic_folder, write_atomically
 from areal_bus.store.folder import FORMAT, Parent, RunFolder, RunInfo
 from areal_bus.store.space import naming_a_full_disk
 
+_TRIES = 5
+
 
 def branch(parent: RunFolder, config: Config, step: int | None) -> int:
     """`config` has the new folder as its output. Returns the step, which by default is the newest kept."""
+    # A live run may rewrite its ledger, or delete the checkpoint, as they are copied. That looks like damage.
+    for _ in range(_TRIES - 1 if parent.has_controller() else 0):
+        with suppress(Damaged):
+            return _branch(parent, config, step)
+    return _branch(parent, config, step)
+
+
+def _branch(parent: RunFolder, config: Config, step: int | None) -> int:
     target = Path(config.output)
     _require_room(parent, target)
-    with copy_of_the_ledger(parent) as ledger, naming_a_full_disk(target.parent):
+    with copy_of_the_ledger(parent) as ledger:
+        if differs := forbidden_changes(recorded_settings(ledger) or read_config(parent.config), config):
+            raise UserError(
+                f"a branch cannot change {' and '.join(differs)}. For that, start a new run, "
+                f"with model={parent.path}/weights/STEP if it is to begin from those weights."
+            )
         step = _kept_step(parent, ledger, step)
         known = ledger.copies()  # rather than the files, which may be damaged
         info = RunInfo.model_validate_json(known["run.json"]) if "run.json" in known else parent.info()
@@ -40,7 +57,7 @@ def branch(parent: RunFolder, config: Config, step: int | None) -> int:
             "parent": origin,
         }
         try:
-            with atomic_folder(target) as unfinished:
+            with naming_a_full_disk(target.parent), atomic_folder(target) as unfinished:
                 new = RunFolder(unfinished)
                 _copy_state(parent, new, ledger, step)
                 new.write_info(info.model_copy(update=own))
@@ -49,8 +66,9 @@ def branch(parent: RunFolder, config: Config, step: int | None) -> int:
                 with closing(Ledger(new)) as own_ledger:
                     own_ledger.transact([partial(_go_back, own_ledger, step, data)])
                     leave_stopped(own_ledger, config.output, config)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise UserError(f"{target}: cannot make the folder: {error.strerror}.") from None
+                _require_room(parent, target)  # again, because the copy can take minutes, and replaces it
+        except OSError as error:
+            raise UserError(f"{target}: cannot make the folder: {error}.") from None
     return step
 
 
@@ -64,9 +82,10 @@ def _require_room(parent: RunFolder, target: Path) -> None:
 
 
 def _kept_step(parent: RunFolder, ledger: Ledger, step: int | None) -> int:
-    kept = [kept for kept in ledger.checkpoint_checksums() if parent.checkpoint(kept).exists()]
-    if step is None and kept:
-        return kept[-1]
+    recorded = ledger.checkpoint_checksums()
+    if step is None and recorded:
+        return max(recorded)
+    kept = [kept for kept in recorded if parent.checkpoint(kept).exists()]
     if step is None or (step and step not in kept):
         steps = f"It keeps those of steps {', '.join(map(str, kept))}" if kept else "It keeps none"
         wanted = "" if step is None else f" of step {step}"
@@ -81,14 +100,16 @@ def _copy_state(parent: RunFolder, new: RunFolder, ledger: Ledger, step: int) ->
     ledger.db.execute("VACUUM INTO ?", (str(new.ledger),))
     if not step:
         return
-    shutil.copytree(parent.checkpoint(step), new.checkpoint(step))
-    if parent.weights(step).exists():
-        shutil.copytree(parent.weights(step), new.weights(step))
+    for source in (*parent.checkpoint(step).rglob("*"), *parent.weights(step).rglob("*")):
+        if source.is_file():  # without its mode, because the parent may have been made read-only
+            copy = new.path / source.relative_to(parent.path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                shutil.copyfile(source, copy)
     parts = Parts(new, ledger)
     if damage := parts.checkpoint(step).damage():
-        raise Damaged(
-            parent.path / damage.path.relative_to(new.path), "is damaged, so branch from another step"
-        )
+        source = parent.path / damage.path.relative_to(new.path)
+        raise Damaged(source, f"{'is damaged' if source.exists() else MISSING}, so branch from another step")
     if new.weights(step).exists() and parts.versions()[step].damage():
         shutil.rmtree(new.weights(step))  # the trainer writes them again from the checkpoint
 

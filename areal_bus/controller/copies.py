@@ -17,6 +17,7 @@ from areal_bus.store.data_record import DataRecord
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder, RunInfo
 
+_FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key", "lora.")
 _CHANGES_WITH_EACH_START = {"format", "pid", "address", "ports"}
 
 
@@ -57,18 +58,42 @@ def wrong_copies(
 def _wrong_settings(
     folder: RunFolder, ledger: Ledger | None, known: str | None, config: Config | None
 ) -> Iterator[WrongCopy]:
-    """A user may edit the run's config.yaml and go on with it, which is no damage."""
+    """A user may edit the run's config.yaml and go on with some of the edits, which is no damage."""
     try:
         found = read_config(folder.config)
     except UserError:
         if known or folder.config.exists():
             yield WrongCopy(folder.config, known, _damaged(folder.config))
         return
-    if ledger and known and config and folder.config.read_bytes() != known.encode():
-        write_atomically(ledger.folder.config, known)
-        edited = changes(read_config(ledger.folder.config), found).keys() - {"output"}
-        if edited & changes(found, config).keys():
+    if ledger and config and (recorded := recorded_settings(ledger)):
+        edited = changes(recorded, found).keys() - {"output"}
+        if is_forbidden := bool(forbidden_changes(recorded, found)):
+            require_no_differences(folder, forbidden_changes(recorded, config))
+        if is_forbidden or (edited and edited <= changes(found, config).keys()):
             yield WrongCopy(folder.config, known, Damaged(folder.config, "is not as the run wrote it"))
+
+
+def recorded_settings(copy: Ledger) -> Config | None:
+    """What the run last ran with, whatever its config.yaml says by now. It writes beside the ledger."""
+    if not (text := copy.value("SELECT text FROM files WHERE name = ?", copy.folder.config.name)):
+        return None
+    write_atomically(copy.folder.config, text)
+    return read_config(copy.folder.config)
+
+
+def forbidden_changes(former: Config, config: Config) -> list[str]:
+    differs = [name for name in changes(former, config) if name.startswith(_FIXED_FOR_A_RUN)]
+    if former.algorithm.resolved.has_values != config.algorithm.resolved.has_values:
+        differs.append("algorithm.advantage (only gae has a value head)")
+    return differs
+
+
+def require_no_differences(folder: RunFolder, differs: list[str]) -> None:
+    if differs:
+        raise UserError(
+            f"{folder.path} holds a run with a different {' and '.join(differs)}. "
+            "Go back to what it had, or set output to a new folder."
+        )
 
 
 def _read(path: Path, kind: type[RunInfo | DataRecord | Status]) -> dict[str, object] | None:

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self, get_args
 
 from areal_bus.controller.ledger import HeldGroup, Ledger
 from areal_bus.controller.row_checksum import matches_checksum
 from areal_bus.errors import UserError
 from areal_bus.store.checkpoints import verify_checkpoint
 from areal_bus.store.damage import MISSING, Damaged
-from areal_bus.store.folder import RunFolder
-from areal_bus.store.history import read_history
+from areal_bus.store.folder import Kind, RunFolder
+from areal_bus.store.history import StepRecord, read_history
 from areal_bus.store.lines import stored_rows
 from areal_bus.store.rollouts import read_rollouts
+from areal_bus.store.space import is_disk_full
 from areal_bus.store.waiting import read_waiting
 from areal_bus.weights.manifest import MANIFEST, verify_published
 
@@ -45,40 +46,70 @@ class Part(NamedTuple):
         return None
 
 
+def wrong_kinds(folder: RunFolder) -> Iterator[Damaged]:
+    """Each file that has become a folder, and the reverse. The run could not write over those."""
+    files = [*folder.ledger_files, folder.run_info, folder.config, folder.data_reading, folder.status]
+    files += folder.history, folder.metrics, folder.evals, folder.activity, folder.address
+    folders = [folder.final, folder.logs, folder.trackers]
+    for kind in get_args(Kind):
+        folders.append(folder.path / kind)
+        (files if kind in ("rollouts", "waiting") else folders).extend(folder.numbered(kind).values())
+    yield from (Damaged(path, "is a folder, and should be a file") for path in files if path.is_dir())
+    yield from (Damaged(path, "is a file, and should be a folder") for path in folders if path.is_file())
+
+
+class _Reach(NamedTuple):
+    """How far the folder's other files say that the run has come."""
+
+    history: dict[int, StepRecord]
+    step: int
+    weights: int
+    batch: int
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> Self:
+        history, rows = read_history(folder.history), stored_rows(folder.metrics)
+        measured = len(rows) if rows and rows[-1].get("step") == len(rows) else 0
+        step = max([measured, *history, *folder.numbered("checkpoints")])
+        weights, batch = (max(folder.numbered(kind), default=0) for kind in ("weights", "rollouts"))
+        return cls(history, step, weights, batch)
+
+
 @contextmanager
 def copy_of_the_ledger(folder: RunFolder) -> Iterator[Ledger]:
     """A verified copy in today's format. Merely opening the real one would change it."""
+    for damage in wrong_kinds(folder):
+        raise damage
     with tempfile.TemporaryDirectory(prefix="areal-bus-") as scratch, ExitStack() as stack:
-        for path in folder.ledger_files:
-            with suppress(FileNotFoundError):
-                shutil.copyfile(path, Path(scratch, path.name))
         try:
+            reach = _Reach.of(folder)  # first, because a live run's files would overtake the copy
+            for path in folder.ledger_files:
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(path, Path(scratch, path.name))
             ledger = stack.enter_context(closing(Ledger(RunFolder(scratch))))
             if ledger.value("PRAGMA integrity_check") != "ok" or not matches_checksum(ledger.db):
                 raise Damaged(folder.ledger)
             ledger.db.execute("UPDATE checksum SET value = value")  # one bit in its header can forbid writing
             ledger.db.rollback()
-            _require_nothing_newer(folder, ledger)
+            _require_nothing_newer(folder, ledger, reach)
         except UserError as error:
             raise UserError(str(error).replace(scratch, str(folder.path))) from None
-        except (sqlite3.Error, ValueError, TypeError, MemoryError) as error:
-            if "disk is full" in str(error):
+        except (OSError, sqlite3.Error, ValueError, TypeError, MemoryError) as error:
+            if is_disk_full(error, Path(scratch)):
                 raise UserError(f"{tempfile.gettempdir()} is full. Free some space, or set TMPDIR.") from None
+            if isinstance(error, PermissionError):
+                raise UserError(f"{error.filename}: cannot read it: {error.strerror}.") from None
+            if isinstance(error, OSError):
+                raise Damaged(folder.ledger, f"cannot be read: {error.strerror}") from None
             raise Damaged(folder.ledger, "is damaged") from None
         yield ledger
 
 
-def _require_nothing_newer(folder: RunFolder, ledger: Ledger) -> None:
+def _require_nothing_newer(folder: RunFolder, ledger: Ledger, reach: _Reach) -> None:
     """A crash can leave one step's files that the ledger lacks. More means that it has lost rows."""
     released = ledger.value("SELECT COUNT(*) FROM steps")
     committed = ledger.value("SELECT COUNT(checksum) FROM steps")
-    history, rows = read_history(folder.history), stored_rows(folder.metrics)
-    reached = max(
-        max(folder.numbered("checkpoints"), default=0),
-        max(history, default=0),
-        len(rows) if rows and rows[-1].get("step") == len(rows) else 0,
-    )
-    weights, batch = (max(folder.numbered(kind), default=0) for kind in ("weights", "rollouts"))
+    history, reached, weights, batch = reach
     if reached > committed or weights > min(committed + 1, released) or batch > released + 1:
         if not folder.ledger.exists():
             raise Damaged(folder.ledger, MISSING)

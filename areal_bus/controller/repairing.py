@@ -9,7 +9,7 @@ from typing import NamedTuple
 from areal_bus.config.load import read_config
 from areal_bus.config.schema import Config
 from areal_bus.controller.copies import wrong_copies
-from areal_bus.controller.inspection import Part, Parts, copy_of_the_ledger, final_model
+from areal_bus.controller.inspection import Part, Parts, copy_of_the_ledger, final_model, wrong_kinds
 from areal_bus.controller.ledger import HeldGroup, Ledger
 from areal_bus.controller.rebuilding import rebuild
 from areal_bus.controller.resuming import ended_as
@@ -39,6 +39,9 @@ class Repair:
         folder.require_a_known_format()
         with ExitStack() as stack:
             stack.enter_context(folder.lock.held("areal-bus repair"))
+            for misfit in list(wrong_kinds(folder)):
+                self._report(misfit)
+                self._aside.move(misfit.path)
             try:
                 copy: Ledger | None = stack.enter_context(copy_of_the_ledger(folder))
             except Damaged as damage:
@@ -100,23 +103,28 @@ class Repair:
         self._aside.copy(folder.run_info, folder.status, folder.data_reading)
         self._aside.copy(folder.metrics, folder.evals, folder.history)
         with closing(Ledger(folder)) as ledger:
-            if not plan:
-                ledger.transact([partial(self._rebuild, ledger, config)])
-            reached = ledger.value("SELECT COUNT(checksum) FROM steps")
-            plan = plan or self._plan(ledger)
-            has_finished = ended_as(folder) == "finished" and plan.step >= reached and folder.final.exists()
-            # Files first: if we are killed, the next repair then comes to the same plan.
-            self._move_files_aside(plan, goes_back=plan.step < reached)
-            ledger.transact([partial(self._carry_out, plan, ledger)])
+            ledger.transact([partial(self._go_to_a_sound_state, ledger, plan, config)])
             if not ledger.oldest_waiting_file():
                 self._aside.move(*folder.numbered("waiting").values())
+            has_finished = ended_as(folder) == "finished" and folder.final.exists()
             leave_stopped(ledger, str(folder.path.absolute()), config, keep_status=has_finished)
+
+    def _go_to_a_sound_state(self, ledger: Ledger, plan: Plan | None, config: Config | None) -> None:
+        """In one transaction, and files first. If we are killed, the next repair comes to the same plan."""
+        if not plan:
+            self._rebuild(ledger, config)
+            plan = self._plan(ledger)
+        reached = ledger.value("SELECT COUNT(checksum) FROM steps")
         self._describe(plan, reached)
+        self._move_files_aside(plan, goes_back=plan.step < reached)
+        self._carry_out(plan, ledger)
 
     def _rebuild(self, ledger: Ledger, config: Config | None) -> None:
         self._say("The ledger is built again from the folder's other files.")
         for note in rebuild(ledger, config.train.batch_size if config else 0):
             self._say(note)
+        if not self._folder.data_reading.exists() and config and config.data.bad_rows == "skip":
+            self._say("No record is left of skipped rows, so a few tasks may be trained twice or not at all.")
 
     def _move_files_aside(self, plan: Plan, goes_back: bool) -> None:
         folder = self._folder
@@ -150,10 +158,13 @@ class Repair:
                 f"The run goes back from step {reached} to step {step}, because no sound checkpoint and "
                 "batches lead further. The later steps' tasks are trained again."
             )
+            if self._folder.final.exists():
+                self._say("The final model is set aside, so that the run does not write over it.")
         if start < step:
             origin = f"the checkpoint of step {start}" if start else "the initial model"
             self._say(f"A resume replays the stored batches up to step {step}, starting from {origin}.")
-        if step and not self._folder.weights(step).exists():
+        weights = self._folder.weights(step)
+        if step and (not weights.exists() or weights in (part.path for part in plan.damaged)):
             self._say(f"A resume writes the weights of step {step} again.")
         if plan.damaged_groups:
             self._say("The groups that were damaged are generated again.")

@@ -11,7 +11,7 @@ from areal_bus.config.load import read_config
 from areal_bus.config.render import changes, commented
 from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config
-from areal_bus.controller.copies import wrong_copies
+from areal_bus.controller.copies import forbidden_changes, require_no_differences, wrong_copies
 from areal_bus.controller.inspection import Parts, copy_of_the_ledger, final_model
 from areal_bus.controller.reordering import SameData, match_rows, record_of
 from areal_bus.data.readings import READING, EarlierRun
@@ -27,7 +27,6 @@ from areal_bus.store.folder import FORMAT, RunFolder, RunInfo
 log = structlog.get_logger()
 
 RESTARTED = "AREAL_BUS_RESTARTED"  # set for a controller that its supervisor has started again
-_FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key", "lora.")
 _SPARE_BYTES_TO_READ = 4 << 30  # older checkpoints can come to terabytes, which only `repair` reads in full
 
 
@@ -45,7 +44,13 @@ def prepare_resume(config: Config, deep: bool = True) -> None:
         for path, text, damage in wrong:
             if damage and text is None and path != folder.status:
                 raise damage
-        _check_parts(Parts(folder, ledger), folder, deep, needs_none=is_finished(config))
+        parts = Parts(folder, ledger)
+        if config.train.steps < parts.released:
+            reach = "has reached" if parts.released == parts.committed else "has begun"
+            raise UserError(
+                f"train.steps is {config.train.steps}, but {folder.path} {reach} step {parts.released}."
+            )
+        _check_parts(parts, folder, deep, needs_none=is_finished(config))
     for path, text, damage in wrong:
         if damage:
             log.warning(
@@ -171,9 +176,7 @@ def _what_changed(inputs: Inputs, record: DataRecord, same_data: SameData) -> It
 
 def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has_the_same_data: bool) -> None:
     info, config = folder.info(), inputs.config
-    differs = [name for name in changes(former, config) if name.startswith(_FIXED_FOR_A_RUN)]
-    if former.algorithm.resolved.has_values != config.algorithm.resolved.has_values:
-        differs.append("algorithm.advantage (only gae has a value head)")
+    differs = forbidden_changes(former, config)
     if not has_the_same_data:
         differs.insert(0, "data.train")
     sampled, exact = info.model_fingerprint, info.exact_model_fingerprint  # either may be unknown
@@ -181,11 +184,7 @@ def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has
         exact and exact != inputs.exact_model_fingerprint
     ):
         differs.insert(0, "model")
-    if differs:
-        raise UserError(
-            f"{folder.path} holds a run with a different {' and '.join(differs)}. "
-            "Go back to what it had, or set output to a new folder."
-        )
+    require_no_differences(folder, differs)
     reached = max(folder.numbered("weights"), default=0)
     if config.train.steps < reached:
         raise UserError(f"train.steps is {config.train.steps}, but {folder.path} has reached step {reached}.")

@@ -5,7 +5,7 @@ from functools import partial
 from areal_bus.config.schema import Config
 from areal_bus.controller.ledger import Ledger
 from areal_bus.events import Status
-from areal_bus.store.data_record import DataRecord
+from areal_bus.store.data_record import DataRecord, OrderChange
 
 LEFT_THE_DATA = "left_the_data"  # the state of a task that would be tried again, but is gone
 
@@ -22,19 +22,28 @@ def rewind(ledger: Ledger, step: int, data: DataRecord) -> None:
     change = data.change
     run("DELETE FROM groups WHERE position >= ?", (max(reached, change.position if change else 0),))
     if change:
-        # Before the point where the data changed, only the ledger knows which task a position had.
-        left_out = set(data.left_out)
-        for slot in ledger.history().lost:
-            if slot.position < change.position and slot.position not in change.unfinished:
-                epoch, task = run(
-                    "SELECT epoch, row FROM groups WHERE position = ?", (slot.position,)
-                ).fetchone()
-                if task is None or change.rows[task] is None or change.rows[task] in left_out:
-                    gone = LEFT_THE_DATA, slot.position, slot.attempt
-                    run("UPDATE groups SET state = ? WHERE position = ? AND attempt = ?", gone)
-                else:
-                    change.unfinished[slot.position] = epoch, task
+        _give_out_earlier_tasks(ledger, change, {None, *data.left_out}, reached)
         ledger.write_file(ledger.folder.data_reading, data.model_dump_json() + "\n")
+
+
+def _give_out_earlier_tasks(ledger: Ledger, change: OrderChange, gone: set[int | None], reached: int) -> None:
+    """Before the point where the data changed, only the ledger knows which task a position had."""
+    run, this = ledger.db.execute, "WHERE position = ? AND attempt = ?"
+    given_out = "INSERT OR IGNORE INTO groups VALUES (?, 0, NULL, NULL, NULL, 0, 'expired', NULL)"
+    ledger.db.executemany(given_out, zip(range(reached, change.position)))  # a rebuilt ledger lacks them
+    # A group that was ready when its row left was lent a task, which has a position of its own too.
+    taken = {(change.epoch, task) for task in change.rest}
+    taken.update(run("SELECT epoch, row FROM groups WHERE step NOT NULL"))
+    for slot in ledger.history().lost:
+        if slot.position < change.position:
+            key = slot.position, slot.attempt
+            recorded = run(f"SELECT epoch, row FROM groups {this}", key).fetchone()
+            epoch, task = change.unfinished.pop(slot.position, recorded)
+            if task is None or change.rows[task] in gone or (epoch, task) in taken:
+                run(f"UPDATE groups SET state = ? {this}", (LEFT_THE_DATA, *key))
+            else:
+                change.unfinished[slot.position] = epoch, task
+                taken.add((epoch, task))
 
 
 def forget_missing_weights(ledger: Ledger) -> None:

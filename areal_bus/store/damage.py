@@ -16,7 +16,8 @@ MISSING = "is missing"
 class Damaged(EndsTheRun):
     def __init__(self, path: Path, problem: str = MISMATCH) -> None:
         self.path, self.finding = path, f"{path} {problem}."
-        run = next((folder for folder in path.parents if (folder / "controller.lock").exists()), None)
+        marks = (folder / name for folder in path.parents for name in ("controller.lock", "run.json"))
+        run = next((mark.parent for mark in marks if mark.exists()), None)
         super().__init__(f"{self.finding} {repair_advice(run or 'RUN')}")
 
 

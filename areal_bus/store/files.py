@@ -1,12 +1,15 @@
 """Writing, removing and checking files. A crash leaves either the old contents or the new."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
+
+_LEFTOVER = re.compile(r"\.(.+)\.\w+\.(partial|removed)")
 
 
 def digest(path: Path) -> str:
@@ -21,8 +24,9 @@ def digest(path: Path) -> str:
 def atomic_path(path: Path) -> Iterator[Path]:
     """A temporary name for a file or folder, which replaces `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in path.parent.glob(f".{path.name}.*"):  # from a writer that was killed
-        remove(leftover)
+    for other in path.parent.glob(".*"):
+        if leftover_of(other) == path.name:
+            remove(other)
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         yield partial
@@ -31,6 +35,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         move_into_place(partial, path)
     finally:
         remove(partial)
+
+
+def leftover_of(path: Path) -> str | None:
+    """If a killed process left this half written or half removed, the name that it stood for."""
+    return found[1] if (found := _LEFTOVER.fullmatch(path.name)) else None
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """The run folder: where each thing lies, and who may write there."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,11 +12,12 @@ from pydantic import BaseModel
 from areal_bus.errors import EndsTheRun, UserError
 from areal_bus.records import Role
 from areal_bus.store.damage import repair_advice
-from areal_bus.store.files import move_into_place, remove, write_atomically
+from areal_bus.store.files import leftover_of, move_into_place, remove, write_atomically
 from areal_bus.store.lock import RunLock
 
 FORMAT = 2
 Kind = Literal["weights", "checkpoints", "rollouts", "staging", "waiting"]
+_NUMBERED = re.compile(r"(0|[1-9][0-9]*)(\.msgpack)?")  # and not a user's own 200.bak
 
 
 class Parent(BaseModel):
@@ -105,13 +107,13 @@ class RunFolder:
             move_into_place(staged, target)
 
     def numbered(self, kind: Kind) -> dict[int, Path]:
-        found = {int(path.stem): path for path in (self.path / kind).glob("*") if path.stem.isdigit()}
-        return dict(sorted(found.items()))
+        paths = [path for path in (self.path / kind).glob("*") if _NUMBERED.fullmatch(path.name)]
+        return dict(sorted((int(path.stem), path) for path in paths))
 
     def prune(self, kind: Kind, below: int, keep: Collection[int] = ()) -> None:
         for path in list((self.path / kind).glob("*")):
-            number = path.name.lstrip(".").partition(".")[0]  # matches a killed writer's partial files too
-            if number.isdigit() and int(number) < below and (int(number) not in keep or path.name[0] == "."):
+            found = _NUMBERED.fullmatch(leftover_of(path) or path.name)
+            if found and int(found[1]) < below and (int(found[1]) not in keep or leftover_of(path)):
                 remove(path)
 
     def holds_a_run(self) -> bool:

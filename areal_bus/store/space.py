@@ -20,14 +20,14 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _is_disk_full(first_cause(error), folder):
+        if is_disk_full(first_cause(error), folder):
             raise DiskFull(
                 f"the disk of {folder} is full. Free some space, and the same command resumes the run."
             ) from None
         raise
 
 
-def _is_disk_full(error: BaseException, folder: Path) -> bool:
+def is_disk_full(error: BaseException, folder: Path) -> bool:
     if isinstance(error, UserError | RunFailed | StartOver):
         return False
     if any(message in f"{error}\n{error.__context__}" for message in _MESSAGES):

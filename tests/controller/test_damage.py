@@ -88,7 +88,8 @@ def test_repair_goes_back_no_further_than_it_must():
         shutil.rmtree(run.folder.checkpoint(9))
         assert "up to step 9, starting from the checkpoint of step 6" in repair(run.folder)
         run.folder.rollouts(8).write_bytes(b"")
-        assert "from step 9 to step 7" in repair(run.folder)
+        said = repair(run.folder)
+        assert "from step 9 to step 7" in said and "The final model is set aside" in said
         assert not run.folder.final.exists() and list(run.folder.set_aside.glob("*/final"))
         audit_accounts(run.resume(*settings))
 
