@@ -96,6 +96,7 @@ class ScaleRun:
         self.pause(0)
         rows = map(json.loads, self.folder.metrics.read_text().splitlines())
         assert sum(row["response_tokens"] for row in rows) == load.all_tokens
+        assert 1 not in self.folder.numbered("rollouts"), "both sides must pay for deleting old batches"
         return dict(json.loads(self._workers[-1].communicate()[0]))
 
     def _start(self, arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:

@@ -3,10 +3,14 @@
 import asyncio
 import itertools
 from functools import cache
+from pathlib import Path
 
 from areal_bus import events
 from areal_bus.bus.link import Link
 from areal_bus.records import Answer, Group, pack_ids
+from areal_bus.store.checkpoints import write_header
+from areal_bus.store.damage import record_files
+from areal_bus.store.folder import RunFolder
 
 CHARACTERS_PER_TOKEN = 3
 
@@ -62,9 +66,19 @@ async def reward(link: Link) -> None:
     await link.serve(grade(), lambda: events.Heartbeat(ready=True, capacity=64))
 
 
+def _write_checkpoint(folder: Path, step: int) -> str:
+    """Without one that it can verify, the controller would delete no old batch."""
+    folder.mkdir(parents=True)
+    (folder / "state").write_bytes(b"state")
+    return write_header(folder, step, record_files(folder, [folder / "state"]))
+
+
 async def trainer(link: Link, may_start: asyncio.Event) -> None:
+    folder = RunFolder(link.config.output)
+
     async def train() -> None:
-        await link.request(events.Muster(key="muster", host="127.0.0.1", port=1))
+        place = await link.request(events.Muster(key="muster", host="127.0.0.1", port=1))
+        assert isinstance(place, events.Formation)
         await may_start.wait()
         for step in itertools.count(1):
             if isinstance(
@@ -73,6 +87,8 @@ async def trainer(link: Link, may_start: asyncio.Event) -> None:
                 await link.request(events.TrainerDone(key="done", final=True))
                 return
             await link.request(events.StepDone(key=f"step/{step}", step=step, checksum="none", metrics={}))
-            await link.request(events.CheckpointSaved(key=f"checkpoint/{step}", step=step))
+            staged = folder.staged(place.incarnation, folder.checkpoint(step))
+            checksum = await asyncio.to_thread(_write_checkpoint, staged, step)
+            await link.request(events.CheckpointSaved(key=f"checkpoint/{step}", step=step, checksum=checksum))
 
     await link.serve(train(), lambda: events.Heartbeat(ready=True))
