@@ -107,6 +107,8 @@ class FrozenSources(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if target:  # importlib.reload asks for the file as it is now
+            return None
         if found := PathFinder.find_spec(name, path):
             return (self.spec_of(name, Path(found.origin)) if found.origin else None) or found
         removed = (Path(folder, f"{name.rpartition('.')[2]}.py") for folder in path or sys.path)

@@ -7,6 +7,8 @@ import structlog
 from areal_bus.bus.link import Link
 from areal_bus.events import Grade, Heartbeat
 from areal_bus.rewards.pool import GraderPool
+from areal_bus.system.descendants import adopt_orphans
+from areal_bus.system.proc import proc_is_ours
 
 log = structlog.get_logger()
 QUEUED_PER_GRADER = 4  # enough to hide the round trip to the controller
@@ -30,7 +32,8 @@ class RewardWorker:
     async def run(self) -> None:
         """Waits for: answers to grade."""
         self.link.require_the_controllers_code()
-        self.pool.processes.stand_in_for_killed_keepers()
+        if proc_is_ours():
+            adopt_orphans()  # so that the pool can end what a killed keeper leaves behind
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.pool.run())
             with self.link.meter.doing("loading"):

@@ -3,10 +3,13 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
+import structlog
+
 from areal_bus.bus.offers import size_of
 from areal_bus.events import Grade, Score
 from areal_bus.schedule.dispatch import Dispatcher, Grading
 
+log = structlog.get_logger()
 _OVERHEAD_BYTES = 1500  # of Python's objects for one grading or score
 _SHORT_ROW = 200  # characters, which are not worth sharing
 
@@ -33,10 +36,19 @@ class Gradings:
         self._rows: dict[str, _Row] = {}
         self._scores: OrderedDict[str, tuple[int, str, Score]] = OrderedDict()
         self._score_bytes = 0
+        self._has_warned = False
 
     def can_hold(self, size: int) -> bool:
         """A grading of any size can be held alone."""
-        return not self._held or self.held_bytes + size <= self._max_held_bytes
+        if not self._held or self.held_bytes + size <= self._max_held_bytes:
+            return True
+        if not self._dispatcher.to_grade and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "answers wait in their generators although a reward worker has room, because those being "
+                "graded fill the controller's memory. If grading holds the run up, raise buffer.memory_mb."
+            )
+        return False
 
     def receive(self, generator: str, request: Grade) -> Score | None:
         """The score, if the request is a repeat of one that has just been graded."""

@@ -14,6 +14,7 @@ from contextlib import suppress
 import psutil
 
 from areal_bus.system.descendants import adopt_orphans, kill_descendants, use_more_memory
+from areal_bus.system.proc import proc_is_ours
 from areal_bus.system.processes import child_environment, die_with_parent
 
 OUT_OF_MEMORY = 86  # the keeper's exit status
@@ -24,7 +25,10 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 def fork_a_kept_grader(worker: int, memory_mb: int | None) -> None:
     """Returns in the new process only. This one becomes its keeper, until either it or the worker ends."""
-    adopt_orphans()
+    if proc_is_ours():
+        adopt_orphans()
+    else:  # we can neither find nor measure processes. The worker still ends our process group.
+        memory_mb = None
     os.environ.update(child_environment({}))
     signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)  # until there is a handler that cleans up
     if not (grader := os.fork()):

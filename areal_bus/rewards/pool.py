@@ -34,7 +34,7 @@ class GraderPool:
     def __init__(self, config: Config, needs_sandbox: bool, size: int | None = None) -> None:
         self.size = size or config.reward.processes or min(max(cores() // 4, 1), 16)
         self.ready = asyncio.Event()
-        self.processes = GraderProcesses(config, needs_sandbox)
+        self._processes = GraderProcesses(config, needs_sandbox)
         self._config = config.reward
         self._stall_s = config.bus.stall_s
         self._setup = config.model_dump_json(), needs_sandbox
@@ -68,12 +68,12 @@ class GraderPool:
 
     async def _supervise_grader(self) -> None:
         while True:
-            async with self.processes.one() as grader:
+            async with self._processes.one() as grader:
                 assert grader.stdin
                 grader.stdin.write(_line([*self._setup, self._sources]))
                 while (reply := await _read(grader)) and "busy_s" in reply:
                     pass
-                if reply is None and (excess := await self.processes.memory_problem(grader)):
+                if reply is None and (excess := await self._processes.memory_problem(grader)):
                     raise UserError(f"loading {self._config.function} {excess}. Raise that limit.")
                 if reply is None:
                     raise RunFailed(f"a grader died while it loaded {self._config.function}.")
@@ -102,7 +102,7 @@ class GraderPool:
                     # A program has a limit of its own, and to exceed that is a wrong answer, not an error.
                     while (reply := await _read(grader)) and "busy_s" in reply:
                         limit.reschedule(asyncio.get_running_loop().time() + reply["busy_s"] + allowed_s)
-                    excess = await self.processes.memory_problem(grader) if reply is None else None
+                    excess = await self._processes.memory_problem(grader) if reply is None else None
                 problem = f"grading {excess}" if excess else "the grader's process died"
             except TimeoutError:
                 reply, problem = None, f"grading took over {limit_name}"

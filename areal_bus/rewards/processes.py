@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from areal_bus.config.schema import Config
 from areal_bus.rewards.keeper import OUT_OF_MEMORY
 from areal_bus.rewards.printed import PrintedText
-from areal_bus.system.descendants import adopt_orphans, kill_descendants
+from areal_bus.system.descendants import kill_descendants
 from areal_bus.system.processes import python_module, signal_group, spawn
 
 _LONGEST_ENDING_S = 10.0
@@ -27,12 +27,6 @@ class GraderProcesses:
         self._printed = PrintedText()
         self._keepers: set[int] = set()
         self._starting = asyncio.Lock()
-        self._adopts = False
-
-    def stand_in_for_killed_keepers(self) -> None:
-        """End what a killed keeper leaves behind. Only for a process that has no other children."""
-        adopt_orphans()
-        self._adopts = True
 
     @asynccontextmanager
     async def one(self) -> AsyncIterator[Process]:
@@ -44,10 +38,12 @@ class GraderProcesses:
             self._keepers.add(keeper.pid)
         assert keeper.stderr
         printing = asyncio.create_task(self._printed.pass_on(keeper.stderr))
+        cleaning_up = asyncio.create_task(self._clean_up_after(keeper))
         try:
             yield keeper
         finally:
-            await self._end(keeper)
+            await _end(keeper)
+            await cleaning_up
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await printing
@@ -58,17 +54,22 @@ class GraderProcesses:
             return None
         return f"used more memory than reward.memory_mb = {self._memory_mb}"
 
-    async def _end(self, keeper: Process) -> None:
-        if keeper.returncode is None:
-            with suppress(ProcessLookupError):
-                os.kill(keeper.pid, signal.SIGTERM)
-                os.kill(keeper.pid, signal.SIGCONT)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_ENDING_S):
-                await keeper.wait()
-        signal_group(keeper, signal.SIGKILL)
+    async def _clean_up_after(self, keeper: Process) -> None:
         status = await keeper.wait()
+        signal_group(keeper, signal.SIGKILL)  # at once, because the system may give its id out again
         self._keepers.remove(keeper.pid)
-        if self._adopts and status < 0:
+        if status < 0:  # it could not end its processes. We can, if we have called `adopt_orphans`.
             async with self._starting:  # or a keeper that is just starting would look like an orphan
                 kill_descendants(spare=self._keepers)
+
+
+async def _end(keeper: Process) -> None:
+    if keeper.returncode is None:
+        with suppress(ProcessLookupError):
+            os.kill(keeper.pid, signal.SIGTERM)
+            os.kill(keeper.pid, signal.SIGCONT)
+    try:
+        async with asyncio.timeout(_LONGEST_ENDING_S):
+            await keeper.wait()
+    except TimeoutError:
+        signal_group(keeper, signal.SIGKILL)

@@ -5,6 +5,7 @@ import random
 from collections import Counter, deque
 
 import pytest
+from structlog.testing import capture_logs
 
 from areal_bus.bus.offers import Offer, size_of
 from areal_bus.bus.outbox import Outbox
@@ -122,6 +123,16 @@ def test_the_answers_to_a_task_share_one_copy_of_its_row():
     rows = [work.request.columns_json for work in graders.grade()]
     assert len(rows) == 4 and all(row is rows[0] for row in rows) and len(rows[0]) == MB + 2
     assert graders.gradings.held_bytes == 0
+
+
+def test_one_warning_names_the_setting_when_memory_keeps_work_from_graders():
+    graders = Graders(8 * MB)
+    graders.gradings.receive("g", Grade(key="large", response="x" * 4 * MB))
+    with capture_logs() as logs:
+        assert not graders.gradings.can_hold(4 * MB) and not logs  # it waits for a grader anyway
+        assert list(graders.dispatcher.grading_assignments())
+        assert not graders.gradings.can_hold(4 * MB) and not graders.gradings.can_hold(4 * MB)
+    assert len(logs) == 1 and "buffer.memory_mb" in logs[0]["event"]
 
 
 def test_a_repeated_request_is_graded_once_whenever_it_comes():

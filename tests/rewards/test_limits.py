@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -17,6 +18,8 @@ from areal_bus.events import Grade, Mark
 from areal_bus.rewards.marks import LARGEST_REWARD, BadResult, mark_of, total
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rewards.printed import BYTES_AN_HOUR, PrintedText
+from areal_bus.rewards.processes import GraderProcesses
+from areal_bus.system.processes import python_module
 from tests.support.graders import running_pool
 from tests.support.processes import Call, alive, until
 from tests.support.runs import read_rows, write_rows
@@ -115,6 +118,18 @@ async def test_a_rewards_processes_end_with_its_grader_its_timeout_and_its_pool(
     assert not started(tmp_path)
 
 
+@pytest.mark.slow
+async def test_an_idle_graders_group_is_signalled_when_it_dies_and_not_once_its_id_may_be_anothers(
+    monkeypatch,
+):
+    signalled = asyncio.Queue()
+    monkeypatch.setattr(os, "killpg", lambda group, _: signalled.put_nowait(group))
+    async with GraderProcesses(default_config([]), needs_sandbox=False).one() as keeper:
+        keeper.terminate()
+        assert await asyncio.wait_for(signalled.get(), 30) == keeper.pid
+    assert signalled.empty()
+
+
 def test_they_also_end_when_the_keeper_or_the_worker_is_killed(run, unruly, tmp_path):
     with (tmp_path / "unruly.py").open("a") as file:
         file.write("start_processes()\n")
@@ -124,8 +139,8 @@ def test_they_also_end_when_the_keeper_or_the_worker_is_killed(run, unruly, tmp_
     until(lambda: any(each.role == "reward" and each.ready for each in run.status().workers))
     (keeper,) = psutil.Process(worker.pid).children()
     keeper.kill()
-    run.worker("generator")  # an idle grader's death is noticed when it gets work
     until(lambda: not alive(first))
+    run.worker("generator")  # an idle grader is replaced when it gets work
     until(lambda: len(started(tmp_path)) == 4)
     below = worker.descendants()
     worker.kill()
@@ -139,6 +154,18 @@ def test_they_also_end_when_a_command_is_killed(command, unruly, tmp_path):
     assert len(started(tmp_path)) == 4
     os.kill(grading.pid, signal.SIGKILL)
     until(lambda: not started(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_reward_works_where_proc_is_of_another_namespace(unruly, tmp_path):
+    unshare = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    if subprocess.run(["env", *unshare, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("this machine allows no namespaces")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"response": "linger"}])
+    printed = subprocess.check_output(
+        [*unshare, *python_module("areal_bus", "grade", rows, unruly)], text=True
+    )
+    assert read_rows(printed)[0]["reward"] == 1
 
 
 @pytest.mark.slow
@@ -201,6 +228,19 @@ async def test_a_new_grader_runs_the_code_as_it_was(tmp_path, package):
         write_files(tmp_path, {"own/mine.py": "half an edit", **dict.fromkeys(helpers, "N = 100")})
         (tmp_path / "own/gone.py").unlink()
         assert [(await grade(pool, response)).reward for response in ("", "die", "")] == [5, None, 5]
+
+
+@pytest.mark.slow
+async def test_a_reward_can_write_a_module_and_reload_it(tmp_path):
+    mine = (
+        "import importlib, pathlib, candidate\n"
+        "def score(response):\n"
+        "    pathlib.Path(candidate.__file__).write_text(response)\n"
+        "    return importlib.reload(candidate).N\n"
+    )
+    write_files(tmp_path, {"mine.py": mine, "candidate.py": "N = 0"})
+    async with running_pool(default_config([f"reward.function={tmp_path}/mine.py:score"])) as pool:
+        assert (await grade(pool, "N = 42")).reward == 42
 
 
 def test_the_fingerprint_covers_each_helper_and_nothing_else(tmp_path):

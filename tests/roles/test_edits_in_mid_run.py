@@ -42,4 +42,5 @@ def test_a_worker_that_starts_on_an_overwritten_model_stops_the_run(run):
     run.wait_for_step(len(run.metrics()) + 2)
     kill(run, "generator")
     assert "have changed since the run began" in train.refuse()
-    assert "a different model" in run.command("train", run.config, f"model={model}").refuse()
+    resumed = run.command("train", run.config, f"model={model}", "train.steps=9999")
+    assert "a different model" in resumed.refuse()
