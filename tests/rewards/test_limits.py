@@ -158,7 +158,9 @@ def test_they_also_end_when_a_command_is_killed(command, unruly, tmp_path):
 
 @pytest.mark.slow
 def test_a_reward_works_where_proc_is_of_another_namespace(unruly, tmp_path):
-    unshare = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    # High ids, which the outer namespace is unlikely to be using.
+    script = 'cd /proc/sys/kernel && echo $(($(cat pid_max) - 200)) > ns_last_pid && "$@"'
+    unshare = ["unshare", "--map-root-user", "--pid", "--kill-child", "sh", "-c", script, "sh"]
     if subprocess.run(["env", *unshare, "true"], capture_output=True, check=False).returncode:
         pytest.skip("this machine allows no namespaces")
     rows = write_rows(tmp_path / "rows.jsonl", [{"response": "linger"}])
