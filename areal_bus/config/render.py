@@ -62,7 +62,9 @@ def _inline(value: object) -> str:
 
 def _flattened(section: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section:
-        yield from _flattened(value, f"{name}.") if isinstance(value, Section) else [(prefix + name, value)]
+        yield from (
+            _flattened(value, f"{prefix}{name}.") if isinstance(value, Section) else [(prefix + name, value)]
+        )
 
 
 def changes(old: Section, new: Section) -> dict[str, tuple[Any, Any]]:
