@@ -24,6 +24,8 @@ _STEP_START_S = 600  # a step that SLURM has no room for fails after this long
 _CONFLICTING_OPTIONS = {"exclusive": ("cpus-per", "oversubscribe"), "mem": ("mem-per",), "gres": ("gpus",)}
 _PLACING_OPTIONS = {"nodes", "N", "ntasks", "n", "nodelist", "w", "gres"}
 _BESIDE_THE_ROLES = "--overlap --mem=0 --gres=none"
+# In the job's log. It runs on to the next line that has a time or a program's name before it.
+_ERROR = re.compile(r"^(?:areal-bus: )?(error: .*(?:\n(?!\d|[\w.-]+: ).+)*)", re.MULTILINE)
 
 
 class SlurmJob:
@@ -40,6 +42,8 @@ class SlurmJob:
         require_program("sbatch", "Launch from a login node, or add --dry-run to see the script.")
 
     def start(self, wait: bool, needs_sandbox: bool = False) -> int:
+        if "\\" in str(self._shell.folder.path) and not self._has_its_own_log():
+            raise UserError("output: SLURM cannot write its log to a path with a backslash. Choose another.")
         if needs_sandbox and not (self._cluster.wrap or self._own_srun_options):
             try:
                 require_a_sandbox(self._plan.config.sandbox)
@@ -60,14 +64,17 @@ class SlurmJob:
             print(f"Job {job} failed. {self._why_it_failed(job)}", file=sys.stderr)
         return sbatch.returncode
 
+    def _has_its_own_log(self) -> bool:
+        return bool(_normalised(self._cluster.sbatch).keys() & {"output", "o"})
+
     def _why_it_failed(self, job: str) -> str:
+        if self._has_its_own_log():
+            return "See its log."
         log = self._shell.folder.logs / f"slurm-{job}.log"
         with suppress(OSError):
-            errors = re.findall(
-                r"^(?:areal-bus: )?(error: .*)", log.read_text(errors="replace"), re.MULTILINE
-            )
-            return "\n".join([f"See {log}", *map(printable, errors[-1:])])
-        return f"It did not write {log}. Check that its first node can see the run folder."
+            *_, error = "", *_ERROR.findall(log.read_text(errors="replace"))
+            return "\n".join([f"See {log}", *map(printable, error.splitlines())])
+        return f"It did not write {log}. It never started, or its first node cannot see the run folder."
 
     def preview(self, needs_sandbox: bool = False) -> str:
         shell, folder, directives = self._shell, self._shell.folder, list(self._directives())
@@ -75,6 +82,8 @@ class SlurmJob:
             "logs": folder.logs,
             "address_file": folder.address,
             "status_file": folder.status,
+            "checkpoints": folder.checkpoint(0).parent,
+            "starts": shell.files / "starts",
             "job_file": shell.files / JOB,
             "called_off": shell.files / CALLED_OFF,
         }
@@ -90,6 +99,7 @@ class SlurmJob:
             *shell.preamble(),
             "",
             *(f"{name}={quote(str(path))}" for name, path in paths.items()),
+            f"max_restarts={self._plan.config.recovery.max_restarts}",
             f'stop() {{ {prefix}{shell.command("stop")} "$address" "$@"; }}',
             slurm_script.FUNCTIONS + slurm_script.SIZES,
             *([slurm_script.WATCH_THE_FIRST_NODE.strip()] if outlives_a_node else []),
@@ -122,7 +132,7 @@ class SlurmJob:
             "mem": "0",
             "output": f"{str(folder.logs).replace('%', '%%')}/slurm-%j.log",
             "open-mode": "append",
-            "requeue": "no-requeue" not in given,
+            "requeue": not given.get("no-requeue"),
             "no-kill": True,
             "signal": f"B:USR1@{_warning_s(given.get('time') or given.get('t'))}",
         }

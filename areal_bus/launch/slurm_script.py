@@ -18,6 +18,7 @@ SIZES = r"""
 unset "${!SINFO_@}" "${!SQUEUE_@}" "${!SCANCEL_@}"  # a user's defaults would filter what we ask for
 unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU
 unset SLURM_CPUS_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_PER_TASK
+export SLURM_EXPORT_ENV=ALL  # after `sbatch --export=NONE`, no step would get cluster.env or what setup did
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # Nodes may differ, so every step is sized for the smallest.
 cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -1)
@@ -33,7 +34,7 @@ say() { echo "areal-bus: $*" >&2; }
 running() { kill -0 $controller 2>/dev/null; }
 state_is() { [[ $address ]] && grep -qsE "\"state\":\"($1)\"" "$status_file"; }  # not an earlier job's
 is_called_off() { grep -qsx "$SLURM_JOB_ID" "$called_off"; }
-halt() { halted=1; { [[ $address ]] && stop "$@" || kill $controller 2>/dev/null; } & }
+halt() { halted=1; { [[ $address ]] && stop "$@" || kill $controller; } &>/dev/null & }
 fail() { say "error: $1"; failed=1; halt --error "$1"; }
 field() { [[ $job =~ [[:space:]]$1=([^[:space:]]*) ]] && echo "${BASH_REMATCH[1]}"; }
 
@@ -53,9 +54,11 @@ ask_slurm() {
   [[ $job ]] || return
   if [[ ! $preempted && $(field PreemptTime) == [0-9]* ]]; then
     preempted=1 requeue="the job is preempted" due=$(($(field PreemptTime) + $(partitions_grace_time) + 0))
+    rm -f "$starts"
   fi
   local end=$(field EndTime)
   if (($(field Restarts) + 0 > SLURM_RESTART_COUNT + 0)); then
+    [[ $requeued ]] || rm -f "$starts"  # SLURM's own doing
     requeued=1
   elif [[ ! $(field JobState) =~ COMPLETING|CANCELLED|PREEMPTED|TIMEOUT ]]; then
     [[ $end == [0-9]* ]] && due=$end  # it is Unknown for a job with no time limit, even in a grace time
@@ -80,7 +83,7 @@ step_ended() {  # ROLE NODE STATUS
     return
   fi
   ask_slurm
-  [[ $requeue || $requeued || $cancelled ]] && return
+  [[ $requeue$requeued$cancelled ]] || state_is 'stopping|stopped|finished|failed' && return
   (($3 == 143)) && is_lost=1  # SIGTERM
   if [[ $job ]] && ! scontrol show hostnames "$(field NodeList)" | grep -qxF "$2"; then
     why="node $2 has failed" is_lost=1
@@ -110,6 +113,15 @@ declare -a steps=()
 address= job= due=$((1 << 62)) warned= terminated= halted= ending=
 failed= lost= preempted= cancelled= requeue= requeued=
 is_called_off && { say "the run was stopped while this job was queued."; exit 0; }
+# A job that never gets past one checkpoint would requeue for ever. A preemption begins the count anew.
+checkpoint=$(ls "$checkpoints" 2>/dev/null | grep -xE '[0-9]+' | sort -n | tail -1)
+echo "$SLURM_JOB_ID $checkpoint" >>"$starts"
+if (($(grep -cxF "$SLURM_JOB_ID $checkpoint" "$starts") > max_restarts + 1)); then
+  say "error: the job has requeued more than recovery.max_restarts times with no checkpoint after" \
+    "step ${checkpoint:-0}. Its log gives each reason. If it ran out of time, raise cluster.sbatch.time."
+  rm -f "$job_file" "$starts"
+  exit 1
+fi
 echo "$SLURM_JOB_ID" >"$job_file"
 # Traps only take notes, because bash can crash when one trap interrupts another.
 trap 'warned=1' USR1
@@ -119,6 +131,7 @@ trap 'terminated=1' TERM
 AWAIT_THE_ADDRESS = r"""
 while running && [[ ! -s $address_file && ! $warned$terminated ]]; do sleep 0.2; done
 running && [[ -s $address_file ]] && address=$(<"$address_file")
+is_called_off && halt  # `stop` may have come before there was a controller to tell
 """
 
 WATCH_THE_FIRST_NODE = r"""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 from shlex import quote
 from typing import NamedTuple, Self
@@ -43,7 +44,7 @@ class Target(NamedTuple):
         if self.given_address:
             return self.given_address
         assert self.folder
-        if not (recorded := self.folder.info().address):
+        if not (recorded := self.folder.info().address) or _has_its_originals_address(self.folder):
             raise RunFailed(f"{self.folder.path}: its controller is still starting. Try again.")
         return Address.parse(recorded)
 
@@ -79,6 +80,15 @@ class Target(NamedTuple):
         if holder.network != network_identity() and self.address.is_loopback:
             return f"its controller listens only on {holder.process.host}, so this is as of its last step."
         return None
+
+
+def _has_its_originals_address(folder: RunFolder) -> bool:
+    """A copy of a run has the same id, and the same address until its own controller listens."""
+    with suppress(OSError, UserError, RunFailed):
+        original = RunFolder(read_status(folder).output)
+        is_a_copy = not folder.path.samefile(original.path)
+        return is_a_copy and original.info().address == folder.info().address and original.has_controller()
+    return False
 
 
 def _await_a_start(run: str) -> None:

@@ -96,6 +96,12 @@ def _processes(folder: RunFolder) -> list[ProcessIdentity]:
     return unrecorded_controller.on_this_machine(folder.lock.path)
 
 
+def _may_be_signalled(folder: RunFolder) -> list[ProcessIdentity]:
+    """Nobody if the lock file may be a copy, which names the controller of the original."""
+    holder = folder.lock.holder()
+    return [] if holder and not folder.lock.is_the_file_of(holder) else _processes(folder)
+
+
 def _could_be_heard(folder: RunFolder) -> bool:
     """Whether its silence means anything. It may be due to a firewall, or to a lost key or run.json."""
     holder = folder.lock.holder()
@@ -108,13 +114,13 @@ def _could_be_heard(folder: RunFolder) -> bool:
 
 def _terminate(folder: RunFolder) -> None:
     log.warning("the controller does not answer, so it is sent SIGTERM")
-    reached = [process.send(SIGTERM, SIGCONT) for process in _processes(folder)]
+    reached = [process.send(SIGTERM, SIGCONT) for process in _may_be_signalled(folder)]
     if not any(reached) and (holder := folder.lock.holder()):
         folder.lock.ask_to_stop(holder)
 
 
 async def _kill(folder: RunFolder) -> None:
-    processes = _processes(folder)
+    processes = _may_be_signalled(folder)
     if not processes or not processes[-1].send(SIGKILL):
         raise RunFailed(f"the controller does not answer, and cannot be ended from here. {_advice(folder)}")
     log.warning("the controller still does not answer, so it is killed. The run can resume, with a replay")

@@ -27,12 +27,12 @@ def on_this_machine(lock: Path) -> list[ProcessIdentity]:
 
 
 def listens_elsewhere(lock: Path) -> bool:
-    """Whether this folder's run has not ended, and all the ports that it recorded are still open."""
+    """Whether this folder's run is of the first release, has not ended, and has all its ports still open."""
     with suppress(*_UNREADABLE):
         info, status = (json.loads(lock.with_name(name).read_bytes()) for name in ("run.json", "status.json"))
         host = info["address"].removeprefix("tcp://").rpartition(":")[0]
-        is_the_original = lock.parent.samefile(status["output"])
-        if is_the_original and status["state"] in ("running", "stopping") and not is_loopback(host):
+        may_be_live = info["format"] == 1 and lock.parent.samefile(status["output"])  # and is no copy
+        if may_be_live and status["state"] in ("running", "stopping") and not is_loopback(host):
             for port in info["ports"].values():
                 socket.create_connection((host, port), timeout=2).close()
             return bool(info["ports"])

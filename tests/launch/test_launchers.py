@@ -7,7 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import time
 from pathlib import Path
 
 import psutil
@@ -19,6 +19,7 @@ from areal_bus.bus.keys import ensure_key
 from areal_bus.launch import node as node_checks
 from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.shell import Shell
+from areal_bus.store import lock
 from tests.support.daemons import Slurm, Ssh, processes_of
 from tests.support.network import Network
 from tests.support.processes import Call, alive, until
@@ -27,6 +28,10 @@ from tests.support.warm_python import warm_python
 
 LAUNCH = [sys.executable, Path(__file__).parents[2] / "tools" / "launch.py"]
 AWKWARD = """it's "a" $HOME `b` 100%"""
+
+
+def launch(python):
+    return [python, "-m", "areal_bus", "launch"]
 
 
 def needs_slurm(test):
@@ -45,9 +50,30 @@ def pretend_to_have_gpus():
     run.role_main = lambda name: role_main(name) if name == "controller" else idle
 
 
+def hold_up_checkpoints():
+    from areal_bus.learning import checkpoints
+
+    def write_when_allowed(state, target, *rest):
+        while not any((folder / "may-checkpoint").exists() for folder in target.parents):
+            time.sleep(0.05)
+        return write(state, target, *rest)
+
+    write, checkpoints.write = checkpoints.write, write_when_allowed
+
+
+def take_over_quickly():
+    lock._LOOK_S = lock._TAKE_OVER_S = 0.5
+
+
 @pytest.fixture
 def run(command, tmp_path, tiny_model):
     return Run(command, tmp_path / AWKWARD, tiny_model)
+
+
+@pytest.fixture
+def runs(command, tmp_path, tiny_model):
+    """One for each of SLURM's nodes."""
+    return [Run(command, tmp_path / f"{AWKWARD}{number}", tiny_model) for number in range(3)]
 
 
 @pytest.fixture
@@ -74,7 +100,7 @@ def site(run, python, **cluster):
     record = 'printf "%s|%s|%s|%s\\n" "$(hostname)" "$*" "$FROM_SETUP" "$FROM_ENV" >>"$0"; exec "$@"'
     cluster |= {
         "python": str(python),
-        "setup": ["export FROM_SETUP=$((6 * 7))"],
+        "setup": ["export FROM_SETUP=$((6 * 7))", *cluster.get("setup", [])],
         "wrap": ["sh", "-c", record, str(run.home / "wrapped")],
     }
     cluster["env"] = {"FROM_ENV": AWKWARD, "OMP_NUM_THREADS": 1} | cluster.get("env", {})
@@ -117,6 +143,11 @@ def test_sbatch_options_arrive_as_they_were_written(run):
     assert "--exclusive" in undone and "#SBATCH --cpus" not in undone
 
 
+@pytest.mark.programs("sbatch")
+def test_a_folder_that_slurm_cannot_log_to_is_refused(run):
+    assert "backslash" in Call("launch", "slurm", run.config, f"output={run.home.parent}/a\\b").refuse()
+
+
 @pytest.mark.slow
 def test_env_arrives_as_written_and_a_failed_setup_line_ends_the_shell():
     def shown(*overrides):
@@ -131,10 +162,11 @@ def test_env_arrives_as_written_and_a_failed_setup_line_ends_the_shell():
 
 @needs_slurm
 def test_a_slurm_job_trains_on_three_nodes_and_exits_0(run, slurm, python):
-    site(run, python, nodes=3, sbatch={"partition": "work", "comment": AWKWARD})
+    sbatch = {"partition": "work", "comment": AWKWARD, "export": "SLURM_CONF,PATH,PYTHONPATH"}
+    site(run, python, nodes=3, sbatch=sbatch)
     held = run.eval_set([{"question": "a"}])
-    done = slurm.run(*LAUNCH, "slurm", run.config, "train.ranks=2", "generator.workers=2", held, "--wait")
-    assert done.returncode == 0, done.stderr + logs(run)
+    done = slurm.run(*launch(python), "slurm", run.config, "train.ranks=2", "generator.workers=2", held)
+    assert slurm.await_state(done.stdout.strip(), "COMPLETED", "FAILED") == "COMPLETED", logs(run)
     assert hosts_by_role(run) == {
         "controller": ["n1"],
         "trainer": ["n1", "n2"],
@@ -150,7 +182,7 @@ def test_a_slurm_job_trains_on_three_nodes_and_exits_0(run, slurm, python):
 @pytest.mark.parametrize("python", [pretend_to_have_gpus], indirect=True)
 def test_slurm_gives_each_engine_and_rank_its_own_gpu_and_a_failed_step_fails_the_job(run, slurm, python):
     site(run, python, nodes=2, gpus_per_node=3, sbatch={"partition": "work"})
-    job = slurm.run(*LAUNCH, "slurm", run.config).stdout.strip()
+    job = slurm.run(*launch(python), "slurm", run.config).stdout.strip()
 
     def joined():
         shown = slurm.run(python, "-m", "areal_bus", "status", run.folder.path, "--json").stdout
@@ -176,14 +208,14 @@ def test_at_the_time_limits_warning_a_slurm_job_checkpoints_requeues_and_resumes
     site(run, python, sbatch={"partition": "work", "time": 20})
     write_rows(run.data, questions(40, grading="slow"))  # which leaves the cores to SLURM
     job = slurm.run(
-        *LAUNCH, "slurm", run.config, "train.steps=9999", "train.checkpoint_every=9999"
+        *launch(python), "slurm", run.config, "train.steps=9999", "train.checkpoint_every=9999"
     ).stdout.strip()
     assert "#SBATCH --signal=B:USR1@300" in next(run.folder.launch.glob("*/job.sbatch")).read_text()
     run.wait_for_step(2)
     # scancel signals every process of a job, so from here on each must really descend from it.
     python.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
     slurm.run("scancel", "--batch", "--signal=USR1", job)
-    until(lambda: "Restarts=1" in slurm.run("scontrol", "show", "job", job).stdout)
+    slurm.restart_soon(job, 1)
     (stopped_at,) = run.folder.numbered("checkpoints")
     run.wait_for_step(stopped_at + 2)
     assert f"resuming after step {stopped_at}" in logs(run) and "replayed" not in logs(run)
@@ -204,12 +236,12 @@ def hold_after_two_steps(run):
 
 
 def submit(run, slurm, python, *overrides, partition="work", **cluster):
-    """A job's id, once its run waits after two steps, and the file that lets it go on."""
+    """The id of a job whose run will wait after two steps, and the file that lets it go on."""
     gate = hold_after_two_steps(run)
     site(run, python, sbatch={"partition": partition}, **cluster)
-    job = slurm.run(*LAUNCH, "slurm", run.config, *overrides).stdout.strip()
-    run.wait_for_step(2)
-    return job, gate
+    done = slurm.run(*launch(python), "slurm", run.config, *overrides)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip(), gate
 
 
 def preempt(slurm):
@@ -221,90 +253,110 @@ def workers(run, slurm, python):
     return json.loads(shown.stdout)["workers"]
 
 
-def freeze_the_trainer(run, slurm, python):
-    (pid,) = (worker["pid"] for worker in workers(run, slurm, python) if worker["role"] == "trainer")
-    os.kill(pid, signal.SIGSTOP)  # which holds up its checkpoint
-    return pid
-
-
-def thaw(pid):
-    with suppress(ProcessLookupError):  # its supervisor wakes it when it passes on a SIGTERM
-        os.kill(pid, signal.SIGCONT)
+def submit_to_each(partitions, runs, slurm, python):
+    """Jobs side by side, a node each, whose runs wait after two steps and which stay queued if preempted."""
+    jobs = [submit(run, slurm, python, partition=name) for name, run in zip(partitions, runs, strict=True)]
+    for run in runs:
+        run.wait_for_step(2)
+    for name in set(partitions):  # all of which are hidden
+        slurm.run("scontrol", "update", f"partition={name}", "state=down")
+    return [job for job, _ in jobs]
 
 
 @needs_slurm
 @pytest.mark.parametrize(
-    ("partition", "warns"),
-    [
-        ("requeue", False),
-        ("cancel", False),
-        ("cancel-grace", False),
-        ("cancel", True),
-        ("requeue-grace", True),
-    ],
+    ("partitions", "warns"),
+    [(["requeue", "cancel", "cancel-grace"], False), (["cancel", "requeue-grace", "cancel-grace"], True)],
 )
-def test_a_preempted_job_checkpoints_and_requeues(run, slurm, python, partition, warns):
+def test_a_preempted_job_checkpoints_and_requeues(runs, slurm, python, partitions, warns):
     slurm.reconfigure(*(["SlurmctldParameters=preempt_send_user_signal"] if warns else []))
-    job, _ = submit(run, slurm, python, partition=partition)  # all of these partitions are hidden
-    slurm.run("scontrol", "update", f"partition={partition}", "state=down")  # so that it stays queued
+    jobs = submit_to_each(partitions, runs, slurm, python)
     preempt(slurm)
-    assert slurm.await_state(job) == "PENDING" and slurm.field(job, "Restarts") == "1", logs(run)
-    assert run.status().state == "stopped" and list(run.folder.numbered("checkpoints")) == [2]
+    for run, job in zip(runs, jobs, strict=True):
+        assert slurm.await_state(job) == "PENDING" and slurm.field(job, "Restarts") == "1", logs(run)
+        assert run.status().state == "stopped" and list(run.folder.numbered("checkpoints")) == [2]
+        assert "error: no controller" not in logs(run)
 
 
 @needs_slurm
 def test_a_job_whose_steps_alone_are_told_of_its_preemption_comes_back_and_finishes(run, slurm, python):
     slurm.reconfigure()
     job, gate = submit(run, slurm, python, partition="requeue-grace", nodes=2)
+    run.wait_for_step(2)
     preempt(slurm)
-    assert slurm.await_state(job) == "PENDING", logs(run)
+    slurm.restart_soon(job, 1)
     gate.touch()
     assert slurm.await_state(job, "COMPLETED", "FAILED") == "COMPLETED", logs(run)
     assert len(run.metrics()) == 4 and "resuming after step 2" in logs(run) and "replayed" not in logs(run)
 
 
 @needs_slurm
-@pytest.mark.parametrize("how", ["scancel", "stop"])
-def test_a_job_that_its_user_ends_during_a_preemption_does_not_requeue(run, slurm, python, how):
+@pytest.mark.parametrize("python", [hold_up_checkpoints], indirect=True)
+def test_a_preempted_job_requeues_if_its_checkpoint_is_slow_but_not_if_its_user_ends_it(runs, slurm, python):
     slurm.reconfigure("SlurmctldParameters=preempt_send_user_signal")
-    job, _ = submit(run, slurm, python, partition="cancel-grace")
-    trainer = freeze_the_trainer(run, slurm, python)
+    partitions = ["cancel-brief", "cancel-grace", "cancel-grace"]
+    slow, cancelled, stopped = submit_to_each(partitions, runs, slurm, python)
     preempt(slurm)
-    until(lambda: '"stopping"' in run.folder.status.read_text())
-    if how == "scancel":
-        slurm.run("scancel", job)
-    else:
-        stop = run.command("stop", run.folder.path, host=slurm.login)
-        stop.wait_for_log(f"job {job} will not go on")
-    thaw(trainer)
-    assert slurm.await_state(job) == ("CANCELLED" if how == "scancel" else "COMPLETED"), logs(run)
-    assert slurm.field(job, "Restarts") == "0"
+    until(lambda: all('"stopping"' in run.folder.status.read_text() for run in runs))
+    slurm.run("scancel", cancelled)
+    stop = runs[2].command("stop", runs[2].folder.path, host=slurm.login)
+    stop.wait_for_log(f"job {stopped} will not go on")
+    for run, job, state in ((runs[1], cancelled, "CANCELLED"), (runs[2], stopped, "COMPLETED")):
+        (run.folder.path / "may-checkpoint").touch()
+        assert slurm.await_state(job) == state and slurm.field(job, "Restarts") == "0", logs(run)
+    slurm.run("scancel", "--partition=urgent")
+    preempt(slurm)  # or SLURM would take up to 30 s to see that the grace time is over
+    until(lambda: slurm.field(slow, "Restarts") == "1")
+    (runs[0].folder.path / "may-checkpoint").touch()
+    assert slurm.await_state(slow) == "PENDING"
+    assert [list(run.folder.numbered("checkpoints")) for run in runs] == [[2]] * 3
 
 
 @needs_slurm
-def test_a_job_whose_checkpoint_outlasts_its_grace_time_still_requeues(run, slurm, python):
-    slurm.reconfigure("SlurmctldParameters=preempt_send_user_signal")
-    job, _ = submit(run, slurm, python, partition="cancel-grace")
-    slurm.run("scontrol", "update", "partition=cancel-grace", "gracetime=2", "state=down")
-    trainer = freeze_the_trainer(run, slurm, python)
-    preempt(slurm)
-    until(lambda: slurm.field(job, "Restarts") == "1")
-    thaw(trainer)
-    assert slurm.await_state(job) == "PENDING" and list(run.folder.numbered("checkpoints")) == [2]
+def test_a_job_that_never_reaches_a_checkpoint_does_not_requeue_for_ever(run, slurm, python):
+    site(run, python, sbatch={"partition": "work"})
+    terminated = """cluster.wrap=[sh, -c, 'case $* in *"role trainer"*) exit 143;; esac; exec "$@"', sh]"""
+    job = slurm.run(
+        *launch(python), "slurm", run.config, terminated, "recovery.max_restarts=1"
+    ).stdout.strip()
+    for restarts in (1, 2):
+        slurm.restart_soon(job, restarts)
+    assert slurm.await_state(job, "COMPLETED", "FAILED") == "FAILED" and slurm.field(job, "Restarts") == "2"
+    assert logs(run).count("join with") == 2 and "with no checkpoint after step 0" in logs(run)
+
+
+@needs_slurm
+def test_a_run_that_diverges_fails_its_job_and_says_how_to_go_back(run, slurm, python):
+    site(run, python, sbatch={"partition": "work"})
+    done = slurm.run(*launch(python), "slurm", run.config, "train.lr=1e38", "--wait")
+    assert done.returncode == 1 and "has diverged" in done.stderr and "areal-bus branch" in done.stderr
+    assert slurm.field(done.stdout.strip(), "Restarts") == "0"
 
 
 @needs_slurm
 def test_stop_calls_off_a_job_that_is_still_queued(run, slurm, python):
     site(run, python, sbatch={"partition": "work", "hold": True})
-    job = slurm.run(*LAUNCH, "slurm", run.config).stdout.strip()
+    job = slurm.run(*launch(python), "slurm", run.config).stdout.strip()
     Call("stop", run.folder.path).succeed()
     slurm.run("scontrol", "release", job)
     assert slurm.await_state(job, "COMPLETED", "FAILED") == "COMPLETED" and not run.folder.holds_a_run()
 
 
 @needs_slurm
+def test_stop_ends_a_job_whose_controller_is_still_starting(run, slurm, python):
+    site(run, python, sbatch={"partition": "work"}, env={"GATE": str(gate := run.home / "gate")})
+    late = """cluster.wrap=[sh, -c, 'touch "$GATE.0"; until [ -e "$GATE" ]; do sleep 0.1; done; "$@"', sh]"""
+    job = slurm.run(*launch(python), "slurm", run.config, late).stdout.strip()
+    until(gate.with_suffix(".0").exists)
+    Call("stop", run.folder.path).succeed()
+    gate.touch()
+    assert slurm.await_state(job) == "COMPLETED" and run.status().state == "stopped", logs(run)
+
+
+@needs_slurm
 def test_a_run_goes_on_without_a_generators_node_and_requeues_without_the_last(run, slurm, python):
     job, gate = submit(run, slurm, python, "train.steps=9999", "bus.lease_s=3", nodes=3)
+    run.wait_for_step(2)
     until(lambda: sum(worker["ready"] for worker in workers(run, slurm, python)) == 6)
     slurm.crash("n3")
     until(lambda: "node n3 has failed. The run goes on without its generator" in logs(run))
@@ -318,9 +370,21 @@ def test_a_run_goes_on_without_a_generators_node_and_requeues_without_the_last(r
 
 
 @needs_slurm
+def test_a_job_that_loses_a_node_of_its_trainer_requeues(run, slurm, python):
+    job, _ = submit(run, slurm, python, "train.ranks=2", nodes=2)
+    run.wait_for_step(2)
+    slurm.crash("n2")
+    assert slurm.await_state(job) == "PENDING" and "cannot go on without its trainer" in logs(run)
+
+
+@needs_slurm
+@pytest.mark.parametrize("python", [take_over_quickly], indirect=True)
 def test_a_job_that_loses_the_controllers_node_requeues_and_finishes_on_others(run, slurm, python):
-    job, gate = submit(run, slurm, python, nodes=2)
+    impatient = "sleep() { command sleep 0.5; }; export -f sleep"
+    job, gate = submit(run, slurm, python, nodes=2, setup=[impatient])
+    run.wait_for_step(2)
     slurm.crash("n1")
+    slurm.restart_soon(job, 1)
     gate.touch()
     assert slurm.await_state(job, "COMPLETED", "FAILED", "CANCELLED") == "COMPLETED", logs(run)
     assert len(run.metrics()) == 4 and hosts_by_role(run)["controller"] == ["n1", "n2"]
@@ -331,7 +395,7 @@ def test_srun_options_and_the_network_reach_every_role_and_the_controller(run, s
     srun = {"export": "ALL,FROM_SRUN=a b", "unbuffered": True}
     site(run, python, nodes=2, srun=srun, network="eth0", sbatch={"partition": "hidden"})
     inside = """cluster.wrap=[sh, -c, '[ "$FROM_SRUN$NCCL_SOCKET_IFNAME" = "a b=eth0" ] && exec "$@"', sh]"""
-    done = slurm.run(*LAUNCH, "slurm", run.config, inside, "--wait")
+    done = slurm.run(*launch(python), "slurm", run.config, inside, "--wait")
     assert done.returncode == 0, done.stderr + logs(run)
     assert run.folder.info().address.startswith(f"tcp://{slurm.nodes['n1'].address}:")
 
@@ -340,7 +404,7 @@ def test_srun_options_and_the_network_reach_every_role_and_the_controller(run, s
 def test_a_job_fails_with_the_reason_if_a_node_lacks_the_key(run, slurm, python):
     site(run, python, nodes=2, sbatch={"partition": "work"})
     lose = """cluster.wrap=[sh, -c, '[ $(hostname) = n2 ] && export AREAL_BUS_KEY_FILE=/no; exec "$@"', sh]"""
-    done = slurm.run(*LAUNCH, "slurm", run.config, lose, "--wait")
+    done = slurm.run(*launch(python), "slurm", run.config, lose, "--wait")
     assert done.returncode == 1 and "node n2: cannot see the bus key /no" in done.stderr, logs(run)
     assert "cannot see the bus key" in run.status().error
 
@@ -391,7 +455,7 @@ def test_a_window_that_fails_ends_the_run_with_a_failure(run, python, tmux):
         "cluster.gpus_per_node=2",
         f"cluster.python={python}",
     )
-    assert subprocess.run([*LAUNCH, "tmux", run.config, *overrides, "--wait"]).returncode == 1
+    assert subprocess.run([*launch(python), "tmux", run.config, *overrides, "--wait"]).returncode == 1
     assert run.status().state == "failed" and tmux("list-sessions")
 
 
@@ -399,7 +463,7 @@ def test_a_window_that_fails_ends_the_run_with_a_failure(run, python, tmux):
 def test_under_tmux_the_workers_end_when_their_controller_is_killed_for_good(run, python, tmux):
     hold_after_two_steps(run)
     site(run, python)
-    subprocess.run([*LAUNCH, "tmux", run.config, "recovery.max_restarts=0"], check=True)
+    subprocess.run([*launch(python), "tmux", run.config, "recovery.max_restarts=0"], check=True)
     run.wait_for_step(2)
     processes = [psutil.Process(worker.pid) for worker in run.status().workers]
     os.kill(run.folder.info().pid, signal.SIGKILL)

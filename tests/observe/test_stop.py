@@ -1,6 +1,7 @@
 """`stop` ends a run whatever state its controller is in, and `status` names a damaged file."""
 
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -57,6 +58,22 @@ def test_stopping_a_copy_leaves_the_live_run_alone(run):
     started(run, "--restart", prepare=(fork_roles,))
     copy = shutil.copytree(run.folder.path, run.home / "copy")
     assert ": crashed" in Call("stop", copy).succeed() and run.status().state == "running"
+
+
+@pytest.mark.parametrize("disk", ["the same", "another"])
+def test_stopping_a_copy_whose_controller_is_starting_leaves_the_live_run_alone(run, monkeypatch, disk):
+    for name in ("_TERMINATE_AFTER_S", "_KILL_AFTER_S"):
+        monkeypatch.setattr(stopping, name, 0.3)
+    started(run)
+    copy = shutil.copytree(run.folder.path, run.home / "copy")
+    if disk == "another":
+        holder = run.folder.lock.holder().model_copy(update={"file": (0, 0)})
+        (copy / "controller.lock").write_text(holder.model_dump_json() + "\n")
+    with (copy / "controller.lock").open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # which a controller does first
+        assert "still starting" in Call("status", copy).err
+        Call("stop", copy)
+    assert run.status().state == "running"
 
 
 def test_a_frozen_controller_is_woken_and_stops_in_order(run, impatient):

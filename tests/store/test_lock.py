@@ -181,13 +181,16 @@ def test_a_controller_of_the_first_release_is_found_by_its_process_or_its_ports(
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         info = {"pid": old.process.pid, "address": f"tcp://localhost:{port}", "ports": {"queries": port}}
-        (folder / "run.json").write_text(json.dumps(info))
+        (folder / "run.json").write_text(json.dumps(info | {"format": 1}))
         assert lock.is_held()
         old.kill()
         assert not lock.is_held()
         (folder / "status.json").write_text(json.dumps({"state": "running", "output": str(folder)}))
         assert lock.is_held()
         assert not RunLock(shutil.copytree(folder, folder.with_name("copy")) / lock.path.name).is_held()
+        (folder / "run.json").write_text(json.dumps(info | {"format": 2}))
+        assert not lock.is_held()  # a later controller would be in the lock file, so the port is another's
+        (folder / "run.json").write_text(json.dumps(info | {"format": 1}))
     assert not lock.is_held()
 
 

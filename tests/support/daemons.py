@@ -120,13 +120,20 @@ class Slurm(Daemons):
         def reached():
             time.sleep(0.2)
             state = self.field(job, "JobState")
-            return (state in states if states else state not in ("RUNNING", "COMPLETING")) and state
+            has_processes = state in ("CONFIGURING", "RUNNING", "SIGNALING", "RESIZING", "COMPLETING")
+            return (state in states if states else not has_processes) and state
 
         try:
             return until(reached)
         except AssertionError:
             shown = self.run("squeue", "-a").stdout, self.run("sinfo", "-R").stdout
             raise AssertionError("".join([*shown, (self.folder / "log").read_text()[-6000:]])) from None
+
+    def restart_soon(self, job, restarts):
+        """Once it has requeued that often, spare it SLURM's wait of `cred_expire` and a second."""
+        until(lambda: time.sleep(0.2) or self.field(job, "Restarts") == str(restarts))
+        if self.await_state(job, "PENDING", "RUNNING", "COMPLETED", "FAILED") == "PENDING":
+            self.run("scontrol", "update", f"jobid={job}", "starttime=now+1")
 
     def steps(self, name):
         listed = self.run("squeue", "-ahs", "-o", "%i %j").stdout.splitlines()
@@ -214,5 +221,6 @@ PartitionName=requeue Nodes=ALL Hidden=YES PreemptMode=REQUEUE
 PartitionName=requeue-grace Nodes=ALL Hidden=YES PreemptMode=REQUEUE GraceTime=120
 PartitionName=cancel Nodes=ALL Hidden=YES PreemptMode=CANCEL
 PartitionName=cancel-grace Nodes=ALL Hidden=YES PreemptMode=CANCEL GraceTime=120
+PartitionName=cancel-brief Nodes=ALL Hidden=YES PreemptMode=CANCEL GraceTime=1
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
