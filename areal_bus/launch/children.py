@@ -63,13 +63,17 @@ class Child:
             return f"was killed by {signal.Signals(-self.status).name}"
         return f"exited with status {self.status}"
 
+    @property
+    def error(self) -> str | None:
+        """Its own error message, if it gave one."""
+        _, found, message = (b"\n" + self._tail.strip()).rpartition(b"\nerror: ")
+        return message.decode(errors="replace") if found and self.status > 0 else None
+
     def failure_message(self) -> str:
-        """Its own error message if it gave one, or else how it ended and the end of its output."""
-        tail = "\n" + self._tail.decode(errors="replace").strip()
-        if self.status > 0 and "\nerror: " in tail:
-            return f"{self.name}: " + tail.rpartition("\nerror: ")[2]
+        if self.error:
+            return f"{self.name}: {self.error}"
         heading = f"{self.name} {self.ending}. The end of {self._log or 'its output'}:"
-        return "\n".join([heading, *tail.strip().splitlines()[-15:]])
+        return "\n".join([heading, *self._tail.decode(errors="replace").strip().splitlines()[-15:]])
 
     def terminate(self) -> None:
         self.told_to_stop.set()

@@ -183,6 +183,8 @@ class Supervisor:
             before_restart()
             pause_s = min(self._config.recovery.backoff_s * 2 ** min(restarts, 20), _LONGEST_BACKOFF_S)
             restarts += 1
+            if child.error and self._logs:  # or its output has been shown already
+                self._say(child.failure_message())
             self._say(f"{name} {child.ending}. Starting it again in {pause_s:g} s ({restarts} of {limit}).")
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._signals.requested.wait(), pause_s)

@@ -194,6 +194,13 @@ def test_a_controller_is_not_started_again_once_its_folder_has_gone(run, command
     assert not run.folder.path.exists()
 
 
+def test_train_says_why_it_starts_a_role_again(run, command, tmp_path):
+    (file := tmp_path / "loss.py").write_text("raise SystemExit(0)\n")
+    train = command("train", run.config, f"algorithm.loss={file}:loss", prepare=(fork_roles,))
+    train.wait_for_log("Starting it again")
+    assert f"trainer-0: {file}:1 called sys.exit(0)." in train.err
+
+
 def test_a_worker_that_exits_with_status_0_in_mid_run_has_died_like_any_other(run, command, tmp_path):
     (file := tmp_path / "flow.py").write_text("import os\nasync def flow(episode): os._exit(0)\n")
     settings = f"rollout.workflow={file}:flow", "recovery={max_restarts: 1, backoff_s: 0}"
