@@ -64,7 +64,8 @@ def prepare_resume(config: Config, deep: bool = True) -> None:
 
 def _check_parts(parts: Parts, folder: RunFolder, deep: bool, needs_none: bool) -> None:
     spare_bytes = 0
-    for part in parts.newest_first():
+    to_be_replaced = [final_model(folder)] if folder.final.exists() and not needs_none else []
+    for part in (*parts.newest_first(), *to_be_replaced):
         is_needed = part.is_needed and not needs_none
         if not is_needed:
             spare_bytes += sum(

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from areal_bus import UserError, load_config
+from areal_bus.config.render import changes
 
 
 def test_a_config_pasted_with_a_fence_tabs_and_no_break_spaces_loads(tmp_path):
@@ -78,6 +79,8 @@ def test_a_section_within_a_section_merges_and_is_named_in_full():
     kept = load_config(
         "quickstart", ["keep.checkpoints.last=5", "keep.checkpoints={every: 10}"]
     ).keep.checkpoints
+    every = load_config("quickstart", ["keep.checkpoints.every=2"])
+    assert list(changes(load_config("quickstart"), every)) == ["keep.checkpoints.every"]
     assert (kept.last, kept.every, kept.best) == (5, 10, 1)
     with pytest.raises(UserError, match=r"keep\.checkpoints\.last is '0', but should be greater than 0\.$"):
         load_config("quickstart", ["keep.checkpoints.last=0", "keep.checkpoints.best=x"])

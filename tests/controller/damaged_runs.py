@@ -45,7 +45,7 @@ def follow_the_messages(run, damaged):
     try:
         with capture_logs() as logs:
             prepare_resume(run.config)
-        return "warned" if any(entry["log_level"] == "warning" for entry in logs) else "harmless"
+        return "warned" if any(f"{damaged} " in entry["event"] for entry in logs) else "harmless"
     except (Damaged, UserError) as error:
         message = str(error)
     named = "ledger.sqlite" if damaged.name.startswith("ledger") else str(damaged)

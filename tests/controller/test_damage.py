@@ -11,7 +11,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from areal_bus import events
+from areal_bus.config.load import default_config
 from areal_bus.controller.branching import branch
+from areal_bus.controller.divergence import diverged
 from areal_bus.controller.inspection import copy_of_the_ledger
 from areal_bus.controller.resuming import prepare_resume
 from areal_bus.errors import UserError
@@ -21,8 +23,15 @@ from areal_bus.store.damage import Damaged
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_rollouts
 from tests.controller import workers
-from tests.controller.damaged_runs import SOME_FAULTS, audit_accounts, damaged_run, repair, simulation
-from tests.controller.simulation import Faults
+from tests.controller.damaged_runs import (
+    SOME_FAULTS,
+    audit_accounts,
+    damaged_run,
+    follow_the_messages,
+    repair,
+    simulation,
+)
+from tests.controller.simulation import SETTINGS, Faults
 from tests.support.damage import contents
 
 
@@ -142,6 +151,18 @@ def test_a_diverged_run_keeps_and_names_a_checkpoint_from_before_the_broken_weig
         assert status.state == "failed" and "diverged: why." in status.error
         assert f"areal-bus branch {path} {path}-from-{version - 1} --step {version - 1}" in status.error
         assert run.folder.checkpoint(version - 1).exists() and run.folder.weights(version - 1).exists()
+
+
+def test_the_advised_learning_rate_is_lower_and_plausible():
+    assert [diverged("why", "run", 0, lr).rpartition("=")[2] for lr in (3e-5, 1e6)] == ["1e-05", "1e-06"]
+
+
+def test_a_damaged_final_model_is_named_before_a_longer_run_replaces_it():
+    with simulation(0, Faults()) as run:
+        run.run_to_the_end().close()
+        (run.folder.final / "weights").write_text("")
+        run.config = default_config([f"output={run.folder.path}", *SETTINGS, "train.steps=6"])
+        assert follow_the_messages(run, run.folder.final / "weights") == "warned"
 
 
 def test_the_largest_rewards_do_not_overflow_the_metrics():

@@ -53,7 +53,8 @@ class DamagedRun:
 
         controller = start()
         if controller.running:
-            return controller, "warned" if "areal-bus repair" in controller.err else "harmless"
+            # Earlier damage that needed no repair is named again, and must not count for this one.
+            return controller, "warned" if f"{damaged} " in controller.err else "harmless"
         message = controller.err
         named = "ledger.sqlite" if damaged.name.startswith("ledger") else damaged.parent.name
         assert controller.wait() and "areal-bus repair" in message and named in message, message

@@ -2,11 +2,12 @@
 
 import inspect
 import io
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pkgutil
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from pathlib import Path
 
 import psutil
 import structlog
@@ -75,6 +76,8 @@ class Command(_Outcome):
         self._err.touch()
         environment = {**os.environ, **(environment or {})}
         arguments = [str(argument) for argument in arguments]
+        with chdir(Path(__file__).parents[2]):  # the server imports `tests` from its working folder
+            multiprocessing.forkserver.ensure_running()
         self._process = FORKS.Process(
             target=_run, args=(arguments, self._out, self._err, environment, prepare, host, fork_graders)
         )
