@@ -279,7 +279,8 @@ class BusConfig(Section):
 
 class RecoveryConfig(Section):
     max_restarts: Whole = 5
-    """How many times a process is restarted while the run makes no progress. After that the run fails."""
+    """How many times a process is restarted while the run makes no progress. After that the run fails.
+    It also limits a SLURM job's requeues with no new checkpoint."""
     backoff_s: NonNegativeFloat = 1.0
     """Seconds to wait before the first such restart. The wait doubles each time, up to a minute."""
     max_attempts: Count = 3

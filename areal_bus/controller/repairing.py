@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from areal_bus.config.load import read_config
@@ -73,7 +74,7 @@ class Repair:
                     text = RunInfo(
                         id=os.urandom(6).hex(), model_fingerprint="", data_fingerprint=""
                     ).as_text()
-                self._aside.move(path)
+                self._aside.move(path, *self._half_written())
                 if text is not None:
                     write_atomically(path, text)
 
@@ -100,6 +101,7 @@ class Repair:
         """Without a plan, it is built again."""
         folder, config = self._folder, self._config()
         (self._aside.copy if plan else self._aside.move)(*folder.ledger_files)
+        self._aside.move(*self._half_written())
         self._aside.copy(folder.run_info, folder.status, folder.data_reading)
         self._aside.copy(folder.metrics, folder.evals, folder.history)
         with closing(Ledger(folder)) as ledger:
@@ -168,6 +170,10 @@ class Repair:
             self._say(f"A resume writes the weights of step {step} again.")
         if plan.damaged_groups:
             self._say("The groups that were damaged are generated again.")
+
+    def _half_written(self) -> list[Path]:
+        """What a killed writer has left, which writing that file again would delete."""
+        return list(self._folder.path.glob(".*.partial"))
 
     def _damaged(self, parts: Mapping[int, Part]) -> dict[int, Part]:
         return {step: part for step, part in parts.items() if self._is_damaged(part)}

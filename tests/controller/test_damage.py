@@ -95,6 +95,7 @@ def test_repair_goes_back_no_further_than_it_must():
     with simulation(0, Faults(), *settings) as run:
         run.run_to_the_end().close()
         shutil.rmtree(run.folder.checkpoint(9))
+        (run.folder.path / ".status.json.killed.partial").write_text("even this is kept")
         assert "up to step 9, starting from the checkpoint of step 6" in repair(run.folder)
         run.folder.rollouts(8).write_bytes(b"")
         said = repair(run.folder)
