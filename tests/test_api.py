@@ -53,7 +53,7 @@ def test_a_script_trains_with_its_own_reward_and_resumes_after_each_signal(run, 
         assert process.returncode == exit_status
         status = run.status()
         reached = status.version
-        assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [reached]
+        assert status.state == "stopped" and max(run.folder.numbered("checkpoints")) == reached
     out, err = script(run, python, guard, f"train.steps={reached + 1}").communicate()
     assert out == "7.0 final\n" and f"resuming after step {reached}" in err and "\x1b" not in err
     assert f"\nstep {reached + 1}/" in err

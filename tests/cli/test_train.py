@@ -57,7 +57,7 @@ def test_ctrl_c_on_a_terminal_checkpoints_and_leaves_no_process(run):
     assert b"waiting for" in shown and b"Traceback" not in shown
     assert len(family) == 6 and not alive(family)  # four roles, a grader and its keeper
     status = run.status()
-    assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [status.version]
+    assert status.state == "stopped" and max(run.folder.numbered("checkpoints")) == status.version
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)

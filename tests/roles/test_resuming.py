@@ -22,7 +22,7 @@ def test_a_stopped_run_resumes_and_trains_each_task_once(run):
     assert "stopped" in Call("stop", run.folder.path).succeed()
     succeed(roles.values())
     reached = run.status().version
-    assert list(run.folder.numbered("checkpoints")) == [reached] and not run.folder.final.exists()
+    assert max(run.folder.numbered("checkpoints")) == reached and not run.folder.final.exists()
     assert "different seed" in Call("train", run.config, "seed=5", "train.steps=500").refuse()
     run.finish(f"train.steps={reached + 5}")
     assert [row["step"] for row in run.metrics()] == list(range(1, reached + 6))

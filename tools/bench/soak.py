@@ -14,7 +14,7 @@ import psutil
 from tests.support.runs import questions, scratch_run
 
 MARKS = (500, 1000, 1500, 2000)
-_GROWING = ("metrics.jsonl", "eval.jsonl", "activity.jsonl", "ledger.sqlite")
+_GROWING = ("metrics.jsonl", "eval.jsonl", "activity.jsonl", "history.jsonl", "ledger.sqlite")
 
 
 def kilobytes(folder: Path, growing: bool) -> int:
@@ -42,7 +42,7 @@ if __name__ == "__main__":
                     f"{role} {p.memory_info().rss / 1e6:.1f} MB, {p.num_fds()} files;"
                     for role, p in processes.items()
                 ),
-                f"metrics, activity and ledger {kilobytes(run.folder.path, True)} kB,",
+                f"metrics, activity, history and ledger {kilobytes(run.folder.path, True)} kB,",
                 f"the rest {kilobytes(run.folder.path, False)} kB",
                 flush=True,
             )
