@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Each role's memory and open files, and the run folder's size, over 2,000 steps of a tiny model.
+"""Each role's memory and open files, and the run folder's size, over 8,000 steps of a tiny model.
 
 usage: python -m tools.bench.soak
 """
@@ -13,7 +13,7 @@ import psutil
 
 from tests.support.runs import questions, scratch_run
 
-MARKS = (500, 1000, 1500, 2000)
+MARKS = range(500, 8001, 500)
 _GROWING = ("metrics.jsonl", "eval.jsonl", "activity.jsonl", "history.jsonl", "ledger.sqlite")
 
 
