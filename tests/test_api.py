@@ -44,16 +44,16 @@ def script(run, python, guard, *overrides):
 
 
 def test_a_script_trains_with_its_own_reward_and_resumes_after_each_signal(run, python):
-    guard, reached = 'if __name__ == "__main__"', 0
+    guard, reached, stops = 'if __name__ == "__main__"', 0, []
     for number, exit_status in ((signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)):
-        with script(run, python, guard, "train.steps=9999") as process:
+        with script(run, python, guard, "train.steps=9999", "train.checkpoint_every=9999") as process:
             run.wait_for_step(reached + 1)
             process.send_signal(number)
             process.communicate()
         assert process.returncode == exit_status
         status = run.status()
-        reached = status.version
-        assert status.state == "stopped" and max(run.folder.numbered("checkpoints")) == reached
+        stops.append(reached := status.version)
+        assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == stops
     out, err = script(run, python, guard, f"train.steps={reached + 1}").communicate()
     assert out == "7.0 final\n" and f"resuming after step {reached}" in err and "\x1b" not in err
     assert f"\nstep {reached + 1}/" in err

@@ -37,7 +37,8 @@ def test_train_says_what_it_chose_shows_progress_and_never_overwrites_its_result
 
 def test_ctrl_c_on_a_terminal_checkpoints_and_leaves_no_process(run):
     screen, terminal = pty.openpty()
-    arguments = [sys.executable, "-m", "areal_bus", "train", run.config, "train.steps=9999"]
+    settings = "train.steps=9999", "train.checkpoint_every=9999"
+    arguments = [sys.executable, "-m", "areal_bus", "train", run.config, *settings]
     with subprocess.Popen(
         arguments, stderr=terminal, env=os.environ | {"TERM": "xterm"}, process_group=0
     ) as train:
@@ -57,7 +58,7 @@ def test_ctrl_c_on_a_terminal_checkpoints_and_leaves_no_process(run):
     assert b"waiting for" in shown and b"Traceback" not in shown
     assert len(family) == 6 and not alive(family)  # four roles, a grader and its keeper
     status = run.status()
-    assert status.state == "stopped" and max(run.folder.numbered("checkpoints")) == status.version
+    assert status.state == "stopped" and list(run.folder.numbered("checkpoints")) == [status.version]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)

@@ -28,6 +28,7 @@ def test_train_starts_each_killed_or_frozen_role_again(run, command):
         "train",
         run.config,
         "train.steps=9999",
+        "train.checkpoint_every=9999",
         "bus.lease_s=3",
         "recovery.backoff_s=0.1",
         prepare=(fork_roles,),
@@ -48,7 +49,7 @@ def test_train_starts_each_killed_or_frozen_role_again(run, command):
     train.signal(signal.SIGTERM)
     assert train.wait() == 128 + signal.SIGTERM
     assert train.err.count("Starting it again") == 5 and "reward-0 was frozen" in train.err
-    assert max(run.folder.numbered("checkpoints")) == len(run.metrics())
+    assert list(run.folder.numbered("checkpoints")) == [len(run.metrics())]
 
 
 def test_past_the_limit_the_run_stops_with_the_roles_last_error(run, tmp_path):

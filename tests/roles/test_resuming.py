@@ -13,7 +13,7 @@ from tests.support.runs import questions, read_rows, succeed, write_rows
 
 def test_a_stopped_run_resumes_and_trains_each_task_once(run):
     write_rows(run.data, questions(2000))
-    roles = run.start("train.steps=500")
+    roles = run.start("train.steps=500", "train.checkpoint_every=9999")
     run.wait_for_step(3)
     live = json.loads(Call("status", run.folder.info().address, "--json").succeed())
     assert {worker["role"]: worker["pid"] for worker in live["workers"]} == {
@@ -22,7 +22,7 @@ def test_a_stopped_run_resumes_and_trains_each_task_once(run):
     assert "stopped" in Call("stop", run.folder.path).succeed()
     succeed(roles.values())
     reached = run.status().version
-    assert max(run.folder.numbered("checkpoints")) == reached and not run.folder.final.exists()
+    assert list(run.folder.numbered("checkpoints")) == [reached] and not run.folder.final.exists()
     assert "different seed" in Call("train", run.config, "seed=5", "train.steps=500").refuse()
     run.finish(f"train.steps={reached + 5}")
     assert [row["step"] for row in run.metrics()] == list(range(1, reached + 6))
