@@ -1,19 +1,21 @@
 """The vocabulary. Read this first.
 
 A *task* is one row of a data set. An *answer* is one attempt at it, and a *group* is all the answers to
-one task. A *batch* of groups makes one *step*, and step s turns *version* s-1 of the weights into version
-s. A token's *lag* is s-1 minus the version that sampled it. Work is handed out under a *lease*. The
+one task. An answer is a tree of tokens, and a *path* is one sequence in it, from its root to a leaf.
+A *batch* of groups makes one *step*, and step s turns *version* s-1 of the weights into version s.
+A token's *lag* is s-1 minus the version that sampled it. Work is handed out under a *lease*. The
 trainer is a *team* of processes, its *ranks*, and each new team is the next *incarnation*, counted from 1.
 """
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
 
 Role = Literal["controller", "generator", "reward", "trainer"]
 State = Literal["running", "stopping", "stopped", "finished", "failed", "crashed"]
@@ -72,8 +74,32 @@ class Progress(Record):
     epoch: float
 
 
+class Branch(Record):
+    """A path after the first. It is the first `shared` tokens of path `parent`, and then its own."""
+
+    parent: NonNegativeInt
+    shared: NonNegativeInt  # counted from the start of the prompt
+    start: NonNegativeInt  # of its own tokens, in the answer's arrays. They end where the next branch starts.
+
+
+class TokenPath(NamedTuple):
+    """A whole sequence of an answer's tree, from the start of its prompt."""
+
+    ids: NDArray[np.int32]
+    own: slice  # its last tokens, which no earlier path holds, as a part of the answer's arrays
+
+    @property
+    def shared(self) -> int:
+        """How many tokens come before its own."""
+        return int(self.ids.size - (self.own.stop - self.own.start))
+
+
 class Answer(Record):
-    """Each token's id, its logprob under the distribution it was drawn from, and its version."""
+    """Each token's id, its logprob under the distribution it was drawn from, and its version.
+
+    The arrays hold each token after the prompt once: the first path's, and then each branch's own. The paths
+    `P a T b` and `P S c` are stored as `a T b S c`, with one branch that shares P and starts at S.
+    """
 
     raw_ids: bytes
     raw_logprobs: bytes
@@ -85,6 +111,8 @@ class Answer(Record):
     accuracy: FiniteFloat | None = Field(default=None, exclude_if=lambda value: value is None)
     logged: Logged = Field(default_factory=dict, exclude_if=operator.not_)
     raw_arrays: dict[str, bytes] = Field(default_factory=dict, exclude_if=operator.not_)  # see `with_array`
+    branches: list[Branch] = Field(default_factory=list, exclude_if=operator.not_)
+    raw_prompt_ids: bytes = Field(default=b"", exclude_if=operator.not_)  # if they are not its group's
 
     @classmethod
     def of(
@@ -113,7 +141,31 @@ class Answer(Record):
         size, arrays = len(self.raw_ids), (self.raw_logprobs, self.raw_versions, *self.raw_arrays.values())
         if size % INT32.itemsize or any(len(array) != size for array in arrays):
             raise ValueError("the ids and the per-token arrays differ in length")
+        if self.branches and any(own.start >= own.stop for own in self._own_parts):
+            raise ValueError("a path has no token of its own")
+        if any(branch.parent > index for index, branch in enumerate(self.branches)):
+            raise ValueError("a branch comes before its parent")
         return self
+
+    @property
+    def _own_parts(self) -> list[slice]:
+        starts = [0, *(branch.start for branch in self.branches), len(self.raw_ids) // INT32.itemsize]
+        return [slice(start, end) for start, end in pairwise(starts)]
+
+    def paths(self, prompt_ids: NDArray[np.int32]) -> list[TokenPath]:
+        """`prompt_ids` are those of `Group.prompt_of`."""
+        paths: list[TokenPath] = []
+        for branch, own in zip([None, *self.branches], self._own_parts, strict=True):
+            before = paths[branch.parent].ids[: branch.shared] if branch else prompt_ids
+            paths.append(TokenPath(np.concatenate([before, self.ids[own]]), own))
+        return paths
+
+    def length(self, prompt_tokens: int) -> int:
+        """The tokens by which its longest path exceeds the prompt. `rollout.max_new_tokens` limits this."""
+        before = [0, *(branch.shared - prompt_tokens for branch in self.branches)]
+        return max(
+            int(size + own.stop - own.start) for size, own in zip(before, self._own_parts, strict=True)
+        )
 
     def with_array(self, name: str, values: Sequence[float]) -> Self:
         """A copy with one more number for each token, which is stored with it and reaches the trainer."""
@@ -164,6 +216,10 @@ class Group(Record):
     @property
     def prompt_ids(self) -> NDArray[np.int32]:
         return np.frombuffer(self.raw_prompt_ids, INT32)
+
+    def prompt_of(self, answer: Answer) -> NDArray[np.int32]:
+        """An agent writes its own prompts, which may differ from one answer to the next."""
+        return np.frombuffer(answer.raw_prompt_ids or self.raw_prompt_ids, INT32)
 
     @property
     def rewards(self) -> list[float]:

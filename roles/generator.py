@@ -20,6 +20,7 @@ from areal_bus.events import Diverged, Generate, Heartbeat, Revoke, VersionLoade
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.rollout.chat import Chat
+from areal_bus.rollout.endpoint.server import open_endpoint
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
 from areal_bus.rollout.stuck.heartbeats import send_heartbeats_while_blocked
@@ -77,6 +78,7 @@ class Generator:
             config = config.model_copy(update={"dtype": self.link.welcome.dtype})
         model = await self.find_model()
         self.link.require_the_controllers_code()
+        endpoint = await clean_up.enter_async_context(open_endpoint())
         workflow = await clean_up.enter_async_context(open_workflow(config.rollout.workflow, self.watchdog))
         self.link.require_the_controllers_code()  # it may have been edited in between
         chat = await in_thread(Chat, model, config.data)
@@ -92,6 +94,7 @@ class Generator:
             self.link.request,
             self.link.meter,
             watchdog=self.watchdog,
+            endpoint=endpoint,
         )
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
         return model

@@ -1,6 +1,6 @@
 """Every setting. Its docstring is printed by `areal-bus init` and in docs/configuration.md."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
@@ -8,6 +8,7 @@ from areal_bus import extensions
 from areal_bus.config.algorithm import AlgorithmConfig
 from areal_bus.config.base import Arguments, Beta, Count, Proportion, Section, Sources, Text, Whole, one_of
 from areal_bus.config.cluster import ClusterConfig
+from areal_bus.config.rollout import RolloutConfig
 from areal_bus.records import BYTES_PER_TOKEN, Precision
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
@@ -103,36 +104,6 @@ class SandboxConfig(Section):
     """The most memory (address space) that a program may use, in MB."""
     output_mb: PositiveFloat = 16.0
     """The most that a program may print, in MB."""
-
-
-class RolloutConfig(Section):
-    group_size: Count = 8
-    """Answers to sample for each task. Together they make a group."""
-    max_new_tokens: Count = 512
-    """The most tokens in an answer, counting all of its turns and the feedback between them."""
-    max_prompt_tokens: Count = 1024
-    """The most tokens in a prompt. Tasks with longer prompts are skipped, and counted."""
-    temperature: Annotated[float, Field(ge=0.01)] = 1.0
-    """The sampling temperature. The trainer uses it too, when it computes log-probabilities."""
-    workflow: Text = "single_turn"
-    """How an episode runs: `single_turn`, `retry`, `python_tool`, or your `FILE.py:NAME` or `module:NAME`."""
-    max_turns: Count = 3
-    """The most turns that the model gets in the `retry` and `python_tool` workflows."""
-    max_turn_tokens: Count | None = None
-    """The most tokens in one turn. `null` lets a turn use all that is left of `rollout.max_new_tokens`."""
-    episode_timeout_s: PositiveFloat = 1800.0
-    """An episode that makes no progress for this many seconds costs that answer. Waiting for the engine, a
-    swap, a grader or the controller does not count."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_truncated_sampling(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (keys := given.keys() & {"top_p", "top_k", "min_p"}):
-            raise ValueError(
-                f"rollout.{min(keys)} is refused: the trainer scores tokens under the whole distribution, "
-                "so truncated sampling would bias every ratio. Lower rollout.temperature, or set eval.top_p"
-            )
-        return given
 
 
 class StalenessConfig(Section):

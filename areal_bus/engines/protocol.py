@@ -1,7 +1,7 @@
 """What a generator needs from an engine."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn, Protocol, runtime_checkable
@@ -48,6 +48,8 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()
     seed: int = 0
     top_p: float = 1.0
+    # Asked after each token, on any thread, with the ids sampled so far. True makes that token the last.
+    should_stop: Callable[[Sequence[int]], bool] | None = None
 
 
 @dataclass

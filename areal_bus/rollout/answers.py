@@ -8,9 +8,10 @@ from typing import Any
 from jinja2 import TemplateError
 
 from areal_bus.events import Score
-from areal_bus.records import NOT_SAMPLED, Answer
+from areal_bus.records import Answer
 from areal_bus.rewards.groups import finish_group
 from areal_bus.rewards.marks import LARGEST_REWARD, TOO_LARGE
+from areal_bus.rollout.calls import CallRefused
 from areal_bus.rollout.episode import Episode, RolloutServices
 from areal_bus.rollout.grading import GradingFailed, Requests
 from areal_bus.rollout.stuck.watch import WorkflowFailed
@@ -19,38 +20,45 @@ from areal_bus.users_code import is_users
 
 async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
     """A failure in grading, in the chat template or in a user's workflow costs this answer and no more."""
-    reward, error = None, None
+    reward, error, sampler = None, None, episode._sampler
     try:
         play = partial(_play, episode)
-        result = await (episode._watch.run_in_own_task(play) if episode._watch else play())
-        if not any(version != NOT_SAMPLED for version in episode._tokens.versions):
-            raise ValueError("the workflow ended before the model had generated anything")
-        reward = None if mask_if_truncated and episode._truncated else result
+        result = await (sampler.watch.run_in_own_task(play) if sampler.watch else play())
+        if not sampler.tree.has_sampled:
+            raise CallRefused(
+                sampler.overflow or "the workflow ended before the model had generated anything"
+            )
+        reward = None if mask_if_truncated and sampler.truncated else result
     except WorkflowFailed as failure:
         error = f"{failure.stack}{failure}"
     except (GradingFailed, TemplateError) as failure:
         error = str(failure)
-    except Exception:
-        if not is_users(episode._services.config.rollout.workflow):
+    except Exception as failure:
+        if not is_users(episode._services.config.rollout.workflow) and not isinstance(failure, CallRefused):
             raise
         error = traceback.format_exc()[-4000:]
     finally:
-        episode._tokens.close()
-    if episode._engine_failure:
-        raise episode._engine_failure
-    tokens = episode._tokens
-    answer = Answer.of(
-        tokens.ids, tokens.logprobs, tokens.versions, reward, truncated=episode._truncated, error=error
-    )
+        episode._close()
+    if sampler.engine_failure:
+        raise sampler.engine_failure
+    answer = sampler.tree.answer(reward, sampler.truncated, error)
     return _with_findings(answer, episode._graded[1]) if episode._graded else answer
 
 
 async def _play(episode: Episode) -> float:
+    sampler = episode._sampler
     try:
         result: Any = await episode._services.workflow(episode)
+    except GradingFailed:
+        raise
+    except Exception:
+        if not (sampler.overflow and sampler.tree.has_sampled):
+            raise
+        # Few agents survive being told that the context is full. That is a truncated answer, not a crash.
+        result = await episode.grade(episode._conversation.latest_text)
     finally:
-        if episode._engine_failure:  # whatever the workflow made of it, it is not the workflow's failure
-            raise episode._engine_failure
+        if sampler.engine_failure:  # whatever the workflow made of it, it is not the workflow's failure
+            raise sampler.engine_failure
     if not hasattr(result, "__float__") or not math.isfinite(result):
         raise TypeError(f"the workflow returned {result!r:.200}, not a finite reward")
     if abs(float(result)) > LARGEST_REWARD:

@@ -13,6 +13,7 @@ from areal_bus.data.templated import closes
 from areal_bus.errors import UserError
 from areal_bus.records import Task
 from areal_bus.rewards.reasoning import after_reasoning, opens_reasoning
+from areal_bus.rollout.chat_format import ChatFormat
 from areal_bus.rollout.control_tokens import ControlTokens, unescaped
 from areal_bus.rollout.prompt_encoder import PromptEncoder
 from areal_bus.rollout.template import Template
@@ -45,7 +46,7 @@ def load_tokenizer(model: Path) -> Any:
 
 class Chat:
     def __init__(self, model: Path, config: DataConfig) -> None:
-        self._thread = SerialThread("tokenizer")
+        self.thread = SerialThread("tokenizer")
         self._tokenizer = tokenizer = load_tokenizer(model)
         # Even a template that is not applied says which tokens mark turns, and how its prompts look.
         template = Template(tokenizer, config.chat_template_args) if tokenizer.chat_template else None
@@ -53,6 +54,7 @@ class Chat:
         own_stop_ids = models_stop_ids(model, tokenizer)
         self._controls = ControlTokens(tokenizer, template.text if template else "", own_stop_ids)
         self._prompts = PromptEncoder(tokenizer, self._controls, template, config.chat_template)
+        self.format = ChatFormat(tokenizer, self._controls, self._prompts, self._template)
         self._ends = TurnEnds(template, self._controls)
         self.stop_ids = (own_stop_ids | self._ends.stop_ids) if self._template else own_stop_ids
         self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
@@ -60,7 +62,7 @@ class Chat:
     async def prompt(self, task: Task) -> Passage | None:
         """None if the chat template refuses the task."""
         try:
-            return await self._thread(self.encode, task)
+            return await self.thread(self.encode, task)
         except TemplateError as error:
             log.warning("the chat template refuses a task", row=task.row, error=str(error))
             return None
@@ -81,11 +83,11 @@ class Chat:
 
         `earlier` holds the text and role of each message that came before it since that token.
         """
-        return await self._thread(self._next_turn, [*earlier, (text, role)], after_a_stop, last_id)
+        return await self.thread(self._next_turn, [*earlier, (text, role)], after_a_stop, last_id)
 
     async def passage(self, text: str) -> Passage:
         """Text within the model's turn. Its control tokens are real."""
-        ids = await self._thread(self._tokenizer.encode, text, add_special_tokens=False)
+        ids = await self.thread(self._tokenizer.encode, text, add_special_tokens=False)
         return Passage(text, ids)
 
     async def text(self, ids: list[int], skip_special: bool = False) -> str:
@@ -95,18 +97,22 @@ class Chat:
         """
         if not skip_special:
             ids = self._ends.without_closing([token for token in ids if token not in self._hidden_ids])
-        return str(await self._thread(self._tokenizer.decode, ids, skip_special_tokens=skip_special))
+        return str(await self.thread(self._tokenizer.decode, ids, skip_special_tokens=skip_special))
 
     async def whole_text(self, ids: list[int]) -> str:
         """With every token, the stop token too."""
-        return str(await self._thread(self._tokenizer.decode, ids))
+        return await self.thread(self.decode, ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """As `whole_text`, but on this thread."""
+        return str(self._tokenizer.decode(list(ids)))
 
     async def parsed_reply(self, ids: list[int], prompt_ids: list[int]) -> dict[str, Any] | None:
         """The message that the tokenizer's `response_template` reads. None if it has none, or it fails."""
         if getattr(self._tokenizer, "response_template", None) is None:
             return None
         try:
-            message = await self._thread(self._tokenizer.parse_response, ids, prefix=prompt_ids)
+            message = await self.thread(self._tokenizer.parse_response, ids, prefix=prompt_ids)
             content = (message.get("content") or "").removesuffix(self._tokenizer.eos_token or "")
         except Exception:  # the model may write anything
             return None

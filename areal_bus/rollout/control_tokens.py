@@ -26,6 +26,15 @@ def unescaped(text: str) -> str:
     return text.replace(_ESCAPE, "")
 
 
+def after_text(escaped: str, text: str) -> str | None:
+    """What follows `text` at the start of `escaped`, whatever their blank space. None if it is not there."""
+    if escaped.startswith(text):
+        return escaped[len(text) :]
+    letters = "".join(text.split())
+    found = re.match(rf"(?:(?:{_ESCAPE}|\s)*+\S){{{len(letters)}}}", escaped)
+    return escaped[found.end() :] if found and "".join(unescaped(found[0]).split()) == letters else None
+
+
 class ControlTokens:
     """A tokenizer's added tokens that are flagged special, look like <|this|>, or that its template writes.
 

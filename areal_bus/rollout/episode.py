@@ -1,30 +1,32 @@
 """An episode: the model's turns, feedback and grading that make one answer."""
 
 import asyncio
+import copy
 import json
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
-import xxhash
-
 from areal_bus.config.schema import Config
-from areal_bus.engines.protocol import Engine, ModelInput, Sampling
+from areal_bus.data.prompts import Messages, Prompt, Tools
+from areal_bus.engines.protocol import Completion, Engine, Sampling
 from areal_bus.events import Grade, Reply, Score
 from areal_bus.records import Activity, Progress, Task, pack_ids
+from areal_bus.rollout.calls import ChatRequest, ContextOverflow, EpisodeEnded, Message
 from areal_bus.rollout.chat import Chat, Passage
+from areal_bus.rollout.conversation import Conversation
+from areal_bus.rollout.endpoint.server import Endpoint
 from areal_bus.rollout.grading import GradingFailed, Requests, other_texts
+from areal_bus.rollout.sampler import Limits, Sampler
 from areal_bus.rollout.stuck.watchdog import Watchdog
+from areal_bus.rollout.tool_loop import run_tool_loop
 from areal_bus.rollout.transcript import Transcript
 from areal_bus.system.meter import Meter
 from areal_bus.users_code import is_users
 
-_MOST_CALLS_WITHOUT_A_TOKEN = 1000  # more are a loop that goes nowhere, and are no longer progress
-
-
-class EngineFailed(BaseException):
-    """Not an Exception, so that no workflow swallows it, and it is not blamed on one."""
+# A task whose turn became a branch goes on from that turn, as do the tasks that it starts.
+_branch: ContextVar["tuple[Episode, Transcript] | None"] = ContextVar("branch", default=None)
 
 
 @dataclass(frozen=True)
@@ -41,28 +43,42 @@ class RolloutServices:
     activity: Activity = "generating"  # what time in the engine counts as
     progress: Progress | None = None  # of the run, when this group was started
     watchdog: Watchdog | None = None
+    endpoint: Endpoint | None = None
 
 
 class Episode:
     """What a workflow acts on."""
 
     def __init__(
-        self, services: RolloutServices, name: str, task: Task, prompt: Passage, sampling: Sampling
+        self,
+        services: RolloutServices,
+        name: str,
+        task: Task,
+        prompt: Passage,
+        sampling: Sampling,
+        limits: Limits,
     ) -> None:
-        self._services, self._name, self._task = services, name, task
-        self._prompt, self._sampling = prompt, sampling
-        self._tokens = Transcript()
-        self._last_passage = prompt
-        self._told: list[tuple[str, str]] = []  # the text and role of messages that await the model's reply
+        self._services, self._name, self._task, self._prompt = services, name, task, prompt
+        config = services.config.rollout
+        watchdog = services.watchdog if is_users(config.workflow) else None
+        watch = watchdog.episode(name, task.row) if watchdog else None
+        self._sampler = Sampler(
+            name,
+            services.engine,
+            services.chat,
+            config,
+            sampling,
+            limits,
+            services.meter,
+            services.activity,
+            watch,
+        )
+        self._first_transcript = Transcript(prompt)
+        self._conversation = Conversation(self._sampler)
+        self._key: str | None = None
         self._ids_by_turn: dict[str, list[int]] = {}
-        self._turns = 2  # as verl counts them, from the prompt and the first reply on
-        self._truncated = self._out_of_room = False
         self._requests = Requests(name, services.request, services.meter)
         self._graded: tuple[Grade, Score] | None = None  # the latest
-        self._engine_failure: Exception | None = None
-        watchdog = services.watchdog if is_users(services.config.rollout.workflow) else None
-        self._watch = watchdog.episode(name, task.row) if watchdog else None
-        self._calls_without_a_token = 0
 
     @property
     def row(self) -> dict[str, Any]:
@@ -70,69 +86,110 @@ class Episode:
         return dict(json.loads(self._task.columns_json))
 
     @property
+    def messages(self) -> Messages:
+        """The task's prompt as a new list of chat messages."""
+        content = Prompt.from_json(self._task.prompt_json).content
+        return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+    @property
+    def tools(self) -> Tools:
+        """The tools that the task's row describes."""
+        return Prompt.from_json(self._task.prompt_json).tools or []
+
+    @property
     def max_turns(self) -> int:
         return self._services.config.rollout.max_turns
 
     @property
     def room(self) -> int:
-        """The tokens that are left of the answer's limit."""
-        return 0 if self._out_of_room else self._sampling.max_new_tokens - len(self._tokens.ids)
+        """The tokens that are left of the answer's limit, for `generate`."""
+        return self._room(self._transcript)
+
+    @property
+    def base_url(self) -> str:
+        """For an OpenAI or Anthropic client."""
+        return self._endpoint.base_url
+
+    @property
+    def api_key(self) -> str:
+        """It opens this episode alone, and only until the workflow returns."""
+        if self._key is None:
+            self._sampler.require_open("episode.api_key")
+            self._key = self._endpoint.new_key(self._conversation)
+        return self._key
 
     async def generate(self, max_new_tokens: int | None = None) -> str:
         """The model's next turn. Empty if there is no room for one. If cancelled, it adds nothing."""
-        async with self._tokens.extending("generate"):
-            limits = self.room, self._services.config.rollout.max_turn_tokens, max_new_tokens
+        await self._require_open("generate")
+        sampler, prompt = self._sampler, self._prompt.ids
+        async with self._transcript.generating() as transcript:
+            _branch.set((self, transcript))
+            limits = self._room(transcript), sampler.config.max_turn_tokens, max_new_tokens
             if (longest := min(limit for limit in limits if limit is not None)) <= 0:
-                self._truncated = True
+                sampler.mark_truncated()
                 await asyncio.sleep(0)  # or a loop that waits for more would block every other episode
                 return ""
-            seed = turn_seed(self._sampling.seed, self._name, len(self._tokens.ids))
-            sampling = replace(self._sampling, max_new_tokens=longest, seed=seed)
-            context = ModelInput(self._prompt.ids + self._tokens.ids)
+            sampler.begin(len(prompt))
+            turn = await sampler.sample(prompt + transcript.ids, longest)
             try:
-                with self._waiting(), self._services.meter.doing(self._services.activity):
-                    completion = await self._services.engine.generate(context, sampling)
-            except Exception as error:
-                self._engine_failure = error
-                raise EngineFailed from error
-            truncated = completion.ids[-1] not in sampling.stop_ids
-            with self._waiting():
-                text = await self._services.chat.text(completion.ids if truncated else completion.ids[:-1])
-            # Only now, after the last await, so that a workflow that cancels never has an unseen turn.
-            self._tokens.add_sampled(completion)
-            self._calls_without_a_token = 0
-            self._truncated, self._ids_by_turn[text] = truncated, completion.ids
-            self._begin_reply()
-            return text
+                sampler.record(turn, len(prompt), turn.is_cut_off)
+            except ContextOverflow:
+                return ""
+            transcript.ids += turn.completion.ids
+            transcript.begin_reply()
+            self._ids_by_turn[turn.text] = turn.completion.ids
+            return turn.text
 
     async def tell(self, text: str, role: str = "user") -> bool:
         """End the model's turn, and add a message. False if that would leave it no room to reply."""
+        await self._require_open("tell")
         text = str(text)  # a tool's result may be a number, which is how a template would write it
-        async with self._tokens.extending("tell"):
+        transcript, chat = self._transcript, self._services.chat
+        async with transcript.extending("tell"):
             # Messages in a row are rendered together, or an empty turn of the model's would lie between them.
-            start = len(self._tokens.ids) - (len(self._last_passage.ids) if self._told else 0)
-            last_id = self._tokens.ids[start - 1] if start else None
-            stopped = last_id in self._sampling.stop_ids
-            chat = self._services.chat
-            with self._waiting():
-                passage = await chat.next_turn(text, role, stopped, earlier=self._told, last_id=last_id)
-            if added := self._add(passage, start):
-                self._turns += not self._told
-                self._told.append((text, role))
+            start = len(transcript.ids) - (len(transcript.last_passage.ids) if transcript.told else 0)
+            last_id = transcript.ids[start - 1] if start else None
+            stopped = last_id in self._sampler.sampling.stop_ids
+            with self._sampler.waiting():
+                passage = await chat.next_turn(text, role, stopped, earlier=transcript.told, last_id=last_id)
+            if added := self._add(transcript, passage, start):
+                transcript.turns += not transcript.told
+                transcript.told.append((text, role))
             return added
 
     async def append(self, text: str) -> bool:
         """Add text within the model's turn, with no template around it. False if there is no room."""
-        async with self._tokens.extending("append"):
-            with self._waiting():
+        await self._require_open("append")
+        transcript = self._transcript
+        async with transcript.extending("append"):
+            with self._sampler.waiting():
                 passage = await self._services.chat.passage(text)
-            if added := self._add(passage, len(self._tokens.ids)):
-                self._begin_reply()
+            if added := self._add(transcript, passage, len(transcript.ids)):
+                transcript.begin_reply()
             return added
 
+    async def chat(
+        self, messages: Messages, tools: Tools | None = None, max_new_tokens: int | None = None
+    ) -> Message:
+        """The model's reply to a whole chat. `tools` default to the row's. Raises ContextOverflow."""
+        await self._require_open("chat")
+        tools = self.tools if tools is None else tools
+        request = ChatRequest(copy.deepcopy(messages), tools, max_tokens=max_new_tokens)
+        return copy.deepcopy((await self._conversation.complete(request)).message)
+
+    async def use_tools(
+        self, functions: Sequence[Callable[..., Any]], messages: Messages | None = None
+    ) -> str:
+        """Let the model call these functions until it answers, and return that answer.
+
+        The chat starts from the task's prompt, or from `messages`, to which it is then appended.
+        """
+        messages = self.messages if messages is None else messages
+        return await run_tool_loop(self.chat, messages, functions, self.tools, self.max_turns)
+
     async def grade(self, response: str) -> float:
-        counts_as_0 = self._truncated and self._services.config.reward.truncated != "grade"
-        with self._waiting():
+        counts_as_0 = self._sampler.truncated and self._services.config.reward.truncated != "grade"
+        with self._sampler.waiting():
             request = await self._grade_request(response)
             score = Score(key=request.key, reward=0.0) if counts_as_0 else await self._requests.ask(request)
         if not score.error or request.in_group:
@@ -143,45 +200,69 @@ class Episode:
 
     async def python(self, program: str) -> str:
         """Run a program in a reward worker's sandbox, and return what it printed."""
-        with self._waiting():
+        with self._sampler.waiting():
             score = await self._requests.ask(self._requests.make(program, run_as_python=True))
         if score.error:
             raise GradingFailed(score.error)
         return score.output or ""
 
-    def _waiting(self) -> AbstractContextManager[None]:
-        """Around each wait for the engine, the tokenizer or a grader, which the timeout leaves out."""
-        self._calls_without_a_token += 1
-        goes_nowhere = self._calls_without_a_token > _MOST_CALLS_WITHOUT_A_TOKEN
-        return self._watch.waiting() if self._watch and not goes_nowhere else nullcontext()
+    @property
+    def _transcript(self) -> Transcript:
+        branch = _branch.get()
+        return branch[1] if branch and branch[0] is self else self._first_transcript
 
-    def _add(self, passage: Passage, start: int) -> bool:
-        replaced = len(self._tokens.ids) - start
-        if self._out_of_room or len(passage.ids) - replaced >= self.room:
-            self._out_of_room = True
+    @property
+    def _endpoint(self) -> Endpoint:
+        assert self._services.endpoint, "this process has no endpoint"
+        return self._services.endpoint
+
+    async def _require_open(self, method: str) -> None:
+        try:
+            self._sampler.require_open(f"episode.{method}()")
+        except EpisodeEnded:
+            await asyncio.sleep(0)  # or a loop that swallows the error would block every other episode
+            raise
+
+    def _close(self) -> None:
+        self._sampler.close()
+        if self._key:
+            self._endpoint.revoke(self._key)
+        if ids := self._first_transcript.ids:  # which may end with a message that got no reply
+            self._sampler.tree.add(self._prompt.ids + ids, Completion(), len(self._prompt.ids))
+
+    def _room(self, transcript: Transcript) -> int:
+        if transcript.is_out_of_room or self._sampler.overflow:
+            return 0
+        prompt_tokens = len(self._prompt.ids)
+        return max(self._sampler.longest_path(prompt_tokens) - prompt_tokens - len(transcript.ids), 0)
+
+    def _add(self, transcript: Transcript, passage: Passage, start: int) -> bool:
+        replaced = len(transcript.ids) - start
+        if transcript.is_out_of_room or len(passage.ids) - replaced >= self._room(transcript):
+            transcript.is_out_of_room = True
             return False
-        self._last_passage = passage
-        self._tokens.put_given(passage.ids, start)
+        transcript.last_passage = passage
+        transcript.ids[start:] = passage.ids
         return True
 
-    def _begin_reply(self) -> None:
-        self._turns += bool(self._told)
-        self._told = []
-
     async def _grade_request(self, response: str) -> Grade:
-        services, prompt = self._services, self._prompt
-        fields: dict[str, Any] = {"reasoning_opened": self._last_passage.in_reasoning}
+        services, prompt, transcript = self._services, self._prompt, self._transcript
+        ids, turns, opened = transcript.ids, transcript.turns, transcript.last_passage.in_reasoning
+        if (replies := self._conversation.replies) and response not in self._ids_by_turn:
+            # A chat's replies come with their reasoning taken out.
+            ids, turns, opened = (
+                self._conversation.latest_path[self._sampler.first_prompt :],
+                2 * replies,
+                False,
+            )
+        fields: dict[str, Any] = {"reasoning_opened": opened}
         if any(map(is_users, services.config.reward.weights)):
-            counts = {"turns": self._turns, "progress": services.progress}
-            fields |= {"raw_prompt_ids": pack_ids(prompt.ids), "raw_response_ids": pack_ids(self._tokens.ids)}
+            counts = {"turns": turns, "progress": services.progress}
+            fields |= {"raw_prompt_ids": pack_ids(prompt.ids), "raw_response_ids": pack_ids(ids)}
             texts = await other_texts(services.chat, prompt, response, self._ids_by_turn.get(response))
             fields |= {"prompt": prompt.text, "details": texts.model_copy(update=counts)}
             fields["in_group"] = services.config.rollout.workflow == "single_turn"
         return self._requests.make(response, columns_json=self._task.columns_json, **fields)
-
-
-def turn_seed(run_seed: int, answer: str, position: int) -> int:
-    return xxhash.xxh64_intdigest(f"{run_seed}/{answer}/{position}".encode()) >> 1
 
 
 Workflow = Callable[[Episode], Awaitable[float]]

@@ -3,12 +3,14 @@
 import asyncio
 from dataclasses import replace
 
+from areal_bus.config.schema import MAX_GROUP_BYTES
 from areal_bus.engines.protocol import Sampling
 from areal_bus.events import Generate, GroupDone
-from areal_bus.records import Fate, Group, all_equal, pack_ids
+from areal_bus.records import BYTES_PER_TOKEN, Answer, Fate, Group, all_equal, pack_ids
 from areal_bus.rollout.answers import grade_together, run_episode
 from areal_bus.rollout.chat import Passage
 from areal_bus.rollout.episode import Episode, RolloutServices
+from areal_bus.rollout.sampler import Limits
 
 
 async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
@@ -21,13 +23,15 @@ async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
     sampling = _sampling(services, work.evaluation, prompt)
     masks = config.reward.truncated == "mask" and not work.evaluation  # there it would flatter the accuracy
     services = replace(services, progress=work.progress)
+    limits = Limits(context, MAX_GROUP_BYTES // BYTES_PER_TOKEN // work.answers)
     episodes = [
-        Episode(services, f"{work.lease}/{n}", work.task, prompt, sampling) for n in range(work.answers)
+        Episode(services, f"{work.lease}/{n}", work.task, prompt, sampling, limits)
+        for n in range(work.answers)
     ]
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(run_episode(episode, masks)) for episode in episodes]
     answers = await grade_together(services, work.lease, episodes, [task.result() for task in running])
-    group = Group(raw_prompt_ids=pack_ids(prompt.ids), answers=answers)
+    group = _group(prompt, answers)
     discarded: Fate | None = None
     if not group.rewards:
         discarded = "grading_failed" if any(answer.error for answer in answers) else "masked"
@@ -36,11 +40,21 @@ async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
     return GroupDone(key=work.lease, group=group, discarded=discarded)
 
 
+def _group(prompt: Passage, answers: list[Answer]) -> Group:
+    """The first answer's prompt is the group's, so an agent's prompt is stored once unless it varies."""
+    shared = next(filter(None, (answer.raw_prompt_ids for answer in answers)), pack_ids(prompt.ids))
+    answers = [
+        answer.model_copy(update={"raw_prompt_ids": b""}) if answer.raw_prompt_ids == shared else answer
+        for answer in answers
+    ]
+    return Group(raw_prompt_ids=shared, answers=answers)
+
+
 def _sampling(services: RolloutServices, evaluation: bool, prompt: Passage) -> Sampling:
     """Each episode derives its own seed."""
-    config, room = services.config, services.context_tokens - len(prompt.ids)
+    config = services.config
     if evaluation:
         longest, temperature, top_p = config.eval_max_new_tokens, config.eval_temperature, config.eval.top_p
     else:
         longest, temperature, top_p = config.rollout.max_new_tokens, config.rollout.temperature, 1.0
-    return Sampling(min(longest, room), temperature, services.chat.stop_ids_for(prompt), config.seed, top_p)
+    return Sampling(longest, temperature, services.chat.stop_ids_for(prompt), config.seed, top_p)

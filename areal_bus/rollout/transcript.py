@@ -1,59 +1,56 @@
-"""An episode's tokens, and the rule that only one call at a time may add to them."""
+"""The sequence that `generate`, `tell` and `append` extend, and the order in which they take effect."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 
-from areal_bus.engines.protocol import Completion
-from areal_bus.records import NOT_SAMPLED
+from areal_bus.rollout.chat import Passage
 
 
+@dataclass
 class Transcript:
-    """All that follows the prompt: the ids as they were sampled, with their logprobs and versions."""
+    last_passage: Passage
+    ids: list[int] = field(default_factory=list)  # all that follows the prompt
+    told: list[tuple[str, str]] = field(default_factory=list)  # text and role of messages that await a reply
+    turns: int = 2  # as verl counts them, from the prompt and the first reply on
+    is_out_of_room: bool = False
 
-    def __init__(self) -> None:
-        self.ids: list[int] = []
-        self.logprobs: list[float] = []
-        self.versions: list[int] = []
+    def __post_init__(self) -> None:
         self._lock = asyncio.Lock()
         self._generating: asyncio.Task[object] | None = None
-        self._closed = False
 
-    def add_sampled(self, completion: Completion) -> None:
-        self.ids += completion.ids
-        self.logprobs += completion.logprobs
-        self.versions += completion.versions
+    def begin_reply(self) -> None:
+        self.turns += bool(self.told)
+        self.told = []
 
-    def put_given(self, ids: list[int], start: int) -> None:
-        """Put tokens that the model did not sample in place of any from `start` on."""
-        self.ids[start:] = ids
-        self.logprobs[start:] = [0.0] * len(ids)
-        self.versions[start:] = [NOT_SAMPLED] * len(ids)
+    @asynccontextmanager
+    async def generating(self) -> AsyncIterator["Transcript"]:
+        """This transcript once earlier calls have taken effect, or a copy if another turn is extending it."""
+        task, branches, extended = asyncio.current_task(), self._is_generating, self
+        if not branches:
+            self._generating = task
+        try:
+            async with self._lock:
+                if branches:
+                    extended = replace(self, ids=list(self.ids), told=list(self.told))
+                    extended._generating = task
+            yield extended
+        finally:
+            if extended._generating is task:
+                extended._generating = None
 
     @asynccontextmanager
     async def extending(self, method: str) -> AsyncIterator[None]:
         """Calls take turns in the order in which they were made, but none may overlap a `generate`."""
-        if self._closed:
-            await asyncio.sleep(0)  # or a loop that swallows the error would block every other episode
-            raise RuntimeError(f"episode.{method}() was called after its workflow had returned.")
-        if self._generating and not self._generating.cancelling():
+        if self._is_generating:
             raise RuntimeError(
-                f"episode.{method}() was called while episode.generate() was still running. An episode is "
-                "one sequence of tokens, so await each turn before the next call. For more answers to a "
-                "task, raise rollout.group_size."
+                f"episode.{method}() was called while episode.generate() was still running, so its place is "
+                "unclear. Await the turn first, or give each branch's messages to episode.chat()."
             )
-        task = asyncio.current_task()
-        if method == "generate":
-            self._generating = task
-        try:
-            async with self._lock:
-                yield
-        finally:
-            if self._generating is task:
-                self._generating = None
+        async with self._lock:
+            yield
 
-    def close(self) -> None:
-        """A turn that the workflow left running would only waste the engine's time."""
-        self._closed = True
-        if self._generating:
-            self._generating.cancel()
+    @property
+    def _is_generating(self) -> bool:
+        return self._generating is not None and not self._generating.cancelling()

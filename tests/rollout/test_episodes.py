@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 
+import numpy as np
 import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
@@ -144,11 +145,11 @@ async def test_a_trl_reward_sees_the_whole_group_whatever_becomes_of_its_answers
     assert all("the bus's limit" in error and "rollout.group_size" in error for error in errors)
 
 
-@pytest.mark.parametrize("method", ["generate", "tell", "append"])
+@pytest.mark.parametrize("method", ["tell", "append"])
 async def test_a_call_during_a_turn_is_an_error_and_the_turn_is_ended(scripted, method):
     async def at_once(episode):
         scripted.engine.gate.clear()
-        await asyncio.gather(episode.generate(), getattr(episode, method)(*["x"] * (method != "generate")))
+        await asyncio.gather(episode.generate(), getattr(episode, method)("x"))
 
     text, error = await scripted.play(at_once, "a<end>", "b<end>")
     assert text == "" and f"episode.{method}() was called while episode.generate()" in error
@@ -156,12 +157,21 @@ async def test_a_call_during_a_turn_is_an_error_and_the_turn_is_ended(scripted, 
     assert scripted.engine.running == 0
 
 
-async def test_two_turns_at_once_are_never_joined(scripted):
+async def test_turns_at_once_become_branches_and_each_task_goes_on_from_its_own(scripted):
+    async def two_turns(episode):
+        await episode.append(await episode.generate())
+        await episode.generate()
+
     async def twice(episode):
-        await asyncio.gather(episode.generate(), episode.generate(), return_exceptions=True)
+        await asyncio.gather(episode.append("p"), two_turns(episode), two_turns(episode))
+        await episode.append("z")
         return 1
 
-    assert await scripted.play(twice, "a<end>", "b<end>") == ("a<end>", None)
+    config = scripted.config(workflow="my.py:own")
+    (answer,) = await scripted.answers(scripted.services(config, ["a<end>", "b<end>", "c", "d"], twice))
+    paths = answer.paths(np.array(scripted.tokenizer.encode("why"), np.int32))
+    assert [scripted.tokenizer.decode(path.ids) for path in paths] == ["whypa<end>acz", "whypb<end>bd"]
+    assert scripted.tokenizer.decode(answer.ids[answer.versions == 0]) == "a<end>cb<end>d"
 
 
 async def test_calls_made_before_a_turn_take_effect_in_order_and_are_in_its_context(scripted):

@@ -21,7 +21,7 @@ from areal_bus.errors import RunFailed
 from areal_bus.events import Generate, Heartbeat, Score
 from areal_bus.observe.progress import Progress
 from areal_bus.records import Task
-from areal_bus.rollout import episode as episode_module
+from areal_bus.rollout import sampler
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
@@ -170,7 +170,7 @@ async def test_grading_again_and_again_is_not_progress_for_ever(host, monkeypatc
         while await episode.grade(response) < 2:
             pass
 
-    monkeypatch.setattr(episode_module, "_MOST_CALLS_WITHOUT_A_TOKEN", 10)
+    monkeypatch.setattr(sampler, "_MOST_CALLS_WITHOUT_A_TOKEN", 10)
     (answer,) = await host.play(never_content)
     assert "made no progress" in answer.error and "in never_content" in answer.error
 

@@ -60,7 +60,7 @@ def bare_rate(settings: Path) -> float:
     os.environ.update({} if on_gpu else CPU_ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
-    from areal_bus.rollout.episode import turn_seed
+    from areal_bus.rollout.sampler import turn_seed
 
     config = load_config(settings, REQUESTS)
     model, tasks = Path(config.model), DataSet(config.data.train, config)

@@ -1,0 +1,1 @@
+"""The HTTP endpoint through which agents call the policy."""

@@ -1,0 +1,76 @@
+"""An episode's tokens, as a tree that only grows."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+
+import numpy as np
+
+from areal_bus.engines.protocol import Completion
+from areal_bus.records import NOT_SAMPLED, Answer, Branch, pack_ids
+
+
+@dataclass
+class _Path:
+    parent: int
+    ids: list[int]  # all of them, from the start of the prompt
+    shared: int  # with its parent. For the first path, the length of the prompt.
+    logprobs: list[float] = field(default_factory=list)  # of its own tokens, as are the versions
+    versions: list[int] = field(default_factory=list)
+
+
+class EpisodeTree:
+    """A context shares what it can with the paths that exist. Sampled tokens are always new.
+
+    Adding `P` with the reply `a`, then `P a T` with `b`, then `P S` with `c` gives `P a T b` and `P S c`.
+    """
+
+    def __init__(self) -> None:
+        self._paths: list[_Path] = []
+        self.tokens = 0  # that its answer would store
+        self.has_sampled = False
+
+    def shared_tokens(self, context: list[int]) -> int:
+        """How much of the context the tree has already."""
+        return self._closest(context)[1] if self._paths else 0
+
+    def add(self, context: list[int], completion: Completion, prompt_tokens: int) -> list[int]:
+        """Returns the ids of the path, which may grow. `prompt_tokens` counts only for the first path."""
+        if not self._paths:
+            self._paths.append(_Path(0, context[:prompt_tokens], prompt_tokens))
+        index, shared = self._closest(context)
+        path, given = self._paths[index], context[shared:]
+        if shared < len(path.ids) and (given or completion.ids):
+            self._paths.append(path := _Path(index, context[:shared], shared))
+        path.ids += given + completion.ids
+        path.logprobs += [0.0] * len(given) + completion.logprobs
+        path.versions += [NOT_SAMPLED] * len(given) + completion.versions
+        self.tokens += len(given) + len(completion.ids)
+        self.has_sampled |= bool(completion.ids)
+        return path.ids
+
+    def answer(self, reward: float | None, truncated: bool, error: str | None) -> Answer:
+        """It holds its own prompt, unless it has no token at all."""
+        paths = self._paths
+        ids = list(chain.from_iterable(path.ids[path.shared :] for path in paths))
+        logprobs = list(chain.from_iterable(path.logprobs for path in paths))
+        versions = list(chain.from_iterable(path.versions for path in paths))
+        starts = accumulate(len(path.versions) for path in paths)
+        branches = [
+            Branch(parent=path.parent, shared=path.shared, start=start)
+            for path, start in zip(paths[1:], starts, strict=False)
+        ]
+        prompt = pack_ids(paths[0].ids[: paths[0].shared] if paths else [])
+        answer = Answer.of(ids, logprobs, versions, reward, truncated=truncated, error=error)
+        return answer.model_copy(update={"branches": branches, "raw_prompt_ids": prompt})
+
+    def _closest(self, context: list[int]) -> tuple[int, int]:
+        """The path that shares most, and how much. Of equals, one that ends there, or else the earliest."""
+        shared = [_shared_length(path.ids, context) for path in self._paths]
+        index = max(range(len(shared)), key=lambda n: (shared[n], shared[n] == len(self._paths[n].ids)))
+        return index, shared[index]
+
+
+def _shared_length(path: list[int], context: list[int]) -> int:
+    length = min(len(path), len(context))
+    path, context = path[:length], context[:length]
+    return length if path == context else int(np.not_equal(path, context).argmax())
