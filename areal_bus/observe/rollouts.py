@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from areal_bus.records import Answer
+import numpy as np
+from numpy.typing import NDArray
+
+from areal_bus.records import NOT_SAMPLED, Answer
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_rollouts
 
@@ -29,8 +32,26 @@ def answer_rows(folder: RunFolder) -> Iterator[dict[str, Any]]:
                         "rewards": answer.parts,
                         "error": answer.error,
                         "truncated": answer.truncated,
-                        "prompt_ids": rollout.group.prompt_ids.tolist(),
-                        "response_ids": answer.ids.tolist(),
-                        "logprobs": answer.logprobs.tolist(),
-                        "versions": answer.versions.tolist(),
+                        **token_fields(answer, rollout.group.prompt_of(answer)),
                     } | ({"logged": answer.logged} if answer.logged else {})
+
+
+def token_fields(answer: Answer, prompt_ids: NDArray[np.int32]) -> dict[str, Any]:
+    """`sequences` has every path whole. The other fields describe the first, with the prompt apart."""
+    paths = answer.paths(prompt_ids)
+    first = paths[0].own
+    return {
+        "prompt_ids": prompt_ids.tolist(),
+        "response_ids": answer.ids[first].tolist(),
+        "logprobs": answer.logprobs[first].tolist(),
+        "versions": answer.versions[first].tolist(),
+        "sequences": [
+            {
+                "ids": path.ids.tolist(),
+                "logprobs": [0.0] * path.shared + answer.logprobs[path.own].tolist(),
+                "versions": [NOT_SAMPLED] * path.shared + answer.versions[path.own].tolist(),
+            }
+            for path in paths
+            if path.ids.size
+        ],
+    }
