@@ -3,6 +3,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import uvloop
 from tests.support.network import Network
 
 SHARED = Path(__file__).parents[2] / "shared"
+OWN_PYTHONS = ("agents", "openenv", "verifiers")  # each is a marker, a target of make and a folder in .venv
 
 
 # torch is imported only inside functions here, so that xdist's main process does not hold up its workers.
@@ -38,7 +40,7 @@ def pytest_collection_modifyitems(items):
     has_gpu()  # asked now, because CUDA reads CUDA_VISIBLE_DEVICES once, and most tests blank it
     for item in items:
         needs = {*item.fixturenames, *(marker.name for marker in item.iter_markers())}
-        if needs & {"command", "network", "tmux", "vllm", "gpu", "root", "programs"}:
+        if needs & {"command", "network", "tmux", "vllm", "gpu", "root", "programs", *OWN_PYTHONS}:
             item.add_marker("slow")
     items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that all workers end together
 
@@ -49,6 +51,9 @@ def pytest_runtest_setup(item):
     lacking = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
         lacking("needs vLLM: `make vllm-cpu` builds it for a machine with no GPU")
+    for name in filter(item.get_closest_marker, OWN_PYTHONS):
+        if not Path(sys.prefix, name, "bin", "python").exists():
+            lacking(f"needs a virtual environment of its own: `make {name}` builds it")
     if item.get_closest_marker("root") and os.geteuid():
         lacking("needs root, to make namespaces and mounts")
     for marker in (*item.iter_markers("root"), *item.iter_markers("programs")):
