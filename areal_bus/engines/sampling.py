@@ -21,6 +21,8 @@ class Generation:
     sampling: Sampling
     completion: Completion = field(default_factory=Completion)
     abandoned: bool = False
+    was_stopped: bool = False  # by `Sampling.should_stop`
+    error: Exception | None = None  # what that raised
 
     def __post_init__(self) -> None:
         self.rng = random.Random(self.sampling.seed)  # its own, so that the rest of the batch cannot move it
@@ -44,10 +46,20 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        if self.has_diverged:
+        if self.has_diverged or self.was_stopped:
             return True
         ids = self.completion.ids
         return bool(ids) and (ids[-1] in self.sampling.stop_ids or self.length >= self.max_length)
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        self.completion.ids.append(token)
+        self.completion.logprobs.append(logprob)
+        self.completion.versions.append(version)
+        if self.sampling.should_stop and not self.has_diverged:
+            try:
+                self.was_stopped = self.sampling.should_stop(self.completion.ids)
+            except Exception as error:  # it fails this call, and not the whole batch
+                self.was_stopped, self.error = True, error
 
 
 def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> None:
@@ -71,9 +83,7 @@ def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> No
     ids_B1 = ids_B1.clamp(max=logits_BV.shape[1] - 1)  # a row of NaN may draw the padding
     logprobs = (probabilities_BV.gather(-1, ids_B1) / total_B1).log().flatten().tolist()
     for generation, token, logprob in zip(generations, ids_B1.flatten().tolist(), logprobs, strict=True):
-        generation.completion.ids.append(token)
-        generation.completion.logprobs.append(logprob)
-        generation.completion.versions.append(version)
+        generation.append(token, logprob, version)
 
 
 def _draw(probabilities_BV: Tensor, draw_B1: Tensor) -> tuple[Tensor, Tensor]:

@@ -97,6 +97,8 @@ class TorchEngine:
         self._has_work.set()
         try:
             await finished.wait()
+            if generation.error:
+                raise generation.error
             if generation.has_diverged:
                 raise NotFinite(generation.completion.versions[-1])
             return generation.completion

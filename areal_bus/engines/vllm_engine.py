@@ -107,17 +107,14 @@ class VllmEngine:
             detokenize=False,
         )
         earlier_resets = self._cache_resets
-        logprobs: list[float] = []
+        completion, was_stopped = Completion(), False
         async with aclosing(self._submit(prompt.text_ids(), parameters)) as results:
             async for result in results:
                 output = result.outputs[0]
-                flat = output.logprobs
-                latest = [flat.logprobs[start] for start in flat.start_indices[len(logprobs) :]]
-                if not all(map(math.isfinite, latest)):  # vLLM would go on to the limit on tokens
-                    raise NotFinite(self.version)
-                self.sampled_tokens += len(latest)
-                logprobs += latest
-        if output.finish_reason not in ("stop", "length"):
+                if not was_stopped and (was_stopped := self._take_tokens(output, completion, sampling)):
+                    # Unlike closing the stream, this gives a last result, and only that has the versions.
+                    await self._llm.abort(result.request_id)
+        if not was_stopped and output.finish_reason not in ("stop", "length"):
             raise RunFailed(f"vLLM ended an answer with the reason {output.finish_reason!r}.")
         # A swap that resets the cache preempts every running answer too, which is no sign of a full cache.
         resets = self._cache_resets - earlier_resets
@@ -128,7 +125,21 @@ class VllmEngine:
             for span in output.weight_versions
             for _ in range(span.start, span.end)
         ]
-        return Completion(list(output.token_ids), logprobs, versions)
+        completion.versions = versions[: len(completion.ids)]
+        return completion
+
+    def _take_tokens(self, output: Any, completion: Completion, sampling: Sampling) -> bool:
+        """Add the new tokens, which may be several. Returns True if `should_stop` made one the last."""
+        flat, known = output.logprobs, len(completion.ids)
+        for token, start in zip(output.token_ids[known:], flat.start_indices[known:], strict=True):
+            if not math.isfinite(flat.logprobs[start]):  # vLLM would go on to the limit on tokens
+                raise NotFinite(self.version)
+            completion.ids.append(token)
+            completion.logprobs.append(flat.logprobs[start])
+            self.sampled_tokens += 1
+            if sampling.should_stop and sampling.should_stop(completion.ids):
+                return True
+        return False
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
         # vLLM refuses a prompt that fills the context, so the last token is scored as if it were sampled.

@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import random
 import shutil
+import time
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import product
@@ -197,6 +198,46 @@ async def test_either_stop_id_ends_an_answer_and_is_part_of_it(bench):
     )
     assert {answer.ids[-1] for answer in answers} == stops
     assert not any(stops & set(answer.ids[:-1]) for answer in answers)
+
+
+@pytest.mark.parametrize("last", [1, 7, 29, 30])
+async def test_should_stop_makes_the_first_token_for_which_it_is_true_the_last(bench, last):
+    prompt, asked = prompt_of(6), []
+
+    def should_stop(ids):
+        asked.append(list(ids))
+        time.sleep(0.05 * (len(ids) == 2))  # vLLM runs ahead, and then hands over several tokens at once
+        return len(ids) == last
+
+    whole = await bench.engine.generate(ModelInput(prompt), Sampling(30, seed=2))
+    stopped = await bench.engine.generate(ModelInput(prompt), Sampling(30, seed=2, should_stop=should_stop))
+    assert stopped.ids == whole.ids[:last] and stopped.versions == whole.versions[:last]
+    assert stopped.logprobs == pytest.approx(whole.logprobs[:last], abs=TOLERANCE)
+    assert asked == [whole.ids[: count + 1] for count in range(last)]
+
+
+async def test_an_answer_that_is_stopped_after_a_swap_has_both_versions_and_leaves_the_engine(bench):
+    engine, prompt, first, lengths = bench.engine, prompt_of(6), bench.engine.version, []
+
+    def should_stop(ids):
+        if engine.version > first:
+            lengths.append(len(ids))
+        return len(lengths) == 40
+
+    sampling = Sampling(1000, should_stop=should_stop)
+    answer = asyncio.create_task(engine.generate(ModelInput(prompt), sampling))
+    await sample_more(engine, 3)
+    await bench.swap()
+    completion = await answer
+    assert len(completion.ids) == lengths[-1] < 1000 and set(completion.versions) == {first, first + 1}
+    assert bench.gap(prompt, completion) < TOLERANCE and not engine.busy
+
+
+async def test_a_should_stop_that_raises_fails_only_its_own_call(bench):
+    samplings = Sampling(1000, should_stop=lambda ids: 1 / (3 - len(ids)) < 0), Sampling(9)
+    calls = (bench.engine.generate(ModelInput(prompt_of(6)), sampling) for sampling in samplings)
+    error, other = await asyncio.gather(*calls, return_exceptions=True)
+    assert isinstance(error, ZeroDivisionError) and len(other.ids) == 9 and not bench.engine.busy
 
 
 async def test_the_seed_alone_decides_an_answer(bench):
