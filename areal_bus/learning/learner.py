@@ -216,7 +216,7 @@ class Learner:
                 tokens.before_N, _, tokens.values_N = self.forward(tokens)
             drop_gathered_weights(self.policy)
         if algorithm.has_values:
-            estimate_advantages(batch, algorithm, self.ranks)
+            estimate_advantages(plans, algorithm, self.ranks)
         if self._reference:
             for tokens in batch:
                 tokens.reference_N = self.forward(tokens, self._reference).logprobs_N
@@ -225,6 +225,8 @@ class Learner:
     def _accumulate(self, plan: Plan, denominator: int, health: Health, first: bool) -> float:
         """Leave a minibatch's gradient on the weights, and return its loss."""
         self.optimizer.zero_grad(set_to_none=False)
+        if self._loss.needs_whole_answers:
+            self._loss.prepare_pieces(self._score_pieces(plan, first), self.ranks)
         total = torch.zeros((), device=self._device)
         for tokens in plan:
             outputs = self.forward(tokens)
@@ -236,6 +238,20 @@ class Learner:
             total += loss.detach()
             health.add(tokens, figures)
         return self.ranks.sum([total.item()])[0]
+
+    @torch.no_grad()
+    def _score_pieces(self, plan: Plan, first: bool) -> list[tuple[Tokens, torch.Tensor]]:
+        """Each piece, with its current logprobs. All ranks run each round in which any has a piece."""
+        scored = []
+        for tokens, pieces in zip(plan, self.ranks.sum([bool(tokens.piece) for tokens in plan]), strict=True):
+            if pieces:
+                logprobs_N = self.forward(tokens).logprobs_N
+                if first:
+                    tokens.before_N = logprobs_N
+                if tokens.piece:
+                    scored.append((tokens, logprobs_N))
+        drop_gathered_weights(self.policy)
+        return scored
 
     def reserve_memory(self, context: int) -> None:
         """Run the largest micro-batch once. CUDA's allocator keeps that memory from a generator beside us."""

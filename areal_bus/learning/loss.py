@@ -10,8 +10,10 @@ from areal_bus import users_code
 from areal_bus.config.algorithm import Algorithm, Ratio
 from areal_bus.errors import UserError
 from areal_bus.learning.advantages import TrainingAnswer
+from areal_bus.learning.pieces import join_pieces
 from areal_bus.learning.policy import Outputs
-from areal_bus.learning.tokens import Tokens
+from areal_bus.learning.ranks import Ranks
+from areal_bus.learning.tokens import PolicyLoss, SampledTokens, Tokens
 from areal_bus.learning.values import value_loss
 
 
@@ -60,6 +62,12 @@ class Loss:
         other_terms = algorithm.entropy_bonus or algorithm.kl_penalty or algorithm.has_values
         return algorithm.loss in _BUILT_IN and not other_terms
 
+    @property
+    def needs_whole_answers(self) -> bool:
+        """Whether a token's loss may depend on the other tokens of its answer."""
+        algorithm = self._algorithm
+        return algorithm.loss not in _BUILT_IN or {algorithm.ratio, algorithm.weight_per} != {"token"}
+
     def denominator(self, minibatch: Sequence[TrainingAnswer]) -> int:
         """Over all ranks and micro-batches, so that the gradient depends on neither."""
         if self._algorithm.average == "token":
@@ -68,23 +76,17 @@ class Loss:
 
     def __call__(self, outputs: Outputs, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
         """The micro-batch's part of the numerator, and per-token figures to report."""
-        algorithm, terms = self._algorithm, self._terms(outputs.logprobs_N, tokens)
-        surrogate_N = self._surrogate(terms)
-        if not isinstance(surrogate_N, Tensor) or surrogate_N.shape != terms.logprobs.shape:
-            raise UserError(
-                "algorithm.loss must return a tensor with one loss for each token, not their mean."
-            )
-        if not surrogate_N.requires_grad:
-            raise UserError("algorithm.loss has no gradient. Compute it from the logprobs or the ratio.")
-        loss_N = self._weight(terms, tokens) * surrogate_N
-        above, below = terms.ratio > terms.high, terms.ratio < terms.low
-        if algorithm.loss == "ppo":  # PPO clips only on the side that would improve the objective
-            above, below = above & (terms.advantage > 0), below & (terms.advantage < 0)
-        figures = {"clip_share": above | below}
+        algorithm, logprobs_N = self._algorithm, outputs.logprobs_N
+        if known := tokens.policy_loss:
+            loss_N = known.loss_N + known.gradient_N * (logprobs_N - logprobs_N.detach())
+            clipped_N = known.clipped_N
+        else:
+            loss_N, clipped_N = self._policy_loss(logprobs_N, tokens)
+        figures = {"clip_share": clipped_N}
         if outputs.entropies_N is not None:
             loss_N = loss_N - algorithm.entropy_bonus * outputs.entropies_N
         if tokens.reference_N is not None:
-            distance_N = tokens.reference_N - terms.logprobs
+            distance_N = tokens.reference_N - logprobs_N
             figures["kl"] = distance_N.expm1() - distance_N
             loss_N = loss_N + algorithm.kl_penalty * figures["kl"]
         if outputs.values_N is not None:
@@ -92,7 +94,40 @@ class Loss:
             loss_N = loss_N + algorithm.value_weight * figures["value_loss"]
         return (loss_N / tokens.lengths_N if algorithm.average == "answer" else loss_N).sum(), figures
 
-    def _terms(self, logprobs_N: Tensor, tokens: Tokens) -> Terms:
+    def prepare_pieces(self, pieces: Sequence[tuple[Tokens, Tensor]], ranks: Ranks) -> None:
+        """From each piece's current logprobs, compute its whole answer's policy loss and hand it its part.
+
+        By the chain rule, the pieces' backward passes then add up to that of the whole answer.
+        """
+        rows = []
+        for tokens, logprobs_N in pieces:
+            before = [] if tokens.before_N is None else [tokens.before_N]
+            rows.append((tokens, torch.stack([logprobs_N, tokens.advantages_N, *before])))
+        for answer, rows_RN, places in join_pieces(rows, ranks):
+            whole = SampledTokens([answer], rows_RN.device, places[0][0].step)
+            logprobs_N, whole.advantages_N = rows_RN[0].clone().requires_grad_(), rows_RN[1]
+            whole.before_N = rows_RN[2] if len(rows_RN) > 2 else None
+            loss_N, clipped_N = self._policy_loss(logprobs_N, whole)
+            (gradient_N,) = torch.autograd.grad(loss_N.sum(), logprobs_N)
+            for tokens, place in places:
+                tokens.policy_loss = PolicyLoss(loss_N.detach()[place], gradient_N[place], clipped_N[place])
+
+    def _policy_loss(self, logprobs_N: Tensor, tokens: SampledTokens) -> tuple[Tensor, Tensor]:
+        """Each token's weighted surrogate, and whether it was clipped."""
+        terms = self._terms(logprobs_N, tokens)
+        surrogate_N = self._surrogate(terms)
+        if not isinstance(surrogate_N, Tensor) or surrogate_N.shape != terms.logprobs.shape:
+            raise UserError(
+                "algorithm.loss must return a tensor with one loss for each token, not their mean."
+            )
+        if not surrogate_N.requires_grad:
+            raise UserError("algorithm.loss has no gradient. Compute it from the logprobs or the ratio.")
+        above, below = terms.ratio > terms.high, terms.ratio < terms.low
+        if self._algorithm.loss == "ppo":  # PPO clips only on the side that would improve the objective
+            above, below = above & (terms.advantage > 0), below & (terms.advantage < 0)
+        return self._weight(terms, tokens) * surrogate_N, above | below
+
+    def _terms(self, logprobs_N: Tensor, tokens: SampledTokens) -> Terms:
         algorithm, behaviour_N, lags_N = self._algorithm, tokens.behaviour_N, tokens.lags_N
         if algorithm.correction == "naive":
             proximal_N = behaviour_N
@@ -119,7 +154,7 @@ class Loss:
             answer=tokens.answers_N,
         )
 
-    def _weight(self, terms: Terms, tokens: Tokens) -> Tensor:
+    def _weight(self, terms: Terms, tokens: SampledTokens) -> Tensor:
         algorithm = self._algorithm
         weight_N = _ratio(terms.proximal_logprobs - terms.behaviour_logprobs, algorithm.weight_per, tokens)
         if limit := algorithm.weight_mask:
@@ -127,7 +162,7 @@ class Loss:
         return weight_N.clamp(max=algorithm.weight_cap) if algorithm.weight_cap else weight_N
 
 
-def _ratio(log_ratio_N: Tensor, per: Ratio, tokens: Tokens) -> Tensor:
+def _ratio(log_ratio_N: Tensor, per: Ratio, tokens: SampledTokens) -> Tensor:
     if per == "token":
         return log_ratio_N.exp()
     sums_N = tokens.answer_sums(log_ratio_N)

@@ -4,14 +4,47 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from areal_bus.learning.advantages import TrainingAnswer
+from areal_bus.learning.advantages import Piece, TrainingAnswer
+from areal_bus.learning.sequences import ScoredPath, SharedPrefixes
+from areal_bus.records import NOT_SAMPLED
 
-PromptAnswers = list[TrainingAnswer]  # answers to one prompt, which is computed once for all of them
+PromptAnswers = list[TrainingAnswer]  # answers to one task, whose shared prefixes are computed once
 MicroBatch = list[PromptAnswers]
 USUAL_BREAK_EVEN = 32768  # see attention_break_even: Qwen2.5 has 23,000 at 1.5B and 49,000 at 7B
+# Attention copies the keys and values of all that comes before a branch, so many short branches on a long
+# history would take quadratic memory. This many copies take about as much as one token's activations.
+_COPIES_PER_TOKEN = 8
+
+
+class _Load(NamedTuple):
+    tokens: int = 0
+    size: int = 0  # in the budget: the tokens, and the copies that branches need
+    squares: int = 0  # twice the pairs of tokens in attention
+
+    def plus(
+        self, paths: Sequence[ScoredPath], prefixes: SharedPrefixes, are_branches: bool = False
+    ) -> "_Load":
+        """Also adds one answer's paths to `prefixes`. Those after the first are always branches."""
+        tokens, size, squares = self
+        for index, path in enumerate(paths):
+            _, shared, own = prefixes.add(path)
+            tokens += len(own)
+            size += len(own) + (shared // _COPIES_PER_TOKEN if index or are_branches else 0)
+            squares += path.ids.size**2 - shared**2
+        return _Load(tokens, size, squares)
+
+    def cost(self, break_even: float) -> float:
+        """Its time, counted in tokens. Attention doubles the cost of a sequence of `break_even` tokens."""
+        return self.tokens + self.squares / break_even
+
+
+class _Part(NamedTuple):
+    answers: PromptAnswers
+    load: _Load
 
 
 def minibatches(answers: Sequence[TrainingAnswer], count: int) -> list[Sequence[TrainingAnswer]]:
@@ -21,17 +54,8 @@ def minibatches(answers: Sequence[TrainingAnswer], count: int) -> list[Sequence[
 
 
 def packed_tokens(answers: PromptAnswers) -> int:
-    # An answer's last token predicts nothing, so it is not fed in.
-    fed = sum(training_answer.answer.ids.size - 1 for training_answer in answers)
-    return answers[0].prompt_ids.size + fed
-
-
-def _cost(answers: PromptAnswers, break_even: float) -> float:
-    """Their time, counted in tokens. Attention doubles the cost of a sequence of `break_even` tokens."""
-    prompt = answers[0].prompt_ids.size
-    lengths = (prompt + training_answer.answer.ids.size - 1 for training_answer in answers)
-    squares = prompt**2 + sum(length**2 - prompt**2 for length in lengths)
-    return packed_tokens(answers) + squares / break_even
+    prefixes = SharedPrefixes()
+    return sum(len(prefixes.add(path).own) for answer in answers for path in answer.paths())
 
 
 def attention_break_even(parameters: int, layers: int, width: int) -> float:
@@ -48,16 +72,49 @@ def assign_to_ranks(
 ) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. Some are empty, so that all ranks have as many.
 
+    A budget of 0 is for a model that cannot pack, and gives each path a micro-batch of its own.
+
     Sharded ranks gather each layer together, so they run in rounds of one micro-batch each, and a round
     lasts as long as its costliest micro-batch. Those of similar cost therefore share a round.
     """
+    answers = [piece for number, answer in enumerate(answers) for piece in _pieces(answer, number, budget)]
     if ranks == 1:
-        return [_micro_batches(sorted(_by_prompt(answers, budget), key=packed_tokens, reverse=True), budget)]
+        return [_micro_batches(list(_by_prompt(answers, budget)), budget)]
     packed = _even_micro_batches(_split_for_ranks(answers, budget, ranks), budget, ranks, break_even)
     return [packed[rank::ranks] for rank in range(ranks)]
 
 
-def _micro_batches(longest_first: Sequence[PromptAnswers], budget: int) -> list[MicroBatch]:
+def _pieces(whole: TrainingAnswer, number: int, budget: int) -> list[TrainingAnswer]:
+    """The answer itself, or pieces that are no larger than the budget or than its longest path."""
+    if not whole.answer.branches:
+        return [whole]
+    paths = whole.paths()
+    limit = budget and max(budget, *(path.ids.size for path in paths))
+    runs: list[list[ScoredPath]] = []
+    prefixes, load = SharedPrefixes(), _Load()
+    for path in paths:
+        load = load.plus([path], prefixes, are_branches=True)
+        if not runs or not limit or load.size > limit:
+            runs.append([])
+            prefixes = SharedPrefixes()
+            load = _Load().plus([path], prefixes)
+        runs[-1].append(path)
+    if len(runs) == 1:
+        return [whole]
+    sampled_so_far = np.cumsum(whole.answer.versions != NOT_SAMPLED)
+    bounds = [0, *(int(sampled_so_far[run[-1].scored.stop - 1]) for run in runs)]
+    return [
+        whole._replace(piece=Piece(number, run, slice(start, end)))
+        for run, (start, end) in zip(runs, pairwise(bounds), strict=True)
+    ]
+
+
+def _room_taken(part: _Part, budget: int) -> int:
+    """A piece shares its micro-batch with nothing, because its loss may wait for the other pieces."""
+    return max(part.load.size, budget + 1) if part.answers[0].piece else part.load.size
+
+
+def _micro_batches(parts: Sequence[_Part], budget: int) -> list[MicroBatch]:
     """The paper's algorithm 1: longest first, into the micro-batch with room that has the fewest sequences.
 
     A single answer that exceeds the budget gets a micro-batch to itself.
@@ -65,8 +122,8 @@ def _micro_batches(longest_first: Sequence[PromptAnswers], budget: int) -> list[
     packed: list[MicroBatch] = []
     tokens: list[int] = []
     sequences: list[int] = []
-    for answers in longest_first:
-        size = packed_tokens(answers)
+    for part in sorted(parts, key=lambda part: part.load.size, reverse=True):
+        answers, size = part.answers, _room_taken(part, budget)
         with_room = [index for index, used in enumerate(tokens) if used + size <= budget]
         if not with_room:
             with_room = [len(packed)]
@@ -80,32 +137,30 @@ def _micro_batches(longest_first: Sequence[PromptAnswers], budget: int) -> list[
     return packed
 
 
-def _even_micro_batches(
-    by_prompt: list[PromptAnswers], budget: int, ranks: int, break_even: float
-) -> list[MicroBatch]:
+def _even_micro_batches(parts: list[_Part], budget: int, ranks: int, break_even: float) -> list[MicroBatch]:
     """Whole rounds, costliest first. Answers go, costliest first, into the cheapest micro-batch with room."""
-    by_prompt = sorted(by_prompt, key=lambda answers: _cost(answers, break_even), reverse=True)
-    filled = sum(min(packed_tokens(answers) / max(budget, 1), 1) for answers in by_prompt)
+    parts = sorted(parts, key=lambda part: part.load.cost(break_even), reverse=True)
+    filled = sum(min(_room_taken(part, budget) / max(budget, 1), 1) for part in parts)
     packed: list[MicroBatch] = [[] for _ in range(ranks * math.ceil(filled / ranks))]
     tokens, costs = np.zeros(len(packed)), np.zeros(len(packed))
-    for answers in by_prompt:
-        size = packed_tokens(answers)
+    for part in parts:
+        size = _room_taken(part, budget)
         has_room = (tokens + size <= budget) | (tokens == 0)
         if not has_room.any():
             packed += [[] for _ in range(ranks)]
             tokens, costs = np.pad(tokens, (0, ranks)), np.pad(costs, (0, ranks))
             has_room = tokens == 0
         chosen = int(np.where(has_room, costs, np.inf).argmin())
-        packed[chosen].append(answers)
+        packed[chosen].append(part.answers)
         tokens[chosen] += size
-        costs[chosen] += _cost(answers, break_even)
+        costs[chosen] += part.load.cost(break_even)
     return [packed[index] for index in np.argsort(-costs, kind="stable")]
 
 
-def _split_for_ranks(answers: Sequence[TrainingAnswer], budget: int, ranks: int) -> list[PromptAnswers]:
+def _split_for_ranks(answers: Sequence[TrainingAnswer], budget: int, ranks: int) -> list[_Part]:
     """Split groups, which then pack more evenly. Each part repeats its prompt, so long prompts split less."""
-    fair_share = sum(map(packed_tokens, _by_prompt(answers, budget))) // ranks
-    by_prompt: list[PromptAnswers] = []
+    fair_share = sum(part.load.size for part in _by_prompt(answers, budget)) // ranks
+    by_prompt: list[_Part] = []
     for _, members in groupby(answers, key=attrgetter("group")):
         group = list(members)
         worth_splitting = max(budget // 4, 32 * group[0].prompt_ids.size)
@@ -113,13 +168,20 @@ def _split_for_ranks(answers: Sequence[TrainingAnswer], budget: int, ranks: int)
     return by_prompt
 
 
-def _by_prompt(answers: Sequence[TrainingAnswer], budget: int) -> Iterator[PromptAnswers]:
-    """Each group's answers, in several parts if they exceed the budget."""
+def _by_prompt(answers: Sequence[TrainingAnswer], budget: int) -> Iterator[_Part]:
+    """Each group's answers, in several parts if they exceed the budget. A piece is a part by itself."""
     for _, group in groupby(answers, key=attrgetter("group")):
-        part: PromptAnswers = []
+        part, prefixes = _Part([], _Load()), SharedPrefixes()
         for answer in group:
-            if part and packed_tokens([*part, answer]) > budget:
+            paths = answer.paths()
+            if answer.piece:
+                yield _Part([answer], _Load().plus(paths, SharedPrefixes()))
+                continue
+            load = part.load.plus(paths, prefixes)
+            if part.answers and (load.size > budget or not budget):
                 yield part
-                part = []
-            part.append(answer)
-        yield part
+                part, prefixes = _Part([], _Load()), SharedPrefixes()
+                load = part.load.plus(paths, prefixes)
+            part = _Part([*part.answers, answer], load)
+        if part.answers:
+            yield part

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from areal_bus.errors import StartOver
 from areal_bus.events import Formation
 from areal_bus.system.network import interface_towards
 
+_Sent = TypeVar("_Sent")
 _PEER_GONE = re.compile("Connection (closed|reset)|Broken pipe|Failed to recv|ncclRemoteError")
 _NO_TIMEOUT = timedelta(days=30)  # waiting for a batch may take any time, and a dead rank closes its sockets
 
@@ -72,6 +73,13 @@ class Ranks:
     def broadcast(self, values: Sequence[int]) -> list[int]:
         """Rank 0's values, on every rank."""
         return [int(value) for value in self.sum(values if self.is_leader else [0] * len(values))]
+
+    def exchange(self, own: _Sent) -> list[_Sent]:
+        """What each rank gave, on every rank."""
+        everyones = [own] * self.count
+        if self._control:
+            dist.all_gather_object(everyones, own, group=self._control)
+        return everyones
 
     def add_to_counts(self, amounts: Sequence[int]) -> list[int]:
         """The team's totals. This is no collective, so it works while the others are stuck in one."""

@@ -1,8 +1,8 @@
 """A micro-batch as tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +11,24 @@ from torch import Tensor
 
 from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.packing import MicroBatch
-from areal_bus.models.pack import Pack, Tree
+from areal_bus.learning.sequences import SharedPrefixes
+from areal_bus.models.pack import Pack
 from areal_bus.records import NOT_SAMPLED, Answer
 
 # A rank with nothing to do must still take part in each pass. A size of 1 would need compiling again.
 _FILLER = [[TrainingAnswer(0, np.zeros(2, np.int32), Answer.of([0] * 4, [0.0] * 4, [0] * 4, 0.0), 0.0)]]
 
 
-class Tokens:
-    """N counts the tokens that the model sampled, answer after answer."""
+class PolicyLoss(NamedTuple):
+    """A piece's part in the policy loss of its whole answer."""
+
+    loss_N: Tensor
+    gradient_N: Tensor  # with respect to the logprobs
+    clipped_N: Tensor
+
+
+class SampledTokens:
+    """N counts the tokens that the model sampled, answer after answer. Of a piece, it counts only its own."""
 
     # From passes before the step's first update, for the algorithms that need them.
     before_N: Tensor | None = None
@@ -28,44 +37,60 @@ class Tokens:
     returns_N: Tensor | None = None
 
     def __init__(
-        self, micro_batch: MicroBatch, device: torch.device, step: int = 1, dummy: bool = False
+        self, answers: Sequence[TrainingAnswer], device: torch.device, step: int = 1, dummy: bool = False
     ) -> None:
-        self.is_filler = not micro_batch
-        self._device, self._is_dummy = device, dummy or self.is_filler
-        micro_batch = micro_batch or _FILLER
-        trees = [
-            Tree(answers[0].prompt_ids, [training_answer.answer.ids[:-1] for training_answer in answers])
-            for answers in micro_batch
-        ]
-        self.pack = Pack(trees, device)
-        training_answers = list(chain(*micro_batch))
-        self._answers = answers = [training_answer.answer for training_answer in training_answers]
-        self.lengths = [answer.sampled_versions.size for answer in answers]
+        self.answers, self.device, self.step, self._is_dummy = answers, device, step, dummy
         # Read off the versions, never off the ids: a stop or padding id is a token like any other.
-        self._sampled = np.concatenate([answer.versions for answer in answers]) != NOT_SAMPLED
-        starts = [training_answer.prompt_ids.size - 1 for training_answer in training_answers]
-        predictors = [path[start:] for path, start in zip(self.pack.paths, starts, strict=True)]
+        self._sampled = [answer.answer.versions != NOT_SAMPLED for answer in answers]
+        whole_lengths = [np.count_nonzero(sampled) for sampled in self._sampled]
+        self.piece = answers[0].piece
+        self.lengths = [self.piece.sampled.stop - self.piece.sampled.start] if self.piece else whole_lengths
         self.behaviour_N = self.array_N("logprobs")
         self.lags_N = (step - 1 - self.array_N("versions")).clamp(min=0)
-        self.predictors_N = self._joined(predictors)
-        self.ids_N = self._joined(answer.ids.astype(np.int64) for answer in answers)
-        self.answers_N = self._joined(np.full(answer.ids.size, index) for index, answer in enumerate(answers))
-        advantages = [training_answer.advantage for training_answer in training_answers]
+        self.ids_N = self._joined(answer.answer.ids for answer in answers).long()
+        self.answers_N = torch.from_numpy(np.repeat(np.arange(len(answers)), self.lengths)).to(device)
+        advantages = [answer.advantage for answer in answers]
         self.advantages_N = torch.tensor(advantages, dtype=torch.float32, device=device)[self.answers_N]
-        self.lengths_N = torch.tensor(self.lengths, device=device)[self.answers_N]
+        self.lengths_N = torch.tensor(whole_lengths, device=device)[self.answers_N]
 
     def array_N(self, name: str) -> Tensor:
         """A named per-token array, which every real answer must have. Dummy answers give zeros."""
-        if self._is_dummy and name not in self._answers[0].arrays:
+        if self._is_dummy and name not in self.answers[0].answer.arrays:
             return torch.zeros_like(self.behaviour_N)
-        return self._joined(answer.arrays[name] for answer in self._answers)
+        return self._joined(answer.answer.arrays[name] for answer in self.answers)
 
-    def _joined(self, parts: Iterable[NDArray[Any]]) -> Tensor:
-        return torch.from_numpy(np.concatenate(list(parts))[self._sampled]).to(self._device)
+    def _joined(self, arrays: Iterable[NDArray[Any]]) -> Tensor:
+        joined = np.concatenate([array[mask] for array, mask in zip(arrays, self._sampled, strict=True)])
+        return torch.from_numpy(joined[self.piece.sampled].copy() if self.piece else joined).to(self.device)
 
     def answer_sums(self, terms_N: Tensor) -> Tensor:
         """For each token, the sum over its answer."""
         return terms_N.new_zeros(len(self.lengths)).index_add(0, self.answers_N, terms_N)[self.answers_N]
+
+
+class Tokens(SampledTokens):
+    """With the row of tokens that the model reads, and the place in it that predicts each sampled token."""
+
+    policy_loss: PolicyLoss | None = None  # for a piece, if the loss needs whole answers
+
+    def __init__(
+        self, micro_batch: MicroBatch, device: torch.device, step: int = 1, dummy: bool = False
+    ) -> None:
+        self.is_filler = not micro_batch
+        micro_batch = micro_batch or _FILLER
+        super().__init__(list(chain(*micro_batch)), device, step, dummy or self.is_filler)
+        trees, scored = [], []
+        for answers in micro_batch:
+            prefixes = SharedPrefixes()
+            paths = [(answer.answer.versions, path) for answer in answers for path in answer.paths()]
+            trees.append([prefixes.add(path) for _, path in paths])
+            scored += [(path.context, versions[path.scored] != NOT_SAMPLED) for versions, path in paths]
+        self.pack = Pack(trees, device)
+        predictors = [
+            places[context - 1 :][sampled]
+            for places, (context, sampled) in zip(self.pack.paths, scored, strict=True)
+        ]
+        self.predictors_N = torch.from_numpy(np.concatenate(predictors)).to(device)
 
 
 def dummy_tokens(size: int, longest: list[int], device: torch.device) -> Tokens:

@@ -2,34 +2,74 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from areal_bus.config.algorithm import Algorithm
-from areal_bus.learning.advantages import EPSILON
+from areal_bus.learning.advantages import EPSILON, TrainingAnswer
+from areal_bus.learning.pieces import join_pieces
 from areal_bus.learning.ranks import Ranks
 from areal_bus.learning.tokens import Tokens
+from areal_bus.records import NOT_SAMPLED
 
 
-def gae(values: Sequence[float], reward: float, gamma: float, decay: float) -> list[float]:
-    """One answer's advantages. The reward comes with its last token, and the value after that is 0."""
-    outcomes = [*(gamma * value for value in values[1:]), reward]
-    errors = [outcome - value for outcome, value in zip(outcomes, values, strict=True)]
-    return list(accumulate(reversed(errors), lambda later, error: error + gamma * decay * later))[::-1]
+def gae(
+    values: Sequence[float], previous: Sequence[int], reward: float, gamma: float, decay: float
+) -> list[float]:
+    """One answer's advantages. `previous` is the sampled token before each on its path, or -1.
+
+    A token that none follows gets the reward, and the value after it is 0. One that several follow, on
+    different branches, gets the mean of what each would give it.
+    """
+    advantages, outcomes, followers = ([0.0] * (len(values) + 1) for _ in range(3))  # one more, for -1
+    for token in reversed(range(len(values))):
+        outcome = outcomes[token] / followers[token] if followers[token] else reward
+        advantages[token] = outcome - values[token]
+        outcomes[previous[token]] += gamma * (values[token] + decay * advantages[token])
+        followers[previous[token]] += 1
+    return advantages[:-1]
 
 
-def estimate_advantages(batch: Sequence[Tokens], algorithm: Algorithm, ranks: Ranks) -> None:
-    """Turn the rewards in `advantages_N` into advantages, and set the values' targets."""
-    moments = [0.0, 0.0, 0.0]
+def _previous_tokens(whole: TrainingAnswer) -> list[int]:
+    sampled = whole.answer.versions != NOT_SAMPLED
+    # The same tree, with each sampled token's number in place of its id. Numbers rise along a path.
+    numbers = np.where(sampled, np.cumsum(sampled) - 1, -1).astype(np.int32)
+    numbered = whole.answer.model_copy(update={"raw_ids": numbers.tobytes()})
+    previous = np.arange(np.count_nonzero(sampled)) - 1
+    for path in numbered.paths(np.full(whole.prompt_ids.size, -1, np.int32)):
+        own = numbers[path.own][sampled[path.own]]
+        previous[own[:1]] = path.ids[: path.shared].max(initial=-1)
+    return list(previous.tolist())
+
+
+def _estimate(plan: Sequence[Tokens], algorithm: Algorithm, ranks: Ranks) -> None:
+    def advantages(whole: TrainingAnswer, values_N: Tensor) -> Tensor:
+        previous, gamma, decay = _previous_tokens(whole), algorithm.gamma, algorithm.gae_lambda
+        return values_N.new_tensor(gae(values_N.tolist(), previous, whole.advantage, gamma, decay))
+
+    pieces = []
+    for tokens in plan:
+        assert tokens.values_N is not None
+        if tokens.piece:
+            pieces.append((tokens, tokens.values_N[None]))
+        else:
+            by_answer = map(advantages, tokens.answers, tokens.values_N.cpu().split(tokens.lengths))
+            tokens.advantages_N = torch.cat(list(by_answer)).to(tokens.device)
+    for whole, (values_N,), places in join_pieces(pieces, ranks):
+        advantages_N = advantages(whole, values_N)
+        for tokens, place in places:
+            tokens.advantages_N = advantages_N[place]
+
+
+def estimate_advantages(plans: Sequence[Sequence[Tokens]], algorithm: Algorithm, ranks: Ranks) -> None:
+    """Turn the rewards in each minibatch into advantages, and set the values' targets."""
+    for plan in plans:
+        _estimate(plan, algorithm, ranks)
+    moments, batch = [0.0, 0.0, 0.0], [tokens for plan in plans for tokens in plan]
     for tokens in batch:
         assert tokens.values_N is not None
-        by_answer = (all_N.cpu().split(tokens.lengths) for all_N in (tokens.values_N, tokens.advantages_N))
-        estimates: list[float] = []
-        for values, rewards in zip(*by_answer, strict=True):
-            estimates += gae(values.tolist(), rewards[0].item(), algorithm.gamma, algorithm.gae_lambda)
-        tokens.advantages_N = tokens.values_N.new_tensor(estimates)
         tokens.returns_N = tokens.advantages_N + tokens.values_N
         if not tokens.is_filler:
             moments = [

@@ -13,17 +13,20 @@ from torch.nn.attention.varlen import varlen_attn
 
 from areal_bus.models import self_check
 from areal_bus.models.attention import AttentionLayout, AttentionShape
-from areal_bus.models.pack import Pack, Tree
+from areal_bus.models.pack import Fork, Pack, Tree
 
 OPERATOR = torch.ops.torch_attn._varlen_attn.default
 _SHARES_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # older releases cannot
 # Branches of unequal lengths after long and short trunks, which span several of the kernel's blocks.
-_TRIAL = [Tree([0] * 150, [[0] * 3, [0] * 270, [0]]), Tree([0], [[0] * 40])]
+_TRIAL: list[Tree | list[Fork]] = [
+    Tree([0] * 150, [[0] * 3, [0] * 270, [0]]),
+    [Fork(0, 0, [0] * 40), Fork(0, 1, [0] * 40), Fork(1, 30, [0] * 5)],
+]
 _TRIAL_WINDOW = 100
 
 
 class FlashLayout:
-    """The kernel aligns each segment's last query with its last key, so a branch sees its whole trunk."""
+    """The kernel aligns each segment's last query with its last key, so a branch sees all before it."""
 
     def __init__(self, pack: Pack) -> None:
         self._pack = pack

@@ -20,27 +20,35 @@ class Tree(NamedTuple):
     branches: Sequence[Ids]
 
 
+class Fork(NamedTuple):
+    """A sequence in a tree of any depth: the first `shared` tokens of an earlier one, and then its own."""
+
+    parent: int
+    shared: int
+    own: Ids
+
+
 class Pack:
-    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
+    def __init__(self, trees: Sequence[Tree | list[Fork]], device: torch.device) -> None:
         ids: list[Ids] = []
         positions, visible = [], []
         self.paths: list[NDArray[np.int64]] = []
-        """For each branch in order, where its whole sequence lies in the row."""
+        """For each branch or fork in order, where its whole sequence lies in the row."""
         self.query_lengths: list[int] = []
         end = 0
-        for trunk, branches in trees:
-            trunk_path = np.arange(end, end + len(trunk))
-            for index, segment in enumerate([trunk, *branches]):
+        for tree in trees:
+            paths: list[NDArray[np.int64]] = []
+            for parent, shared, segment in _forks(tree) if isinstance(tree, Tree) else tree:
                 own = np.arange(end, end + len(segment))
-                path = np.concatenate([trunk_path, own]) if index else own
+                path = np.concatenate([paths[parent][:shared], own]) if shared else own
                 end += len(segment)
-                if index:
-                    self.paths.append(path)
+                paths.append(path)
                 if len(segment):
                     ids.append(segment)
                     positions.append(np.arange(len(path) - len(segment), len(path)))
                     visible.append(path)
                     self.query_lengths.append(len(segment))
+            self.paths += paths[1:] if isinstance(tree, Tree) else paths
         self.key_lengths = [len(path) for path in visible]
         self.ids_T, self.positions_T, self.visible_S = (
             torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
@@ -61,3 +69,7 @@ class Pack:
         )
         with torch.autocast(value_TKD.device.type, enabled=False):
             return torch.cat([causal_attention(*segment, scale, window) for segment in segments]).to(dtype)
+
+
+def _forks(tree: Tree) -> list[Fork]:
+    return [Fork(0, 0, tree.trunk), *(Fork(0, len(tree.trunk), branch) for branch in tree.branches)]

@@ -1,7 +1,6 @@
 """Sharded ranks move in step, so a round of micro-batches lasts as long as its dearest."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,13 +19,17 @@ BUDGET = 32768
 
 
 def long_tailed_samples(seed, prompt=150, median=7000, groups=128):
-    """A minibatch of the paper's recipes. Only sizes are needed."""
+    """A minibatch of the paper's recipes. Only sizes matter, so all its arrays are views of one."""
     chance = np.random.default_rng(seed)
     logs = chance.normal(0, 0.57, (groups, 1)) + chance.normal(0, 0.57, (groups, 16))
+    zeros = np.zeros(27648, np.int32)
+
+    def answer_of(size):
+        raw = zeros[:size].data.cast("B")
+        return Answer.model_construct(raw_ids=raw, raw_versions=raw)
+
     return [
-        TrainingAnswer(
-            group, SimpleNamespace(size=prompt), SimpleNamespace(ids=SimpleNamespace(size=int(size))), 1.0
-        )
+        TrainingAnswer(group, zeros[:prompt], answer_of(int(size)), 1.0)
         for group, sizes in enumerate(np.clip(median * np.exp(logs), 2, 27648))
         for size in sizes
     ]

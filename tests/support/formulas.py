@@ -15,7 +15,7 @@ def answers_of(batch, model, head, step):
     for group in batch:
         graded = [answer for answer in group.answers if answer.reward is not None]
         for answer in graded:
-            proximal, _, old_value = _read(model, head, group.prompt_ids, answer.ids)
+            proximal, _, old_value = read(model, head, group.prompt_ids, answer.ids)
             behaviour = torch.tensor(answer.logprobs)
             answers.append(
                 SimpleNamespace(
@@ -27,6 +27,7 @@ def answers_of(batch, model, head, step):
                     old_value=old_value,
                     lag=step - 1 - torch.tensor(answer.versions),
                     n=len(proximal),
+                    length=answer.ids.size,
                     reward=answer.reward,
                     peers=group.rewards,
                     peer_lengths=[peer.ids.size for peer in graded],
@@ -39,12 +40,12 @@ def answers_of(batch, model, head, step):
 
 def in_training(a, model, head):
     """One of those answers, with what the model and the value head that are being trained make of it."""
-    logprobs, entropy, value = _read(model, head, a.prompt_ids, a.ids)
+    logprobs, entropy, value = read(model, head, a.prompt_ids, a.ids)
     u = (logprobs - a.proximal).exp()
     return SimpleNamespace(**vars(a), logprobs=logprobs, u=u, entropy=entropy, value=value)
 
 
-def _read(model, head, prompt_ids, answer_ids):
+def read(model, head, prompt_ids, answer_ids):
     ids, start = torch.tensor([*prompt_ids, *answer_ids]).long(), prompt_ids.size
     hidden = model.model(ids[None]).last_hidden_state[0, start - 1 : -1]
     policy = torch.distributions.Categorical(logits=model.lm_head(hidden))
@@ -56,6 +57,10 @@ def _add_gae(answers):
         v = [*a.old_value.tolist(), 0.0]
         delta = [(a.reward if t == a.n - 1 else 0) + v[t + 1] - v[t] for t in range(a.n)]
         a.gae = torch.tensor([sum(0.95**k * delta[t + k] for k in range(a.n - t)) for t in range(a.n)])
+    add_whitened(answers)
+
+
+def add_whitened(answers):
     pooled = torch.cat([a.gae for a in answers])
     for a in answers:
         a.white = (a.gae - pooled.mean()) / (pooled.std() + 1e-6)
@@ -107,7 +112,8 @@ def dapo(answers):
         return reward if length <= LONGEST - cache else reward + ((LONGEST - cache) - length) / cache
 
     return -token_mean(
-        a.w * clipped(a.u, z(shaped(a.reward, a.n), list(map(shaped, a.peers, a.peer_lengths))), 0.2, 0.28)
+        a.w
+        * clipped(a.u, z(shaped(a.reward, a.length), list(map(shaped, a.peers, a.peer_lengths))), 0.2, 0.28)
         for a in answers
     )
 

@@ -16,10 +16,19 @@ from numpy.typing import NDArray
 from areal_bus import extensions, users_code
 from areal_bus.config.algorithm import Algorithm
 from areal_bus.errors import UserError
+from areal_bus.learning.sequences import ScoredPath, scored_paths
 from areal_bus.records import Answer, Group, all_equal
 
 EPSILON = 1e-6
 ByGroup = list[list[float]]
+
+
+class Piece(NamedTuple):
+    """Consecutive paths of an answer that is too large for one micro-batch."""
+
+    answer: int  # the same in all its pieces, and in no others of the minibatch
+    paths: list[ScoredPath]
+    sampled: slice  # which of the answer's sampled tokens they hold
 
 
 class TrainingAnswer(NamedTuple):
@@ -29,6 +38,10 @@ class TrainingAnswer(NamedTuple):
     prompt_ids: NDArray[np.int32]
     answer: Answer
     advantage: float  # under GAE this is the reward, until values.py replaces it
+    piece: Piece | None = None  # if only a part of it is meant
+
+    def paths(self) -> list[ScoredPath]:
+        return self.piece.paths if self.piece else scored_paths(self.answer, self.prompt_ids)
 
 
 def centred(rewards: Sequence[float], normalise: bool = True) -> list[float]:
@@ -48,17 +61,22 @@ class Advantages:
     def __call__(self, batch: Sequence[Group]) -> list[TrainingAnswer]:
         """An answer whose grading failed is left out of both the baseline and the loss."""
         answers = [[answer for answer in group.answers if answer.trainable] for group in batch]
-        advantages = self._from_rewards([list(map(self._shaped_reward, group)) for group in answers])
+        rewards = [
+            [self._shaped_reward(answer, group.prompt_of(answer).size) for answer in trainable]
+            for group, trainable in zip(batch, answers, strict=True)
+        ]
+        advantages = self._from_rewards(rewards)
         return [
-            TrainingAnswer(index, group.prompt_ids, answer, advantage)
+            TrainingAnswer(index, group.prompt_of(answer), answer, advantage)
             for index, group in enumerate(batch)
             for answer, advantage in zip(answers[index], advantages[index], strict=True)
         ]
 
-    def _shaped_reward(self, answer: Answer) -> float:
+    def _shaped_reward(self, answer: Answer, prompt_tokens: int) -> float:
         assert answer.reward is not None
         algorithm = self._algorithm
-        excess = 1 - (self._longest - answer.ids.size) / (algorithm.overlong_share * self._longest)
+        room = self._longest - answer.length(prompt_tokens)
+        excess = 1 - room / (algorithm.overlong_share * self._longest)
         penalty = algorithm.overlong_penalty * min(max(excess, 0), 1)
         return (answer.reward - penalty + algorithm.reward_bias) * algorithm.reward_scale
 

@@ -1,0 +1,62 @@
+"""The sequences that the model must read to score an answer's sampled tokens, and what they share."""
+
+from bisect import bisect
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from areal_bus.models.pack import Fork
+from areal_bus.records import NOT_SAMPLED, Answer
+
+
+class ScoredPath(NamedTuple):
+    """A path of an answer's tree, with the sampled tokens that no earlier path holds."""
+
+    ids: NDArray[np.int32]  # up to the last of those tokens, which predicts nothing and is not fed in
+    context: int  # how many ids come before the first of them
+    scored: slice  # from the first of them to the last, as a part of the answer's arrays
+
+
+def scored_paths(answer: Answer, prompt_ids: NDArray[np.int32]) -> list[ScoredPath]:
+    found, versions = [], answer.versions
+    for path in answer.paths(prompt_ids):
+        sampled = versions[path.own] != NOT_SAMPLED
+        if not sampled.any():
+            continue
+        first, end = int(sampled.argmax()), sampled.size - int(sampled[::-1].argmax())
+        if not path.shared + first:
+            raise ValueError("a path starts with a sampled token, which nothing predicts")
+        scored = slice(path.own.start + first, path.own.start + end)
+        found.append(ScoredPath(path.ids[: path.shared + end - 1], path.shared + first, scored))
+    return found
+
+
+class SharedPrefixes:
+    """Paths that go through the model together. They share by their ids, whichever answer they are from.
+
+    Only a context is shared, so a micro-batch scores hardly more tokens than it holds, even of equal answers.
+    """
+
+    def __init__(self) -> None:
+        self._sorted: list[tuple[bytes, int]] = []  # so that the closest path is one of two neighbours
+
+    def add(self, path: ScoredPath) -> Fork:
+        entry = (path.ids.tobytes(), len(self._sorted))
+        place, context = bisect(self._sorted, entry), path.ids[: path.context]
+        neighbours = self._sorted[max(place - 1, 0) : place + 1]
+        shared, parent = max(
+            (
+                (_common_length(context, np.frombuffer(raw, context.dtype)), index)
+                for raw, index in neighbours
+            ),
+            default=(0, 0),
+        )
+        self._sorted.insert(place, entry)
+        return Fork(parent, shared, path.ids[shared:])
+
+
+def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(first.size, second.size)
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
