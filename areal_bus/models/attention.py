@@ -36,15 +36,29 @@ def causal_attention(
 ) -> Tensor:
     """The Q queries belong to the last Q of one sequence's S tokens."""
     queries, keys = len(query_QHD), len(key_SKD)
-    before = keys - queries
-    mask_QS = None
-    if (window and keys > window) or (before and queries * keys <= _LARGEST_MASK):
+    before, slides = keys - queries, window and keys > window
+    if query_QHD.is_cpu and (slides or before > queries):
+        # With the queries reversed, each row of the mask is the one above it moved along by one. So the mask
+        # is a view of one vector and takes linear memory. CUDA's kernel would copy it, to align its rows.
+        distance_L = keys - 1 - torch.arange(keys + queries - 1)
+        is_hidden_L = (distance_L < 0) | (distance_L >= (window or keys))
+        mask_L = query_QHD.new_zeros(len(is_hidden_L)).masked_fill_(is_hidden_L, -torch.inf)
+        return _attend(query_QHD.flip(0), key_SKD, value_SKD, mask_L.unfold(0, keys, 1), scale).flip(0)
+    if slides or (before and queries * keys <= _LARGEST_MASK):
         positions_S = torch.arange(keys, device=key_SKD.device)
         distance_QS = positions_S[before:, None] - positions_S
         mask_QS = (distance_QS >= 0) & (distance_QS < (window or keys))
-    elif before:
-        # The fused causal kernel needs a square, and unlike a mask takes linear memory.
-        query_QHD = F.pad(query_QHD, (0, 0, 0, 0, before, 0))
+        return _attend(query_QHD, key_SKD, value_SKD, mask_QS, scale)
+    if not before:
+        return _attend(query_QHD, key_SKD, value_SKD, None, scale)
+    # The fused causal kernel needs a square, and unlike a mask takes linear memory.
+    return _attend(F.pad(query_QHD, (0, 0, 0, 0, before, 0)), key_SKD, value_SKD, None, scale)[before:]
+
+
+def _attend(
+    query_QHD: Tensor, key_SKD: Tensor, value_SKD: Tensor, mask_QS: Tensor | None, scale: float | None
+) -> Tensor:
+    """With no mask, it is causal."""
     if query_QHD.is_cuda:  # its kernel for masks and fp32 cannot share key heads
         repeats = query_QHD.shape[1] // key_SKD.shape[1]
         key_SKD, value_SKD = key_SKD.repeat_interleave(repeats, 1), value_SKD.repeat_interleave(repeats, 1)
@@ -52,8 +66,7 @@ def causal_attention(
     output = F.scaled_dot_product_attention(
         query, key, value, mask_QS, is_causal=mask_QS is None, scale=scale, enable_gqa=True
     )
-    output_SHD = output.squeeze(0).transpose(0, 1)
-    return output_SHD if len(output_SHD) == queries else output_SHD[-queries:]
+    return output.squeeze(0).transpose(0, 1)
 
 
 def _attention(

@@ -2,7 +2,7 @@
 
 import importlib.util
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -25,25 +25,24 @@ _TRIAL: list[Tree | list[Fork]] = [
 _TRIAL_WINDOW = 100
 
 
-class FlashLayout:
+class Segments:
     """The kernel aligns each segment's last query with its last key, so a branch sees all before it."""
 
-    def __init__(self, pack: Pack) -> None:
-        self._pack = pack
+    def __init__(
+        self, query_lengths: Sequence[int], key_lengths: Sequence[int], device: torch.device
+    ) -> None:
         self._starts = [
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=pack.ids_T.device)
-            for lengths in (pack.query_lengths, pack.key_lengths)
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+            for lengths in (query_lengths, key_lengths)
         ]
-        self._most_queries, self._most_keys = max(pack.query_lengths), max(pack.key_lengths)
+        self._most_queries, self._most_keys = max(query_lengths), max(key_lengths)
 
     def attend(
-        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+        self, query_THD: Tensor, key_SKD: Tensor, value_SKD: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        if not fits_heads(query_THD.shape[-1], value_TKD.shape[-1]):
-            return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)
-        key_SKD, value_SKD = (tensor.index_select(0, self._pack.visible_S) for tensor in (key_TKD, value_TKD))
+        """S counts all the keys of each segment, one segment after another."""
         if not _SHARES_KEY_HEADS:
-            repeats = query_THD.shape[1] // key_TKD.shape[1]
+            repeats = query_THD.shape[1] // key_SKD.shape[1]
             key_SKD, value_SKD = (tensor.repeat_interleave(repeats, 1) for tensor in (key_SKD, value_SKD))
         output_THD = varlen_attn(
             query_THD.contiguous(),
@@ -59,6 +58,20 @@ class FlashLayout:
         )
         assert isinstance(output_THD, Tensor)
         return output_THD
+
+
+class FlashLayout:
+    def __init__(self, pack: Pack) -> None:
+        self._pack = pack
+        self._segments = Segments(pack.query_lengths, pack.key_lengths, pack.ids_T.device)
+
+    def attend(
+        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        if not fits_heads(query_THD.shape[-1], value_TKD.shape[-1]):
+            return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)
+        key_SKD, value_SKD = (tensor.index_select(0, self._pack.visible_S) for tensor in (key_TKD, value_TKD))
+        return self._segments.attend(query_THD, key_SKD, value_SKD, scale, window)
 
 
 def fits_heads(key_size: int, value_size: int) -> bool:
