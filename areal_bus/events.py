@@ -23,7 +23,7 @@ from areal_bus.records import (
     Task,
 )
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class Event(Record):
@@ -177,6 +177,8 @@ class Summary(Event):
     fields: dict[str, str | int | float | bool | None]
     groups: list[str] = Field(default_factory=list)  # the leases of those that it is about
     text: str | None = None  # a prompt, an answer or a program's output
+    # Episodes, which the tap turns into text.
+    group: Group | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 # From any worker.

@@ -20,12 +20,11 @@ from areal_bus.events import Diverged, Generate, Heartbeat, Revoke, VersionLoade
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.rollout.chat import Chat
-from areal_bus.rollout.endpoint.server import open_endpoint
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.services import open_rollout
 from areal_bus.rollout.stuck.heartbeats import send_heartbeats_while_blocked
 from areal_bus.rollout.stuck.watchdog import Watchdog
-from areal_bus.rollout.workflows import open_workflow
 from areal_bus.system.threads import in_thread
 from areal_bus.weights.fetching import WeightFetcher, open_fetcher
 
@@ -78,24 +77,13 @@ class Generator:
             config = config.model_copy(update={"dtype": self.link.welcome.dtype})
         model = await self.find_model()
         self.link.require_the_controllers_code()
-        endpoint = await clean_up.enter_async_context(open_endpoint())
-        workflow = await clean_up.enter_async_context(open_workflow(config.rollout.workflow, self.watchdog))
+        rollout = await clean_up.enter_async_context(open_rollout(config, self.watchdog))
         self.link.require_the_controllers_code()  # it may have been edited in between
         chat = await in_thread(Chat, model, config.data)
         context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
-        self.services = RolloutServices(
-            config,
-            self.engine,
-            chat,
-            workflow,
-            context,
-            self.link.request,
-            self.link.meter,
-            watchdog=self.watchdog,
-            endpoint=endpoint,
-        )
+        self.services = rollout.services(self.engine, chat, context, self.link.request, self.link.meter)
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
         return model
 

@@ -43,7 +43,17 @@ def with_absolute_paths(config: Config) -> Config:
     for section, name in USERS_CODE:
         if settings[section][name]:
             settings[section][name] = _renamed(absolute_spec, settings[section][name])
+    rollout = settings["rollout"]
+    if rollout["command"]:
+        rollout["command"] = _renamed(_with_home, rollout["command"])
+        rollout["command_folder"] = _renamed(_absolute_folder, rollout["command_folder"] or ".")
+    if rollout["scratch_root"]:
+        rollout["scratch_root"] = _renamed(_absolute_folder, rollout["scratch_root"])
     return Config.model_validate(settings)
+
+
+def _with_home(word: str) -> str:
+    return f"{Path.home()}{word[1:]}" if word.startswith("~/") else word
 
 
 def _absolute_folder(name: str) -> str:

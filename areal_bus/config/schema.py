@@ -141,6 +141,9 @@ class GeneratorConfig(Section):
     """Whether the torch engine computes in int8, on a CPU. The behaviour weight corrects for the error."""
     gpu_memory: Proportion = 0.9
     """The share of a GPU's free memory that the engine takes. A trainer on the same GPU allocates first."""
+    prefix_cache_gb: NonNegativeFloat | None = None
+    """The most memory in which the torch engine keeps finished turns' KV caches for later turns. `null` is 4
+    on a CPU, and on a GPU what running answers leave of `gpu_memory`. 0 keeps none."""
     vllm: Arguments = Field(default_factory=dict)
     """More arguments for vLLM, such as `{enforce_eager: true}`. Any that would break training is refused."""
 

@@ -93,7 +93,8 @@ def _stays_as_typed(node: yaml.ScalarNode, name: str) -> bool:
         is_a_name = name in TEXT_SETTINGS or name == "include"
         return is_a_name or bool(re.search(r":|^[-+]?0[\d_]+$", node.value))
     is_a_variable = name == "cluster.env" and kind in ("bool", "null")
-    return is_a_variable or kind in ("str", "timestamp", "value", _VERBATIM)
+    is_a_word = name in ("rollout.command", "rollout.stop") and kind == "bool"  # as in [agent, --tools, on]
+    return is_a_variable or is_a_word or kind in ("str", "timestamp", "value", _VERBATIM)
 
 
 def _text(node: yaml.ScalarNode) -> str:

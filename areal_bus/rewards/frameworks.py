@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import json
+import os
+import socket
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +12,7 @@ from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from areal_bus.config.command import SCRATCH_COLUMN
 from areal_bus.config.schema import Config
 from areal_bus.data.columns import OTHER_PROMPT_KEYS, PROMPT_KEYS, lookup, quoted, structured, value_of
 from areal_bus.data.messages import as_messages
@@ -118,6 +121,8 @@ class UsersReward:
     def _results(self, framework: Framework, attempts: Sequence[Attempt], logs: _Logs) -> list[Any]:
         # Copies, because a function may change what it is given, and the next must not see that.
         attempts = [attempt._replace(row=deepcopy(attempt.row)) for attempt in attempts]
+        if self._config.rollout.command:
+            self._require_the_scratch_folder(attempts[0].row)
         first = attempts[0]
         given: list[Any] = []
         match framework:
@@ -159,6 +164,19 @@ class UsersReward:
             return [result]
         return as_scores(result, len(attempts), or_one=framework == "TRL")
 
+    def _require_the_scratch_folder(self, row: dict[str, Any]) -> None:
+        """On a machine that cannot see it, the reward would take the missing files for a wrong answer."""
+        folder = row.get(SCRATCH_COLUMN)
+        if not isinstance(folder, str) or os.path.lexists(folder):
+            return
+        if SCRATCH_COLUMN in self._signature.names:
+            raise BadRow(
+                f"the reward function {self._name} runs on {socket.gethostname()}, which cannot see the "
+                f"command's scratch folder {folder}. Set rollout.scratch_root to a folder that generators "
+                "and reward workers share."
+            )
+        del row[SCRATCH_COLUMN]  # it may take any keyword, and never read this one
+
     def _trl_arguments(self, attempt: Attempt) -> dict[str, Any]:
         data = self._config.data
         keys = data.prompt_key or "", *PROMPT_KEYS, *OTHER_PROMPT_KEYS
@@ -183,6 +201,8 @@ def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
     if isinstance(extra_info, dict):
         scores = row.get("reward_scores", {})
         extra_info = extra_info | {"num_turns": attempt.details.turns, "rollout_reward_scores": scores}
+        if SCRATCH_COLUMN in row:
+            extra_info.setdefault(SCRATCH_COLUMN, row[SCRATCH_COLUMN])
     return {
         "data_source": value_of(row, "data_source"),
         "solution_str": attempt.plain_text,

@@ -13,9 +13,8 @@ from areal_bus.rewards.groups import finish_group
 from areal_bus.rewards.marks import LARGEST_REWARD, TOO_LARGE
 from areal_bus.rollout.calls import CallRefused
 from areal_bus.rollout.episode import Episode, RolloutServices
-from areal_bus.rollout.grading import GradingFailed, Requests
+from areal_bus.rollout.grading import AnswerFailed, Requests
 from areal_bus.rollout.stuck.watch import WorkflowFailed
-from areal_bus.users_code import is_users
 
 
 async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
@@ -31,10 +30,10 @@ async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
         reward = None if mask_if_truncated and sampler.truncated else result
     except WorkflowFailed as failure:
         error = f"{failure.stack}{failure}"
-    except (GradingFailed, TemplateError) as failure:
+    except (AnswerFailed, TemplateError) as failure:
         error = str(failure)
     except Exception as failure:
-        if not is_users(episode._services.config.rollout.workflow) and not isinstance(failure, CallRefused):
+        if not episode._services.config.rollout.runs_users_code and not isinstance(failure, CallRefused):
             raise
         error = traceback.format_exc()[-4000:]
     finally:
@@ -49,10 +48,10 @@ async def _play(episode: Episode) -> float:
     sampler = episode._sampler
     try:
         result: Any = await episode._services.workflow(episode)
-    except GradingFailed:
+    except AnswerFailed:
         raise
     except Exception:
-        if not (sampler.overflow and sampler.tree.has_sampled):
+        if sampler.engine_failure or not (sampler.overflow and sampler.tree.has_sampled):
             raise
         # Few agents survive being told that the context is full. That is a truncated answer, not a crash.
         result = await episode.grade(episode._conversation.latest_text)

@@ -3,27 +3,29 @@
 import asyncio
 import copy
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from areal_bus.config.schema import Config
 from areal_bus.data.prompts import Messages, Prompt, Tools
 from areal_bus.engines.protocol import Completion, Engine, Sampling
 from areal_bus.events import Grade, Reply, Score
-from areal_bus.records import Activity, Progress, Task, pack_ids
+from areal_bus.records import Activity, Progress, Task
 from areal_bus.rollout.calls import ChatRequest, ContextOverflow, EpisodeEnded, Message
 from areal_bus.rollout.chat import Chat, Passage
 from areal_bus.rollout.conversation import Conversation
-from areal_bus.rollout.endpoint.server import Endpoint
-from areal_bus.rollout.grading import GradingFailed, Requests, other_texts
+from areal_bus.rollout.grading import GradingFailed, Requests, Written, users_fields, written_in_chats
 from areal_bus.rollout.sampler import Limits, Sampler
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.tool_loop import run_tool_loop
 from areal_bus.rollout.transcript import Transcript
 from areal_bus.system.meter import Meter
 from areal_bus.users_code import is_users
+
+if TYPE_CHECKING:
+    from areal_bus.rollout.endpoint.server import Endpoint
 
 # A task whose turn became a branch goes on from that turn, as do the tasks that it starts.
 _branch: ContextVar["tuple[Episode, Transcript] | None"] = ContextVar("branch", default=None)
@@ -43,7 +45,7 @@ class RolloutServices:
     activity: Activity = "generating"  # what time in the engine counts as
     progress: Progress | None = None  # of the run, when this group was started
     watchdog: Watchdog | None = None
-    endpoint: Endpoint | None = None
+    endpoint: "Endpoint | None" = None
 
 
 class Episode:
@@ -76,6 +78,7 @@ class Episode:
         self._first_transcript = Transcript(prompt)
         self._conversation = Conversation(self._sampler)
         self._key: str | None = None
+        self._is_closed = False
         self._ids_by_turn: dict[str, list[int]] = {}
         self._requests = Requests(name, services.request, services.meter)
         self._graded: tuple[Grade, Score] | None = None  # the latest
@@ -187,10 +190,11 @@ class Episode:
         messages = self.messages if messages is None else messages
         return await run_tool_loop(self.chat, messages, functions, self.tools, self.max_turns)
 
-    async def grade(self, response: str) -> float:
+    async def grade(self, response: str, columns: Mapping[str, Any] | None = None) -> float:
+        """The reward of a response. The reward gets `columns` as if they were the row's."""
         counts_as_0 = self._sampler.truncated and self._services.config.reward.truncated != "grade"
         with self._sampler.waiting():
-            request = await self._grade_request(response)
+            request = await self._grade_request(response, columns)
             score = Score(key=request.key, reward=0.0) if counts_as_0 else await self._requests.ask(request)
         if not score.error or request.in_group:
             self._graded = request, score
@@ -212,7 +216,7 @@ class Episode:
         return branch[1] if branch and branch[0] is self else self._first_transcript
 
     @property
-    def _endpoint(self) -> Endpoint:
+    def _endpoint(self) -> "Endpoint":
         assert self._services.endpoint, "this process has no endpoint"
         return self._services.endpoint
 
@@ -224,6 +228,9 @@ class Episode:
             raise
 
     def _close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         self._sampler.close()
         if self._key:
             self._endpoint.revoke(self._key)
@@ -245,24 +252,19 @@ class Episode:
         transcript.ids[start:] = passage.ids
         return True
 
-    async def _grade_request(self, response: str) -> Grade:
-        services, prompt, transcript = self._services, self._prompt, self._transcript
-        ids, turns, opened = transcript.ids, transcript.turns, transcript.last_passage.in_reasoning
-        if (replies := self._conversation.replies) and response not in self._ids_by_turn:
-            # A chat's replies come with their reasoning taken out.
-            ids, turns, opened = (
-                self._conversation.latest_path[self._sampler.first_prompt :],
-                2 * replies,
-                False,
-            )
-        fields: dict[str, Any] = {"reasoning_opened": opened}
+    async def _grade_request(self, response: str, columns: Mapping[str, Any] | None) -> Grade:
+        services, transcript = self._services, self._transcript
+        # A chat's replies come with their reasoning taken out.
+        replies = 0 if response in self._ids_by_turn else self._conversation.replies
+        fields: dict[str, Any] = {"reasoning_opened": transcript.last_passage.in_reasoning and not replies}
         if any(map(is_users, services.config.reward.weights)):
-            counts = {"turns": turns, "progress": services.progress}
-            fields |= {"raw_prompt_ids": pack_ids(prompt.ids), "raw_response_ids": pack_ids(ids)}
-            texts = await other_texts(services.chat, prompt, response, self._ids_by_turn.get(response))
-            fields |= {"prompt": prompt.text, "details": texts.model_copy(update=counts)}
-            fields["in_group"] = services.config.rollout.workflow == "single_turn"
-        return self._requests.make(response, columns_json=self._task.columns_json, **fields)
+            written = Written(self._prompt, transcript.ids, self._ids_by_turn.get(response), transcript.turns)
+            if replies:
+                written = written_in_chats(self._prompt, self._sampler.tree, replies)
+            fields |= await users_fields(services.chat, response, written, services.progress)
+            fields["in_group"] = services.config.rollout.is_single_turn
+        row = json.dumps(self.row | dict(columns)) if columns else self._task.columns_json
+        return self._requests.make(response, columns_json=row, **fields)
 
 
 Workflow = Callable[[Episode], Awaitable[float]]

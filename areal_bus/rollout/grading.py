@@ -2,17 +2,23 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from areal_bus.errors import RunFailed
 from areal_bus.events import Details, Grade, Reply, Score
+from areal_bus.records import Progress, pack_ids
 from areal_bus.rollout.chat import Chat, Passage
+from areal_bus.rollout.tree import EpisodeTree
 from areal_bus.system.meter import Meter
 
 
-class GradingFailed(Exception):
+class AnswerFailed(Exception):
+    """It costs one answer, whose error is this message."""
+
+
+class GradingFailed(AnswerFailed):
     pass
 
 
@@ -40,8 +46,34 @@ class Requests:
         return score
 
 
-async def other_texts(chat: Chat, prompt: Passage, response: str, ids: list[int] | None) -> Details:
-    """Each framework decodes in its own way. `ids` is None if the model did not write this very response."""
+class Written(NamedTuple):
+    """What a user's reward may ask for beside the response."""
+
+    prompt: Passage
+    ids: list[int]  # all that follow the prompt
+    response_ids: list[int] | None  # None if the model did not write this very response
+    turns: int
+
+
+def written_in_chats(prompt: Passage, tree: EpisodeTree, replies: int) -> Written:
+    """All of the tree counts, or a short last branch would escape a penalty on length."""
+    return Written(prompt, tree.answer(None, False, None).ids.tolist(), None, 2 * replies)
+
+
+async def users_fields(
+    chat: Chat, response: str, written: Written, progress: Progress | None
+) -> dict[str, Any]:
+    texts = await _other_texts(chat, written.prompt, response, written.response_ids)
+    return {
+        "prompt": written.prompt.text,
+        "raw_prompt_ids": pack_ids(written.prompt.ids),
+        "raw_response_ids": pack_ids(written.ids),
+        "details": texts.model_copy(update={"turns": written.turns, "progress": progress}),
+    }
+
+
+async def _other_texts(chat: Chat, prompt: Passage, response: str, ids: list[int] | None) -> Details:
+    """Each framework decodes in its own way."""
     texts = {"whole_prompt": _unless(prompt.text, await chat.whole_text(prompt.ids))}
     if ids is not None:
         texts["plain_text"] = _unless(response, await chat.text(ids, skip_special=True))

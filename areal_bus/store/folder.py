@@ -64,6 +64,7 @@ class RunFolder:
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self.trackers = self.path / "trackers"
+        self.scratch = self.path / "scratch"  # of commands, on several nodes
         self.launch = self.path / "launch"
         self.address = self.path / "address"  # for shell scripts
         self.run_info = self.path / "run.json"

@@ -74,7 +74,7 @@ class BlockingGuard:
             stand_in = None if self.is_tearing_down else self._while_blocked
             standing_in = asyncio.create_task(stand_in()) if stand_in else None
             while self._is_running and self._ticked_at == ticked_at:  # several episodes may block in a row
-                if step := self._loop.step:
+                if (step := self._loop.step) and not self._loop.has_no_limits:
                     self._act_on(step)
                 await asyncio.sleep(self._tick_s)
             if standing_in:

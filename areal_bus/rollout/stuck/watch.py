@@ -55,6 +55,7 @@ class Loop:
     time: LoopTime = field(default_factory=LoopTime)
     step: Step | None = None  # the one that is running
     cpu_timer_s: float = 0.0  # the CPU time after which a step gets SIGVTALRM, or 0. See blocking.py.
+    has_no_limits: bool = False  # a person is debugging
 
 
 class Watch:
@@ -144,7 +145,7 @@ class Watch:
     def _check_progress(self) -> None:
         # Behind a lock it has longer, so that a stuck episode that holds the lock is given up first.
         limit_s = self.limit_s + (self.limit_s + self._clean_up_s if self.clock.is_queued else 0)
-        if (left_s := limit_s - self.clock.idle_s) <= 0:
+        if (left_s := limit_s - self.clock.idle_s) <= 0 and not self.loop.has_no_limits:
             self.fail(f"made no progress for {self.limit_name}", stacks.of_a_coroutine(self.steps))
         delay_s = max(min(left_s, self.limit_s / 4), 0.1)
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._check_progress)

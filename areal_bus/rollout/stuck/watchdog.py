@@ -53,6 +53,14 @@ class Watchdog:
                 await _end_the_last_tasks()
                 loop.set_task_factory(None)
 
+    def lift_limits(self) -> None:
+        """From now on nothing is given up for taking long, as a debugger needs. Any thread may call it."""
+        self._loop.has_no_limits = True
+
+    @property
+    def has_no_limits(self) -> bool:
+        return self._loop.has_no_limits
+
     def episode(self, name: str, row: int) -> Watch:
         limit_s = self._config.rollout.episode_timeout_s
         return self._watch(f"episode {name} (row {row})", limit_s, "rollout.episode_timeout_s")
