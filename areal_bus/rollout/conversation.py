@@ -2,40 +2,56 @@
 
 import asyncio
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Literal, NamedTuple
 
-import structlog
 import xxhash
 from jinja2 import TemplateError
 
-from areal_bus.data.prompts import split_prefill
-from areal_bus.rollout.calls import CallRefused, ChatReply, ChatRequest, ContextOverflow, Message
+from areal_bus.rollout.calls import (
+    CallRefused,
+    ChatReply,
+    ChatRequest,
+    ContextOverflow,
+    Message,
+    TooManyCharacters,
+)
+from areal_bus.rollout.endpoint.chats import from_workflow
+from areal_bus.rollout.endpoint.fields import warn_of_override
 from areal_bus.rollout.history import Call, Context, History, Prefix, new_id
 from areal_bus.rollout.sampler import Sampler, Turn
 from areal_bus.rollout.stop_strings import ids_within
 
-log = structlog.get_logger()
+KEEP_ALIVE_S = 2.0
+CHARACTERS_PER_TOKEN = 16  # four times what text has. A prompt with more would hold up the tokenizer.
+_Limit = Literal["request", "turn", "path"]
+
+
+class _Prompt(NamedTuple):
+    context: Context
+    longest: int  # the most tokens that a reply may have
+    limited_by: _Limit
 
 
 class _Sampled(NamedTuple):
-    context: Context
+    prompt: _Prompt
     turn: Turn
     message: Message
     kept_ids: list[int]  # those that a later request can go on from
     kept_text: str
     end: str
-    limited_by: Literal["request", "turn", "path"]
+    reasoning_tokens: int
 
 
-@dataclass
+@dataclass(eq=False)
 class _Attempt:
     """A request, which its retries share."""
 
-    sampling: asyncio.Task[_Sampled] | None  # None once the reply has been recorded
-    reply: ChatReply | None = None
+    sampling: asyncio.Task[list[_Sampled]] | None = None  # None once the replies have been recorded
+    replies: list[ChatReply] | None = None
+    is_accepted: bool = False
     waiting: int = 0
 
 
@@ -50,77 +66,132 @@ class Conversation:
         self._ids = 0
 
     async def complete(self, request: ChatRequest) -> ChatReply:
-        """Raises CallRefused. If it is cancelled, it adds nothing."""
-        return self._record(request, await self._sample(request))
+        """For a workflow's own messages. Raises CallRefused. If it is cancelled, it adds nothing."""
+        request = from_workflow(request)
+        return self._record(request, await self._sample(request, await self._prompt(request)))
 
-    async def serve(self, request: ChatRequest, is_retry: bool) -> ChatReply:
-        """As `complete`, but sampling goes on if it is cancelled, so that a retry gets the same reply.
+    async def serve(
+        self, request: ChatRequest, is_retry: bool, keep_alive: Callable[[], Awaitable[None]] | None = None
+    ) -> list[ChatReply]:
+        """As `complete`, but sampling goes on if it is cancelled, so that a retry gets the same replies.
 
-        A reply is recorded when it is first returned. One that no client waits for is never trained on.
+        Replies are recorded when they are first returned. Those that no client waits for are never trained
+        on. `keep_alive` is called now and then while they are sampled, once the prompt has been accepted.
         """
-        digest = xxhash.xxh3_128_intdigest(json.dumps(vars(request)).encode())
-        attempts = self._attempts.setdefault(digest, [])
-        if not (is_retry and attempts):
-            attempts.append(_Attempt(asyncio.create_task(self._sample(request))))
-        # Equal requests may run side by side. A retry belongs to one whose client has gone.
-        attempt = max(reversed(attempts), key=lambda one: is_retry and not (one.waiting or one.reply))
-        if attempt.sampling:
-            attempt.sampling.add_done_callback(_ignore_failure)
+        attempt = self._attempt(request, is_retry)
+        if sampling := attempt.sampling:
             attempt.waiting += 1
             try:
-                sampled = await asyncio.shield(attempt.sampling)
+                while not (await asyncio.wait([sampling], timeout=keep_alive and KEEP_ALIVE_S))[0]:
+                    if keep_alive and attempt.is_accepted:
+                        await keep_alive()
             finally:
                 attempt.waiting -= 1
-            attempt.reply, attempt.sampling = attempt.reply or self._record(request, sampled), None
-        assert attempt.reply
-        return attempt.reply
+            self._sampler.require_open()  # closing cancels the sampling
+            attempt.replies = attempt.replies or [self._record(request, one) for one in sampling.result()]
+            attempt.sampling = None
+        assert attempt.replies
+        return attempt.replies
+
+    async def count(self, request: ChatRequest) -> int:
+        """The tokens of the request's prompt. However many there are, the episode goes on."""
+        try:
+            return len((await self._context(request)).ids)
+        except TooManyCharacters as error:
+            raise ContextOverflow(self._too_many(error)) from None
+
+    def _attempt(self, request: ChatRequest, is_retry: bool) -> _Attempt:
+        digest = xxhash.xxh3_128_intdigest(json.dumps(vars(request)).encode())
+        attempts = self._attempts.setdefault(digest, [])
+        if is_retry and attempts:
+            # Equal requests may run side by side. A retry belongs to one whose client has gone.
+            return max(reversed(attempts), key=lambda one: (not one.replies, not one.waiting))
+
+        def forget_if_failed(task: asyncio.Task[list[_Sampled]]) -> None:
+            if task.cancelled() or task.exception():
+                attempts.remove(attempt)
+
+        attempts.append(attempt := _Attempt())
+        attempt.sampling = asyncio.create_task(self._sample_all(request, attempt))
+        attempt.sampling.add_done_callback(forget_if_failed)
+        return attempt
+
+    async def _sample_all(self, request: ChatRequest, attempt: _Attempt) -> list[_Sampled]:
+        prompt = await self._prompt(request)
+        attempt.is_accepted = True
+        return await asyncio.gather(*(self._sample(request, prompt) for _ in range(request.choices)))
 
     def _is_trained(self, request: ChatRequest) -> bool:
         return not any(fnmatchcase(request.model, name) for name in self._sampler.config.untrained_models)
 
-    async def _sample(self, request: ChatRequest) -> _Sampled:
+    async def _context(self, request: ChatRequest) -> Context:
+        try:
+            with self._sampler.waiting():
+                return await self._chat.thread(self._history.context, request)
+        except TemplateError as error:
+            raise CallRefused(f"The model's chat template refuses these messages: {error}") from None
+
+    async def _prompt(self, request: ChatRequest) -> _Prompt:
         sampler = self._sampler
         sampler.require_open()
         if sampler.overflow:
             raise ContextOverflow(sampler.overflow)
-        _warn_of_overrides(request, sampler)
+        for name in ("temperature", "top_p"):
+            if getattr(request, name) not in (None, getattr(sampler.sampling, name)):
+                warn_of_override(name)
         try:
-            with sampler.waiting():
-                context = await self._chat.thread(self._history.context, request)
-        except TemplateError as error:
-            raise CallRefused(f"The model's chat template refuses these messages: {error}") from None
-        limits: dict[Literal["request", "turn", "path"], int | None] = {
+            context = await self._context(request)
+        except TooManyCharacters as error:
+            raise self._overflow(request, self._too_many(error)) from None
+        given: dict[_Limit, int | None] = {
             "request": request.max_tokens,
             "path": self._room(request, len(context.ids)),
             "turn": sampler.config.max_turn_tokens,
         }
-        limited_by = min(limits, key=lambda name: limits[name] or 1 << 62)
-        turn = await sampler.sample(context.ids, limits[limited_by] or 0, request.stop)
-        with sampler.waiting():
-            return await self._chat.thread(self._read, request, context, turn, limited_by)
+        limits = {name: tokens for name, tokens in given.items() if tokens is not None}
+        limited_by = min(limits, key=limits.__getitem__)
+        return _Prompt(context, limits[limited_by], limited_by)
 
     def _room(self, request: ChatRequest, tokens: int) -> int:
         sampler, context = self._sampler, self._sampler.limits.context_tokens
         if not self._is_trained(request):
             if tokens >= context:
-                raise ContextOverflow(f"The request has {tokens} tokens, and the context holds {context}.")
+                raise self._overflow(request, f"The context holds {context} tokens.", tokens, context - 1)
             return min(context - tokens, sampler.sampling.max_new_tokens)
         if not sampler.first_prompt and tokens > (most := sampler.config.max_prompt_tokens):
-            raise sampler.overflowed(
-                f"The first prompt has {tokens} tokens, and rollout.max_prompt_tokens is {most}."
-            )
-        sampler.begin(tokens)
+            reason = f"The first prompt has {tokens} tokens, and rollout.max_prompt_tokens is {most}."
+            raise self._overflow(request, reason, tokens, most)
         if tokens >= (longest := sampler.longest_path(tokens)):
-            raise sampler.overflowed(f"The request has {tokens} tokens. {_path_limit(longest)}")
+            reason = f"The request has {tokens} tokens. {self._path_limit(longest)}"
+            raise self._overflow(request, reason, tokens, longest - 1)
+        sampler.begin(tokens)
         return longest - tokens
 
-    def _read(
-        self,
-        request: ChatRequest,
-        context: Context,
-        turn: Turn,
-        limited_by: Literal["request", "turn", "path"],
-    ) -> _Sampled:
+    def _overflow(
+        self, request: ChatRequest, reason: str, tokens: int | None = None, limit: int | None = None
+    ) -> ContextOverflow:
+        """It ends the episode, unless the request is one that is not trained on."""
+        if self._is_trained(request):
+            self._sampler.overflowed(reason)
+        return ContextOverflow(reason, tokens, limit)
+
+    def _path_limit(self, tokens: int) -> str:
+        is_context = tokens == self._sampler.limits.context_tokens
+        source = "the model's context" if is_context else "the first prompt and rollout.max_new_tokens"
+        return f"The episode has ended at its limit of {tokens} tokens: {source}."
+
+    def _too_many(self, error: TooManyCharacters) -> str:
+        return (
+            f"The prompt has {error.args[0]} characters, more than {CHARACTERS_PER_TOKEN} for each of the "
+            f"{self._sampler.limits.context_tokens} tokens that the context holds."
+        )
+
+    async def _sample(self, request: ChatRequest, prompt: _Prompt) -> _Sampled:
+        turn = await self._sampler.sample(prompt.context.ids, prompt.longest, request.stop)
+        with self._sampler.waiting():
+            return await self._chat.thread(self._read, request, prompt, turn)
+
+    def _read(self, request: ChatRequest, prompt: _Prompt, turn: Turn) -> _Sampled:
         """On the tokenizer's thread."""
         ids, end, decode = turn.completion.ids, "", self._chat.decode
         if turn.stop_string is not None:
@@ -128,22 +199,26 @@ class Conversation:
         elif not turn.is_cut_off:
             ids, end = ids[:-1], decode(ids[-1:])
         tools = [] if request.tool_choice == "none" else request.tools
-        message = self._chat.format.parse(context.rendered, turn.text, end, tools)
-        return _Sampled(context, turn, message, ids, decode(ids), end, limited_by)
+        message = self._chat.format.parse(prompt.context.rendered, turn.text, end, tools)
+        text, reasoning = decode(ids), message.get("reasoning_content") or ""
+        reasoning_tokens = (
+            len(ids_within(decode, ids, "".join(text.partition(reasoning)[:2]))) if reasoning else 0
+        )
+        return _Sampled(prompt, turn, message, ids, text, end, reasoning_tokens)
 
     def _record(self, request: ChatRequest, sampled: _Sampled) -> ChatReply:
-        sampler, context, turn = self._sampler, sampled.context, sampled.turn
+        sampler, turn, (context, _, limited_by) = self._sampler, sampled.turn, sampled.prompt
         sampler.require_open()
         reused, message = sampler.tree.shared_tokens(context.ids), self._with_ids(request, sampled.message)
         if self._is_trained(request):
-            path = sampler.record(turn, len(context.ids), turn.is_cut_off and sampled.limited_by != "request")
-            if turn.is_cut_off and sampled.limited_by == "path":
-                sampler.overflowed(_path_limit(len(path)))
+            path = sampler.record(turn, len(context.ids), turn.is_cut_off and limited_by != "request")
+            if turn.is_cut_off and limited_by == "path":
+                sampler.overflowed(self._path_limit(len(path)))
             self.replies += 1
             self.latest_path, self.latest_text = path, message["content"]
         else:
             path = context.ids + turn.completion.ids
-        earlier, prefill = split_prefill(context.messages)
+        earlier, prefill = request.split_prefill(context.messages)
         prompt, kept = Prefix.of(context.rendered.escaped.rstrip()), len(context.ids) + len(sampled.kept_ids)
         reply_id = self._new_id()
         self._history.add(
@@ -153,9 +228,8 @@ class Conversation:
             message = message | {"content": message["content"].removeprefix(prefill[0]["content"])}
         finish = _finish(turn, message)
         stop_string = turn.stop_string if finish == "stop_string" else None
-        return ChatReply(
-            reply_id, message, finish, stop_string, len(context.ids), len(turn.completion.ids), reused
-        )
+        tokens = len(context.ids), len(turn.completion.ids), reused, sampled.reasoning_tokens
+        return ChatReply(reply_id, message, finish, stop_string, *tokens)
 
     def _with_ids(self, request: ChatRequest, message: Message) -> Message:
         calls = message.get("tool_calls", [])[: None if request.parallel_tool_calls else 1]
@@ -175,26 +249,3 @@ def _finish(turn: Turn, message: Message) -> Literal["end", "tool_calls", "stop_
     if message.get("tool_calls"):
         return "tool_calls"
     return "end" if turn.stop_string is None else "stop_string"
-
-
-def _path_limit(tokens: int) -> str:
-    return (
-        f"The episode has ended at its limit of {tokens} tokens: the first prompt and rollout.max_new_tokens."
-    )
-
-
-def _ignore_failure(task: asyncio.Task[_Sampled]) -> None:
-    """If its client has gone, asyncio would log it as never retrieved."""
-    if not task.cancelled():
-        task.exception()
-
-
-def _warn_of_overrides(request: ChatRequest, sampler: Sampler) -> None:
-    for name in ("temperature", "top_p"):
-        if getattr(request, name) not in (None, getattr(sampler.sampling, name)):
-            _say_overridden(name)
-
-
-@cache
-def _say_overridden(name: str) -> None:
-    log.warning(f"an agent asks for a {name} of its own, but the run's is used, as training needs")
