@@ -65,7 +65,8 @@ class Storage:
 
     def store_group(self, group: Group, then: Callable[[GroupFigures, Place], None]) -> None:
         size = len(group.raw_prompt_ids) + sum(
-            len(answer.raw_ids) * (3 + len(answer.raw_arrays)) for answer in group.answers
+            len(answer.raw_prompt_ids) + len(answer.raw_ids) * (3 + len(answer.raw_arrays))
+            for answer in group.answers
         )
         self._unwritten_bytes += size
 

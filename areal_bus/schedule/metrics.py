@@ -22,14 +22,16 @@ class GroupFigures(NamedTuple):
     rewards: list[float]
     parts: dict[str, list[float]]
     tokens_by_version: list[tuple[int, int]]
-    longest: int
+    longest: int  # in sampled tokens
     interrupted: int
     logprob_sum: float
+    branches: int = 0
+    longest_path: int = 0  # by `Answer.length`, unless that is `longest`
 
     @classmethod
     def of(cls, group: Group) -> Self:
         rewards, parts, tokens = [], defaultdict(list), Counter[int]()
-        longest = interrupted = 0
+        longest = interrupted = branches = longest_path = 0
         logprob_sum = 0.0
         for answer in group.answers:
             if answer.reward is None or not (by_version := _tokens_by_version(answer.versions)):
@@ -41,17 +43,23 @@ class GroupFigures(NamedTuple):
             tokens.update(by_version)
             longest, interrupted = max(longest, sum(by_version.values())), interrupted + (len(by_version) > 1)
             logprob_sum += float(answer.logprobs.sum())  # a token that was not sampled has logprob 0
+            branches += len(answer.branches)
+            longest_path = max(longest_path, answer.length(group.prompt_of(answer).size))
         truncated = sum(answer.truncated for answer in group.answers)
         errors = sum(bool(answer.error) for answer in group.answers)
         counts = len(group.answers), truncated, errors
-        return cls(*counts, rewards, parts, sorted(tokens.items()), longest, interrupted, logprob_sum)
+        tree = branches, 0 if longest_path == longest else longest_path
+        return cls(*counts, rewards, parts, sorted(tokens.items()), longest, interrupted, logprob_sum, *tree)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         return cls(**json.loads(text))
 
     def as_json(self) -> str:
-        return json.dumps(self._asdict())
+        fields = self._asdict().items()
+        return json.dumps(
+            {name: value for name, value in fields if value or name not in self._field_defaults}
+        )
 
     @property
     def oldest_version(self) -> int:
@@ -67,11 +75,13 @@ def batch_metrics(step: int, groups: Sequence[tuple[Fate, GroupFigures]]) -> dic
         by_lag.update({step - 1 - version: count for version, count in group.tokens_by_version})
         for name, values in group.parts.items():
             parts[f"reward/{name}"] += values
-    tokens = by_lag.total()
+    tokens, samples = by_lag.total(), sum(len(group.rewards) for group in batch)
     return {name: _mean(scores) for name, scores in parts.items()} | {
-        "samples": sum(len(group.rewards) for group in batch),
+        "samples": samples,
         "response_tokens": tokens,
         "length_max": max(group.longest for group in batch),
+        "path_length_max": max(group.longest_path or group.longest for group in batch),
+        "paths_mean": 1 + sum(group.branches for group in batch) / samples,
         "reward_mean": _mean(reward for group in batch for reward in group.rewards),
         "reward_unfiltered": _mean(reward for rewards in graded for reward in rewards),
         "no_signal_share": statistics.fmean(map(all_equal, graded)),
