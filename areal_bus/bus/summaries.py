@@ -4,9 +4,11 @@ import json
 import time
 
 from areal_bus import events
+from areal_bus.records import Answer, Group
 
 _LONGEST_FIELD = 120
 _LONGEST_TEXT = 4000  # ZeroMQ holds a thousand summaries for a tap that has stopped reading
+_MOST_TOKENS = 1 << 16  # of a group's episodes, for the same reason
 _BULKY = {"response", "columns_json", "config_json", "prompt", "output"}
 
 
@@ -19,7 +21,7 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
             fields[name] = value
         elif isinstance(value, str) and name not in _BULKY:
             fields[name] = value[:_LONGEST_FIELD]
-    groups, text = [], None
+    groups, text, episodes = [], None, None
     match event:
         case events.Generate() if source == "controller":
             fields["row"] = event.task.row
@@ -35,6 +37,11 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
             fields["tokens"] = sum(answer.ids.size for answer in event.group.answers)
             fields["reward"] = sum(rewards) / len(rewards) if rewards else None
             groups = [event.key]
+            if any(map(has_several_turns, answers := event.group.answers)):
+                fields["paths"] = sum(1 + len(answer.branches) for answer in answers)
+                episodes = _first_answers(event.group)
+                if left_out := len(answers) - len(episodes.answers if episodes else ()):
+                    text = f"[{left_out} of {len(answers)} answers are left out, for their length]"
         case events.Revoke():
             groups = event.leases
         case events.BatchReady():
@@ -50,8 +57,25 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
         target=target,
         fields=fields,
         groups=groups,
-        text=text and _abridged(text),
+        text=text and abridged(text),
+        group=episodes,
     )
+
+
+def has_several_turns(answer: Answer) -> bool:
+    return bool(answer.branches) or answer.sampled_versions.size < answer.ids.size
+
+
+def _first_answers(group: Group) -> Group | None:
+    """As many as the tap has room for, with nothing bulky but their tokens."""
+    answers, tokens = [], 0
+    for answer in group.answers:
+        tokens += answer.ids.size + (group.prompt_of(answer).size if answer.raw_prompt_ids else 0)
+        if group.prompt_ids.size + tokens > _MOST_TOKENS:
+            break
+        error = answer.error and abridged(answer.error)
+        answers.append(answer.model_copy(update={"raw_arrays": {}, "logged": {}, "error": error}))
+    return group.model_copy(update={"answers": answers}) if answers else None
 
 
 def _prompt(prompt_json: str) -> str:
@@ -60,10 +84,10 @@ def _prompt(prompt_json: str) -> str:
         prompt = prompt["content"]
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+    return "\n".join(f"{message['role']}: {message.get('content') or ''}" for message in prompt)
 
 
-def _abridged(text: str) -> str:
+def abridged(text: str) -> str:
     if len(text) <= _LONGEST_TEXT:
         return text
     half = _LONGEST_TEXT // 2

@@ -19,6 +19,7 @@ from areal_bus.observe.status import Target, statuses, stored_status
 from areal_bus.observe.status_text import status_lines
 from areal_bus.observe.stopping import stop_at, stop_in
 from areal_bus.observe.tap import live_events
+from areal_bus.observe.tap_episodes import with_conversations
 from areal_bus.observe.tap_filters import Filter
 from areal_bus.observe.tap_lines import Printer
 from areal_bus.store.folder import RunFolder
@@ -59,7 +60,7 @@ def tap(
         str | None, typer.Option(help='Follow one group until it is trained: an id such as g12.0, or "next".')
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Leave out heartbeats, acks and repeats.")] = False,
-    answers: Annotated[bool, typer.Option("--answers", help="Show prompts and answers as text.")] = False,
+    answers: Annotated[bool, typer.Option("--answers", help="Show prompts, answers and episodes.")] = False,
     as_json: AsJson = False,
     record: Annotated[Path | None, typer.Option(help="Also write every event to this new file.")] = None,
     speed: Annotated[
@@ -73,7 +74,9 @@ def tap(
     elif speed:
         raise UserError(f"--speed is for a recording, and {run} is not a file.")
     else:
-        events = live_events(Target.parse(run))
+        events = live_events(target := Target.parse(run))
+        if answers or record:
+            events = with_conversations(events, target)
         if group not in (None, "next"):
             log.info(f"waiting for {group}. If it is over, use --group next, or `areal-bus rollouts`")
 

@@ -13,9 +13,9 @@ import pytest
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
-from areal_bus.observe.report.samples import stretches
 from areal_bus.observe.report.timeline import COLOURS
-from areal_bus.records import Activity, Answer
+from areal_bus.observe.turns import stretches
+from areal_bus.records import Activity
 from areal_bus.store.lines import append_rows, stored_rows
 from tests.support.models import TOKENS
 from tests.support.processes import Call
@@ -121,8 +121,9 @@ def test_the_timeline_of_a_resumed_run_goes_on_where_it_ended(run):
 
 
 def test_a_character_that_two_versions_share_is_shown_once_and_whole():
-    answer = Answer.of(list("aéb".encode()), [0] * 4, [3, 3, 4, -1], 1.0)
-    assert stretches(answer, lambda ids: bytes(ids).decode(errors="replace")) == [
+    assert stretches(
+        list("aéb".encode()), [3, 3, 4, -1], lambda ids: bytes(ids).decode(errors="replace")
+    ) == [
         (3, "a"),
         (4, "é"),
         (-1, "b"),

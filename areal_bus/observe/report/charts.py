@@ -49,6 +49,7 @@ def charts(runs: Sequence[Run]) -> Iterator[Chart]:
         "Held-out accuracy, with its standard error": _accuracy,
         "Reward against time": partial(_curve, lambda row: row["reward_mean"], timed=True),
         "Answer length in tokens: mean, and longest dotted": _lengths,
+        "Paths in an answer": _paths,
         "Trained tokens by lag": partial(_lags, len(runs)),
         "Response tokens a second": _throughput,
         "Entropy": partial(_curve, lambda row: row.get("entropy")),
@@ -106,6 +107,11 @@ def _lengths(axes: Axes, run: Run, index: int) -> None:
         steps, longest = ([row.get(key, np.nan) for row in run.metrics] for key in ("step", "length_max"))
         axes.plot(steps, longest, ":", color=f"C{index}")
         axes.update_datalim([(1, 0)])
+
+
+def _paths(axes: Axes, run: Run, index: int) -> None:
+    if any(row.get("paths_mean", 1) > 1 for row in run.metrics):
+        _curve(lambda row: row.get("paths_mean"), axes, run, index)
 
 
 def _lags(runs: int, axes: Axes, run: Run, index: int) -> None:
