@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from areal_bus.cli import check, eval, grade, recover, run, train, watch
+from areal_bus.cli import check, eval, grade, recover, run, train, try_group, watch
 from areal_bus.errors import Fatal, RunFailed, UserError, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED
 from areal_bus.observe.logs import configure_logs
@@ -30,6 +30,7 @@ for command in (
     *(watch.status, watch.tap, watch.report, watch.stop, watch.rollouts, recover.branch, recover.repair),
 ):
     app.command()(command)
+app.command("try")(try_group.try_group)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

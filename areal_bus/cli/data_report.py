@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from jinja2 import TemplateError
 
-from areal_bus import users_code
 from areal_bus.config.schema import Config
 from areal_bus.data.columns import quoted
 from areal_bus.data.dataset import TaskSource
@@ -54,6 +53,8 @@ def unread_lines(
     if unread := [column for column in tasks.unread_columns if column not in named]:
         # What a user's code takes from a whole row cannot be seen from outside.
         may_read = [f"the reward {reward.name}" for reward in rewards if reward.takes_any_column]
-        may_read += ["your workflow"] if users_code.is_users(config.rollout.workflow) else []
+        may_read += [
+            "your command" if config.rollout.command else "your workflow"
+        ] * config.rollout.runs_users_code
         caveat = f", unless {' or '.join(may_read)} takes them from the row" if may_read else ""
         yield f"columns of {name} that nothing reads{caveat}: {quoted(unread)}"

@@ -1,7 +1,6 @@
 """`areal-bus eval`: evaluating a model as a run would, but in this one process."""
 
 import asyncio
-import os
 from contextlib import suppress
 from typing import Annotated
 
@@ -10,21 +9,15 @@ import typer
 import uvloop
 
 from areal_bus.cli.arguments import ConfigOption, Overrides, optional_config, print_json, print_notes
-from areal_bus.engines.load import load_engine
+from areal_bus.cli.one_process import with_services
 from areal_bus.errors import UserError
 from areal_bus.events import Generate
 from areal_bus.inputs import Inputs, read_inputs
-from areal_bus.launch.placement import gpus_per_process
-from areal_bus.models.source import context_tokens
 from areal_bus.rewards.pool import GraderPool
-from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
 from areal_bus.rollout.stuck.watchdog import Watchdog
-from areal_bus.rollout.workflows import open_workflow
 from areal_bus.schedule.evaluation import Evaluations
-from areal_bus.system.devices import visible_gpus
-from areal_bus.system.threads import in_thread, race
 
 log = structlog.get_logger()
 
@@ -32,10 +25,6 @@ log = structlog.get_logger()
 async def evaluate(inputs: Inputs) -> None:
     """Print a line for each held-out set. The seeds are those of a run's evaluation at step 0."""
     config = inputs.config
-    gpus = visible_gpus()[: config.generator.tensor_parallel]
-    gpus_per_process("generator", config, gpus)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    pool = GraderPool(config, inputs.needs_sandbox)
     evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
     evaluations.open((0, name) for name in inputs.eval_sets)
 
@@ -51,20 +40,12 @@ async def evaluate(inputs: Inputs) -> None:
                 del result["step"]
                 print_json(result | {"setup": inputs.eval_setup(eval_task.set)})
 
-    async def answer_all() -> None:
-        await pool.ready.wait()
-        chat = await in_thread(Chat, inputs.model, config.data)
-        watchdog = Watchdog(config)
-        async with open_workflow(config.rollout.workflow, watchdog) as workflow, asyncio.TaskGroup() as tasks:
-            engine = await load_engine(config, inputs.model, bool(gpus))
-            context = context_tokens(config, inputs.model)
-            services = RolloutServices(config, engine, chat, workflow, context, pool.grade, watchdog=watchdog)
-            decoding = tasks.create_task(engine.run())
-            at_once = config.generator.max_concurrent // config.eval.samples
-            await asyncio.wait([tasks.create_task(answer_tasks(services)) for _ in range(at_once)])
-            decoding.cancel()
+    async def answer_all(services: RolloutServices) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(config.generator.max_concurrent // config.eval.samples):
+                tasks.create_task(answer_tasks(services))
 
-    await race(pool.run(), answer_all())
+    await with_services(inputs, GraderPool(config, inputs.needs_sandbox), Watchdog(config), answer_all)
 
 
 def _model_of(config: str, overrides: list[str]) -> str | None:

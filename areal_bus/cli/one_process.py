@@ -1,0 +1,41 @@
+"""A generator and a reward worker in this one process, for `eval` and `try`."""
+
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from areal_bus.engines.load import load_engine
+from areal_bus.inputs import Inputs
+from areal_bus.launch.placement import gpus_per_process
+from areal_bus.models.source import context_tokens
+from areal_bus.rewards.pool import GraderPool
+from areal_bus.rollout.chat import Chat
+from areal_bus.rollout.episode import RolloutServices
+from areal_bus.rollout.services import open_rollout
+from areal_bus.rollout.stuck.watchdog import Watchdog
+from areal_bus.system.devices import visible_gpus
+from areal_bus.system.threads import in_thread, race
+
+T = TypeVar("T")
+
+
+async def with_services(
+    inputs: Inputs,
+    pool: GraderPool,
+    watchdog: Watchdog,
+    work: Callable[[RolloutServices], Coroutine[Any, Any, T]],
+) -> T:
+    """The user's code is loaded before the model, so that a mistake in it shows at once."""
+    config, model = inputs.config, inputs.model
+    gpus = visible_gpus()[: config.generator.tensor_parallel]
+    gpus_per_process("generator", config, gpus)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+
+    async def generate() -> T:
+        await pool.ready.wait()
+        async with open_rollout(config, watchdog) as rollout:
+            chat = await in_thread(Chat, model, config.data)
+            engine, context = await load_engine(config, model, bool(gpus)), context_tokens(config, model)
+            return await race(engine.run(), work(rollout.services(engine, chat, context, pool.grade)))
+
+    return await race(pool.run(), generate())
