@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from areal_bus.learning.advantages import TrainingAnswer
@@ -26,7 +27,7 @@ def join_pieces(pieces: Sequence[tuple[Tokens, Tensor]], ranks: Ranks) -> Iterat
         assert tokens.piece
         sent.append((tokens.piece.answer, tokens.piece.sampled.start, rows_RN.cpu().numpy()))
         own[tokens.piece.answer].append((tokens, tokens.piece.sampled))
-    received = defaultdict(dict)
+    received: dict[int, dict[int, NDArray[np.float32]]] = defaultdict(dict)
     for from_one_rank in ranks.exchange(sent):
         for number, start, rows in from_one_rank:
             received[number][start] = rows

@@ -109,7 +109,7 @@ def dr_grpo(answers):
 
 def dapo(answers):
     def shaped(reward, length, cache=0.2 * LONGEST):
-        return reward if length <= LONGEST - cache else reward + ((LONGEST - cache) - length) / cache
+        return reward if length <= LONGEST - cache else reward + max(((LONGEST - cache) - length) / cache, -1)
 
     return -token_mean(
         a.w
