@@ -105,6 +105,15 @@ class ControlTokens:
             copied = found.end()
         return ids + self._encode_as_text(escaped[copied:])
 
+    def encode_rest(self, escaped: str) -> list[int]:
+        """Text that follows other tokens, so that it gets no leading space from SentencePiece."""
+        return self.encode(self._lead + escaped)[1:] if self._lead else self.encode(escaped)
+
+    @cached_property
+    def _lead(self) -> str:
+        """A token that leaves the blank space after it alone."""
+        return next((token for token, index in self.ids.items() if not self._added[index].rstrip), "")
+
     def _encode_as_text(self, escaped: str) -> list[int]:
         """For tokenizers written in Python, which tokenise the text between added tokens piece by piece."""
         options = {"add_special_tokens": False, "split_special_tokens": True}

@@ -5,28 +5,27 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from areal_bus.data.prompts import (
-    BETWEEN_MESSAGES,
-    Messages,
-    Prompt,
-    plain_content,
-    split_prefill,
-    tool_name,
-    with_tools_listed,
-)
+from areal_bus.data.prompts import Messages, Prompt, Tools, split_prefill, tool_name
 from areal_bus.data.templated import BLANK, MARKER, closes, is_whole_chat, looks_templated
 from areal_bus.rollout.control_tokens import ControlTokens, unescaped
 from areal_bus.rollout.template import Template
+from areal_bus.rollout.tool_format import ToolFormat
 
 _BEGINS_A_DOCUMENT = re.compile(r"<\|endoftext\|>\w")  # it serves as a start token where there is no other
 
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Any, controls: ControlTokens, template: Template | None, apply: bool
+        self,
+        tokenizer: Any,
+        controls: ControlTokens,
+        template: Template | None,
+        apply: bool,
+        tools: ToolFormat,
     ) -> None:
         """`apply` says whether the template is to be applied. It also serves to recognise prompts."""
         self._controls, self._template, self._applied = controls, template, template if apply else None
+        self._tools = tools
         self._first_ids, self._last_ids = _added_around_text(tokenizer)
         self._start = "".join(tokenizer.convert_ids_to_tokens(self._first_ids))
         if not self._start and (bos := tokenizer.bos_token):
@@ -39,21 +38,24 @@ class PromptEncoder:
         """The text, its ids, and the prefill with which it ends."""
         messages, prefill = split_prefill(self._escaped(prompt))
         given = prefill[0]["content"] if prefill else ""
-        tools = self._controls.escape_data(prompt.tools)
         only = messages[0]["content"] if len(messages) == 1 else ""
-        came_templated = not prompt.from_settings and self._came_templated(unescaped(only))
+        templated = self.templated(prompt, only)
         is_text = isinstance(prompt.content, str) and not self._begins_with_a_lone_marker(unescaped(only))
-        if came_templated or is_text or (self._applied and self._applied.wraps(only)):
-            if not all(tool_name(tool) in only for tool in tools or ()):
-                raise TemplateError('the prompt has a chat template already, so "tools" cannot be added')
-            text, ids = self._with_one_start((unescaped(only) if came_templated else only) + given)
-        elif self._applied:
-            text = self._applied.prompt(messages, prefill, tools)
-            ids = self._controls.encode(text)  # the template has added any start token
+        if templated or is_text:
+            if templated:
+                require_named(prompt.tools, templated)
+            text, ids = self.with_one_start((templated or only) + given)
         else:
-            messages = with_tools_listed(messages, tools) if tools else messages
-            text, ids = self._with_one_start(BETWEEN_MESSAGES.join(map(plain_content, messages + prefill)))
+            text = self._tools.prompt(messages, prefill, self._controls.escape_data(prompt.tools))
+            # A template adds any start token.
+            text, ids = (text, self._controls.encode(text)) if self._applied else self.with_one_start(text)
         return unescaped(text), ids, unescaped(given)
+
+    def templated(self, prompt: Prompt, only: str) -> str | None:
+        """If the prompt's only message, given escaped, has a template already: that, with its tokens real."""
+        if not prompt.from_settings and self._came_templated(unescaped(only)):
+            return unescaped(only)
+        return only if self._applied and self._applied.wraps(only) else None
 
     def _escaped(self, prompt: Prompt) -> Messages:
         messages = prompt.content
@@ -92,11 +94,16 @@ class PromptEncoder:
         found = self._start and self._leading_starts.match(text)
         return text[found.end() :] if found else text
 
-    def _with_one_start(self, escaped: str) -> tuple[str, list[int]]:
+    def with_one_start(self, escaped: str) -> tuple[str, list[int]]:
         """Text that brings its own start token gets no other, and loses any blank space before it."""
         if (rest := self._without_start(escaped)) != escaped:
             return self._start + rest, self._controls.encode(self._start + rest)
         return escaped, self._first_ids + self._controls.encode(escaped) + self._last_ids
+
+
+def require_named(tools: Tools | None, templated: str) -> None:
+    if not all(tool_name(tool) in unescaped(templated) for tool in tools or ()):
+        raise TemplateError('the prompt has a chat template already, so "tools" cannot be added')
 
 
 def _added_around_text(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -15,16 +15,14 @@ from areal_bus.data.prompts import (
     Messages,
     Tools,
     plain_content,
-    tool_name,
-    with_tools_listed,
 )
 from areal_bus.rewards.reasoning import opens_reasoning
 
 log = structlog.get_logger()
 Shape = tuple[tuple[str, int], ...]  # each message's role, and its number of tool calls
 _QUESTION, _REPLY = "\N{OBJECT REPLACEMENT CHARACTER}q", "\N{OBJECT REPLACEMENT CHARACTER}r"
-_CALL_ID = "call00000"  # Mistral's templates want nine characters
-_ASKED = {"role": "user", "content": _QUESTION}
+CALL_ID = "call00000"  # Mistral's templates want nine characters
+ASKED = {"role": "user", "content": _QUESTION}
 _REPLIED = {"role": "assistant", "content": _REPLY}
 _TAG = r"(?:[<\[]/?(?:\w+:)?think(?:ing)?[>\]]|<\|channel>thought|<channel\|>)"
 _REASONING_TAG = re.compile(_TAG, re.IGNORECASE)
@@ -40,15 +38,15 @@ class Template:
         self._conversions: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
         # Some templates for images read only content parts, and DeepSeek's take arguments only as JSON text.
         for convert, messages, mark in (
-            (_with_parts, [_ASKED], _QUESTION),
-            (_with_arguments_as_text, [_ASKED, _calling("mark")], "mark"),
+            (_with_parts, [ASKED], _QUESTION),
+            (_with_arguments_as_text, [ASKED, _calling("mark")], "mark"),
         ):
-            if mark not in self._try(messages) and mark in self._try(list(map(convert, messages))):
+            if mark not in self.attempt(messages) and mark in self.attempt(list(map(convert, messages))):
                 self._conversions.append(convert)
-        self.before_question, _, self.after_question = self._try([_ASKED]).partition(_QUESTION)
-        finished = self._try([_ASKED, _REPLIED], add_generation_prompt=False)
+        self.before_question, _, self.after_question = self.attempt([ASKED]).partition(_QUESTION)
+        finished = self.attempt([ASKED, _REPLIED], add_generation_prompt=False)
         self.before_reply, _, self.after_last_reply = finished.partition(_QUESTION)[2].partition(_REPLY)
-        continued = self._try([_ASKED, _REPLIED, _ASKED])
+        continued = self.attempt([ASKED, _REPLIED, ASKED])
         self.between_turns = continued.partition(_REPLY)[2].partition(_QUESTION)[0]
 
     @cached_property
@@ -72,26 +70,37 @@ class Template:
     def prompt(self, messages: Messages, prefill: Messages, tools: Tools | None) -> str:
         """`prefill` holds the assistant's message that is to be continued, if there is one."""
         messages = self._adapted(messages)
-        options: dict[str, Any] = {}
-        if tools:
-            for_every_task = [tool for tool in self._arguments.get("tools") or () if tool not in tools]
-            options["tools"] = for_every_task + tools
-            with_tools, without = self._try(messages, **options), self._try(messages, tools=None)
-            if not all(with_tools.count(name) > without.count(name) for name in map(tool_name, tools)):
-                _say("the chat template would leave out tools, so they are listed before the question")
-                messages, options = with_tools_listed(messages, tools), {}
+        for_every_task = [tool for tool in self._arguments.get("tools") or () if tool not in (tools or ())]
+        options: dict[str, Any] = {"tools": for_every_task + tools} if tools else {}
         opened = self._render(messages, **options)
         if not prefill or not prefill[0]["content"]:
             return opened
         # The template never sees the prefill, since many would trim it or take its reasoning away.
         reply = prefill[0] | {"content": _REPLY}
-        finished = self._try([*messages, reply], **options, add_generation_prompt=False)
+        finished = self.attempt([*messages, reply], **options, add_generation_prompt=False)
         begun = finished.rpartition(_REPLY)[0] or opened
         return _before_prefill(prefill[0]["content"], opened, begun) + str(prefill[0]["content"])
 
+    def from_question(self, messages: Messages, **options: Any) -> str:
+        """What follows the text of `ASKED`, with which these begin. Empty if the template refuses them."""
+        return self.attempt(messages, **options).partition(_QUESTION)[2]
+
+    def without_opening(self, from_question: str) -> str:
+        """From the model's first token on. A reasoning block that only prompts have may be missing."""
+        if from_question.startswith(self.after_question):
+            return from_question.removeprefix(self.after_question)
+        return from_question.removeprefix(_FINAL_TAGS.sub("", self.after_question).rstrip(" "))
+
+    def after_templated(self, text: str, rendered: str) -> str:
+        """`rendered` is a chat that begins with `ASKED`. Put a prompt that came templated in place of that."""
+        rest = rendered.partition(_QUESTION)[2]
+        if text.endswith(self.after_question):
+            return text.removesuffix(self.after_question) + rest
+        return text + self.without_opening(rest)
+
     def between_replies(self, messages: Messages) -> str:
         """From the end of one reply of the model's to the start of its next."""
-        return self._render(self._adapted([_ASKED, _REPLIED, *messages], 2)).partition(_REPLY)[2]
+        return self._render(self._adapted([ASKED, _REPLIED, *messages], 2)).partition(_REPLY)[2]
 
     def _adapted(self, messages: Messages, told_from: int = 0) -> Messages:
         """Make user's messages of those that would be left out, and text of such tool calls.
@@ -106,7 +115,7 @@ class Template:
             role = message["role"]
             if index in left_out and role != "user":
                 form = "has its tool calls written out" if role == "assistant" else "is sent as the user's"
-                _say(f'the chat template would leave out a "{role}" message, so it {form}')
+                say_once(f'the chat template would leave out a "{role}" message, so it {form}')
                 role = "assistant" if role == "assistant" else "user"
                 message = {"role": role, "content": plain_content(message)}
             if adapted and role == adapted[-1]["role"] == "user":  # many templates want turns to alternate
@@ -119,13 +128,13 @@ class Template:
         return adapted
 
     def _find_left_out(self, shape: Shape, told_from: int) -> frozenset[int]:
-        answers_a_call = {} if told_from else {"tool_call_id": _CALL_ID}
+        answers_a_call = {} if told_from else {"tool_call_id": CALL_ID}
         messages, marks = [], []
         for index, (role, calls) in enumerate(shape):
             marks.append([f"mark{index}_{call}_" for call in range(calls or 1)])
             plain = {"role": role, "content": marks[-1][0], **answers_a_call}
             messages.append(_calling(*marks[-1]) if calls else plain)
-        text = self._try(messages)
+        text = self.attempt(messages)
         if not told_from:  # if it refuses these, it will refuse the real messages too, and give its reason
             lost = (index for index, own in enumerate(marks) if not all(mark in text for mark in own))
             return frozenset(lost if text else ())
@@ -146,12 +155,16 @@ class Template:
         except (TypeError, ValueError, LookupError, AttributeError) as error:  # a template is a program
             raise TemplateError(f"{type(error).__name__}: {error}") from error
 
-    def _try(self, messages: Messages, **options: Any) -> str:
+    def attempt(self, messages: Messages, **options: Any) -> str:
         """Empty if the template refuses them."""
         try:
             return self._render(messages, **options)
         except TemplateError:
             return ""
+
+
+def reasoning_tags(text: str) -> list[str]:
+    return _REASONING_TAG.findall(text)
 
 
 def _shape(messages: Messages) -> Shape:
@@ -176,7 +189,7 @@ def _before_prefill(prefill: str, opened: str, begun: str) -> str:
 
 def _calling(*names: str) -> dict[str, Any]:
     functions = [{"name": name, "arguments": {}} for name in names]
-    calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
+    calls = [{"id": CALL_ID, "type": "function", "function": function} for function in functions]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
@@ -194,6 +207,5 @@ def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
 
 
 @lru_cache(64)
-def _say(warning: str) -> None:
-    """Only once."""
+def say_once(warning: str) -> None:
     log.warning(warning)

@@ -1,10 +1,12 @@
-"""Letting the model call plain Python functions."""
+"""Letting the model call plain Python functions until it answers."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from areal_bus.data.prompts import Messages, Tools
-from areal_bus.rollout.calls import Message
+from areal_bus.data.prompts import Messages, Tools, tool_name
+from areal_bus.rollout.calls import ContextOverflow, Message
+from areal_bus.rollout.function_tool import FunctionTool
 
 
 async def run_tool_loop(
@@ -14,14 +16,55 @@ async def run_tool_loop(
     described: Tools,
     max_turns: int,
 ) -> str:
-    from transformers.utils import get_json_schema
+    """Returns the text of the model's last reply. Each reply and result is appended to `messages`.
 
-    by_name, tools = {one.__name__: one for one in functions}, described or [*map(get_json_schema, functions)]
-    for _ in range(max_turns):
-        messages.append(reply := await chat(messages, tools))
-        if not reply.get("tool_calls"):
+    `described` holds the row's tools, which take the place of their functions' own descriptions.
+    """
+    by_name, answer = _by_name(functions, described), ""
+    in_row = set(map(tool_name, described))
+    tools = described + [tool.describe() for name, tool in by_name.items() if name not in in_row]
+    for turn in range(1, max_turns + 1):
+        try:
+            reply = await chat(messages, tools)
+        except ContextOverflow:  # which has marked the answer as truncated
             break
-        for call in reply["tool_calls"]:
-            result = by_name[call["function"]["name"]](**call["function"]["arguments"])
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": str(result)})
-    return str(reply["content"])
+        answer = reply["content"]
+        _append(messages, reply)
+        if not reply.get("tool_calls") or turn == max_turns:
+            break
+        messages += await asyncio.gather(*(_result(by_name, call) for call in reply["tool_calls"]))
+    return answer
+
+
+def _by_name(functions: Sequence[Callable[..., Any]], described: Tools) -> dict[str, FunctionTool]:
+    if callable(functions):
+        raise TypeError("use_tools takes a list of functions. Put this one in a list.")
+    by_name: dict[str, FunctionTool] = {}
+    for tool in map(FunctionTool, functions):
+        if by_name.setdefault(tool.name, tool) is not tool:
+            raise ValueError(f'Two tools are named "{tool.name}". Rename one, or set its __name__.')
+    if missing := [name for name in map(tool_name, described) if name not in by_name]:
+        raise ValueError(
+            f'The row describes the tool "{missing[0]}", but use_tools got no function of that name.'
+        )
+    return by_name
+
+
+def _append(messages: Messages, reply: Message) -> None:
+    """A prefill and the reply that continues it are one message."""
+    if messages[-1]["role"] == "assistant":
+        begun = messages.pop().get("content") or ""
+        # A reply comes whole if its start has been read as reasoning, or has been trimmed.
+        if not reply.get("reasoning_content") and reply["content"] != begun.strip():
+            reply = reply | {"content": begun + reply["content"]}
+    messages.append(reply)
+
+
+async def _result(by_name: dict[str, FunctionTool], call: dict[str, Any]) -> Message:
+    name = call["function"]["name"]
+    if name in by_name:
+        text = await by_name[name].call(call["function"]["arguments"])
+    else:
+        text = f'Error: there is no tool named "{name}". The tools are: {", ".join(by_name)}.'
+    content = text.encode(errors="backslashreplace").decode()  # a file's name may hold half a surrogate pair
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}

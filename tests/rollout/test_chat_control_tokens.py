@@ -198,4 +198,4 @@ def test_tools_cannot_be_added_to_a_templated_prompt(chatml):
     with pytest.raises(UserError, match='"tools" cannot be added'):
         chatml.task(TEMPLATED, tools)
     listed = TEMPLATED.replace("Why?", "Use tide.")
-    assert json.loads(chatml.task(listed, tools).prompt_json) == listed
+    assert json.loads(chatml.task(listed, tools).prompt_json) == {"content": listed, **tools}
