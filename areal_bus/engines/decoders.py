@@ -1,15 +1,17 @@
 """The next token's logits for a changing set of answers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from areal_bus.engines.fused_llama import FusedLlama
-from areal_bus.engines.kv_cache import Decode, KvCache, Prefill
+from areal_bus.engines.kv_cache import Decode, KvCache
+from areal_bus.engines.own_cache import OwnCache, RetainedCaches, can_continue
+from areal_bus.engines.prefill import Prefill, Row, plan_passes
+from areal_bus.engines.prefix_cache import PrefixCache
 from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Generation
 from areal_bus.models import self_check
@@ -20,6 +22,7 @@ from areal_bus.models.pack import Pack, Tree
 
 PREFILL_TOKENS = 8192
 CPU_PREFILL_TOKENS = 512  # few enough that the activations stay in the processor's cache
+_NO_LIMIT = 1 << 62
 Hidden = Callable[[Tensor, Tensor, AttentionLayout], Tensor]
 
 
@@ -29,8 +32,11 @@ class BatchDecoder:
     def __init__(self, model: CausalModel, max_concurrent: int, hidden: Hidden | None = None) -> None:
         self.generations: list[Generation] = []
         self.cache = KvCache(max_concurrent)
+        self.prefixes = PrefixCache()
+        self.max_retained_bytes = _NO_LIMIT
         self._model, self._hidden = model, hidden or model.hidden
-        self._uncached: set[Generation] = set()
+        self._cached: dict[Generation, list[int]] = {}  # the ids in each row that is filled
+        self._outdated: set[Generation] = set()
 
     def has_room(self, generation: Generation) -> bool:
         generations = [*self.generations, generation]
@@ -38,67 +44,75 @@ class BatchDecoder:
 
     def add(self, generation: Generation) -> None:
         self.generations.append(generation)
-        self._uncached.add(generation)
 
     def remove(self, generation: Generation) -> None:
         row, last = self.generations.index(generation), self.generations.pop()
-        self._uncached.discard(generation)
+        ids = self._cached.pop(generation, None)
+        if ids and generation not in self._outdated and generation.may_be_extended:
+            limit = min(self.cache.spare_tokens, self.max_retained_bytes // self.cache.bytes_per_token)
+            is_long, read = self._model.longrope.is_long(len(ids)), partial(self.cache.read, row)
+            self.prefixes.add(ids, is_long, read, generation.sampling.episode_has_ended, limit)
+        self._outdated.discard(generation)
         if last is not generation:
             self.generations[row] = last
-            if last not in self._uncached:
-                self.cache.move(len(self.generations), row, last.length)
+            if last in self._cached:
+                self.cache.move(len(self.generations), row, len(self._cached[last]))
 
     def forget(self) -> None:
         """Drop all that the weights computed. The next call of `next_logits` computes it again."""
-        self._uncached = set(self.generations)
+        self._cached.clear()
+        self.stop_sharing()
+
+    def stop_sharing(self) -> None:
+        """Running answers go on with their caches, but no other gets anything that was computed so far."""
+        self.prefixes.clear()
+        self._outdated = set(self._cached)
+
+    def tidy(self, waiting: Iterable[Generation]) -> None:
+        """Free what ended episodes left, and have what `waiting` will use be evicted last, in its order.
+
+        Episodes take turns, so by age alone a cache that is too small would lose each entry before its use.
+        """
+        self.prefixes.drop_ended()
+        if self.prefixes.has_evicted:
+            for generation in waiting:
+                self.prefixes.find(generation.ids, self._model.longrope.is_long(generation.length))
 
     def next_logits(self) -> Tensor:
         """One row for each of `generations`, in order."""
         model, length = self._model, max(generation.length for generation in self.generations)
         max_length = max(generation.max_length for generation in self.generations)
-        self.cache.reserve(len(self.generations), length, max_length)
+        self.cache.reserve(len(self.generations), length, max_length, self.prefixes.shrink)
         self._fill_caches()
+        for generation, ids in self._cached.items():
+            ids.append(generation.last_id)
         last_tokens = [(generation.last_id, generation.length - 1) for generation in self.generations]
         ids_B, positions_B = torch.tensor(last_tokens, device=model.device).unbind(1)
         return model.logits(self._hidden(ids_B, positions_B, Decode(self.cache, positions_B, length)))
 
     def _fill_caches(self) -> None:
-        model, longrope = self._model, self._model.longrope
-        self._uncached.update(other for other in self.generations if _has_just_grown_long(model, other))
-        long = {generation for generation in self._uncached if longrope.is_long(generation.length)}
-        for is_long, uncached in ((False, self._uncached - long), (True, long)):
-            with longrope.reading_as_long(is_long):
-                for trees, rows in self._prefills(uncached):
-                    pack = Pack(trees, model.device)
-                    layout = Prefill(self.cache, pack, model.layout(pack), rows)
-                    self._hidden(pack.ids_T, pack.positions_T, layout)
-        self._uncached.clear()
-
-    def _prefills(self, uncached: set[Generation]) -> Iterator[tuple[list[Tree], list[int]]]:
-        """Those answers in packs of bounded size, with their cache rows. Equal prompts are shared."""
-        by_prompt: dict[tuple[int, ...], list[int]] = {}
-        for row, generation in enumerate(self.generations):
-            if generation in uncached and generation.length > 1:
-                by_prompt.setdefault(generation.prompt, []).append(row)
-        on_cpu = self._model.device.type == "cpu"
+        model = self._model
+        empty = {
+            generation
+            for generation in self.generations
+            if generation not in self._cached or _has_just_grown_long(model, generation)
+        }
+        self._cached |= {generation: generation.ids[:-1] for generation in empty}
+        self._outdated -= empty
+        on_cpu = model.device.type == "cpu"
         limit = min(PREFILL_TOKENS, CPU_PREFILL_TOKENS) if on_cpu else PREFILL_TOKENS
-        trees: list[Tree] = []
-        rows: list[int] = []
-        tokens = 0
-        for prompt, prompt_rows in by_prompt.items():
-            branches: list[list[int]] = []
-            for row in prompt_rows:
-                if not branches:
-                    trees.append(Tree(prompt[:-1], branches))
-                    tokens += len(prompt) - 1
-                branches.append([prompt[-1], *self.generations[row].completion.ids][:-1])
-                rows.append(row)
-                tokens += len(branches[-1])
-                if tokens >= limit and (branches[-1] or row == prompt_rows[-1]):
-                    yield trees, rows
-                    trees, rows, branches, tokens = [], [], [], 0
-        if rows:
-            yield trees, rows
+        for is_long in sorted({model.longrope.is_long(generation.length) for generation in empty}):
+            filled_rows: list[Row] = []
+            empty_rows: list[Row] = []
+            for number, generation in enumerate(self.generations):
+                if generation not in self._outdated and model.longrope.is_long(generation.length) == is_long:
+                    (empty_rows if generation in empty else filled_rows).append(
+                        Row(self._cached[generation], number)
+                    )
+            with model.longrope.reading_as_long(is_long):
+                for parts in plan_passes(self.cache, self.prefixes, is_long, filled_rows, empty_rows, limit):
+                    prefill = Prefill(self.cache, parts, model.device, bool(model.flash_kernel))
+                    self._hidden(prefill.ids_T, prefill.positions_T, prefill)
 
 
 class SoloDecoder:
@@ -106,8 +120,12 @@ class SoloDecoder:
 
     def __init__(self, model: CausalModel) -> None:
         self.generations: list[Generation] = []
-        self._model = model
-        self._caches: dict[Generation, dict[str, Any]] = {}
+        self.max_retained_bytes = _NO_LIMIT
+        self.retained = RetainedCaches()
+        self.budget_bytes: int | None = None  # running answers may exceed it, but then nothing is retained
+        self._model, self._reuses = model, can_continue(model, _centred)
+        self._caches: dict[Generation, OwnCache] = {}
+        self._outdated: set[OwnCache] = set()
 
     def has_room(self, generation: Generation) -> bool:
         return True
@@ -117,26 +135,56 @@ class SoloDecoder:
 
     def remove(self, generation: Generation) -> None:
         self.generations.remove(generation)
-        self._caches.pop(generation, None)
+        cache = self._caches.pop(generation, None)
+        if cache in self._outdated:
+            self._outdated.remove(cache)
+        elif cache and self._reuses and generation.may_be_extended:
+            self.retained.add(cache, generation.sampling.episode_has_ended)
+            self._shrink()
 
     def forget(self) -> None:
         self._caches.clear()
+        self.stop_sharing()
+
+    def stop_sharing(self) -> None:
+        self.retained.clear()
+        self._outdated = set(self._caches.values())
+
+    def tidy(self, waiting: Iterable[Generation]) -> None:
+        self.retained.drop_ended()
 
     def next_logits(self) -> Tensor:
-        return torch.stack([self._advance(generation) for generation in self.generations])
+        logits_BV = torch.stack([self._advance(generation) for generation in self.generations])
+        self._shrink()
+        return logits_BV
 
     def _advance(self, generation: Generation) -> Tensor:
-        model = self._model
-        cache = {} if _has_just_grown_long(model, generation) else self._caches.get(generation, {})
-        ids = [generation.last_id] if cache else [*generation.prompt, *generation.completion.ids]
-        ids_1T = torch.tensor([ids], device=model.device)
-        with model.longrope.reading_as_long(model.longrope.is_long(generation.length)):
-            output = model.pretrained(ids_1T, use_cache=True, **cache)
-        self._caches[generation] = {
-            name: output[name] for name in ("past_key_values", "cache_params") if name in output
+        model, cache = self._model, self._caches.get(generation)
+        is_long = model.longrope.is_long(generation.length)
+        if cache is None or _has_just_grown_long(model, generation):
+            self._outdated.discard(self._caches.pop(generation, None))
+            self._shrink()  # for the prompts that were prefilled before this one
+            cache = self._caches[generation] = self._longest_prefix(generation.ids[:-1], is_long)
+        with model.longrope.reading_as_long(is_long):
+            return cache.read(model, generation.ids[len(cache.ids) :])[-1].float()
+
+    def _longest_prefix(self, ids: list[int], is_long: bool) -> OwnCache:
+        usable = {
+            cache: cache.usable_tokens(ids)
+            for cache in (*self._caches.values(), *self.retained.entries)
+            if self._reuses and cache not in self._outdated
+            if self._model.longrope.is_long(len(cache.ids)) == is_long
         }
-        logits_V: Tensor = output.logits[0, -1].float()
-        return logits_V
+        if not any(usable.values()):
+            return OwnCache()
+        best = max(usable, key=usable.__getitem__)
+        return best.copy(usable[best])
+
+    def _shrink(self) -> None:
+        limit = self.max_retained_bytes
+        if self.retained.entries and self.budget_bytes is not None:
+            limit = min(limit, self.budget_bytes - sum(cache.size_bytes for cache in self._caches.values()))
+        self.retained.shrink(limit)
 
 
 Decoder = BatchDecoder | SoloDecoder
@@ -151,6 +199,7 @@ def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = Tru
         candidates = {"fused decoding": FusedLlama(model).hidden, **candidates}
     ids = model.ordinary_ids(42)
     prompts = [tuple(ids[start:end]) for start, end in pairwise((0, 5, 11, 20, 30, 42))]
+    prompts.append((*prompts[2][:6], *ids[:5]))  # it is prefilled after tokens of another row
 
     def decode(hidden: Hidden) -> self_check.Results:
         decoder = BatchDecoder(model, max_concurrent, hidden)

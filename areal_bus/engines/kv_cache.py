@@ -1,14 +1,10 @@
 """The torch engine's KV cache: one row per running answer, written in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from areal_bus.models.attention import AttentionLayout
-from areal_bus.models.pack import Pack
 
 
 class KvCache:
@@ -23,14 +19,25 @@ class KvCache:
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(stored[0, :, 0].nbytes for layer in self._layers for stored in layer)
+        return sum(width * stored.itemsize for stored, width in self._widths())
 
-    def reserve(self, rows: int, length: int, max_length: int) -> None:
-        """Grows with room to spare, so that copying is rare. rows x length must be within `max_tokens`."""
+    @property
+    def spare_tokens(self) -> int:
+        """What the rows leave of `max_tokens`, less one row for a sequence that is being copied."""
+        return max(self.max_tokens - (self._rows + 1) * self._length, 0)
+
+    def reserve(
+        self, rows: int, length: int, max_length: int, make_room: Callable[[int], object] = int
+    ) -> None:
+        """Grows with room to spare, so that copying is rare. rows x length must be within `max_tokens`.
+
+        Before it takes more memory, it calls `make_room` with the new `spare_tokens`.
+        """
         if rows <= self._rows and length <= self._length:
             return
         self._length = min(max(length * 3 // 2, 64), max_length, self.max_tokens // rows)
         self._rows = min(rows * 3 // 2, max(rows, self._usual_rows), self.max_tokens // self._length)
+        make_room(self.spare_tokens)
         for layer in self._layers:
             for index, old in enumerate(layer):
                 new = layer[index] = self._allocate(old[0, :, 0])
@@ -42,6 +49,18 @@ class KvCache:
             for stored in layer:
                 stored[target, :, :length] = stored[source, :, :length]
 
+    def read(self, row: int, start: int, end: int) -> Tensor:
+        """A copy of those positions, with all layers' keys and values side by side."""
+        entries_TW = self._layers[0][0].new_empty(end - start, sum(width for _, width in self._widths()))
+        for stored, entries_KTD in self._by_layer(entries_TW):
+            entries_KTD.copy_(stored[row, :, start:end])
+        return entries_TW
+
+    def restore(self, row: int, entries_TW: Tensor) -> None:
+        """Put what `read` gave at the start of a row."""
+        for stored, entries_KTD in self._by_layer(entries_TW):
+            stored[row, :, : len(entries_TW)] = entries_KTD
+
     def write(self, layer: int, rows_N: Tensor, positions_N: Tensor, *entries_NKD: Tensor) -> list[Tensor]:
         if layer == len(self._layers):
             self._layers.append([self._allocate(entry[0]) for entry in entries_NKD])
@@ -49,33 +68,17 @@ class KvCache:
             stored[rows_N, :, positions_N] = entry
         return self._layers[layer]
 
+    def _widths(self) -> list[tuple[Tensor, int]]:
+        return [(stored, stored.shape[1] * stored.shape[3]) for layer in self._layers for stored in layer]
+
+    def _by_layer(self, entries_TW: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        tensors, widths = zip(*self._widths(), strict=True)
+        for stored, part_TW in zip(tensors, entries_TW.split(widths, 1), strict=True):
+            yield stored, part_TW.unflatten(1, (stored.shape[1], -1)).transpose(0, 1)
+
     def _allocate(self, entry_KD: Tensor) -> Tensor:
         # Zeros, because a masked NaN would still spoil the weighted sum.
         return entry_KD.new_zeros(self._rows, entry_KD.shape[0], self._length, entry_KD.shape[1])
-
-
-class Prefill:
-    """An `AttentionLayout` that runs a pack and leaves each branch's keys and values in its row."""
-
-    def __init__(self, cache: KvCache, pack: Pack, layout: AttentionLayout, rows: Sequence[int]) -> None:
-        self._cache, self._layout, self._layer = cache, layout, 0
-        lengths = [len(path) for path in pack.paths]
-        self._sources_N, self._rows_N, self._positions_N = (
-            torch.from_numpy(indices).to(pack.ids_T.device)
-            for indices in (
-                np.concatenate(pack.paths),
-                np.repeat(rows, lengths),
-                np.concatenate([np.arange(length) for length in lengths]),
-            )
-        )
-
-    def attend(
-        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        sources = self._sources_N
-        self._cache.write(self._layer, self._rows_N, self._positions_N, key_TKD[sources], value_TKD[sources])
-        self._layer += 1
-        return self._layout.attend(query_THD, key_TKD, value_TKD, scale, window)
 
 
 class Decode:

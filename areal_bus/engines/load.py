@@ -10,6 +10,7 @@ from areal_bus.engines.protocol import Engine
 from areal_bus.engines.vllm_options import check_temperature
 from areal_bus.errors import UserError
 from areal_bus.models.source import context_tokens
+from areal_bus.system.devices import use_expandable_segments
 from areal_bus.system.threads import SerialThread
 
 
@@ -18,8 +19,11 @@ async def load_engine(
 ) -> Engine:
     """An engine that holds version 0. `is_alone` says when the trainer's cores are free."""
     thread = SerialThread("engine")
+    name = choose_engine(config.generator, on_gpu)
+    if on_gpu and name == "torch":
+        use_expandable_segments()  # or retained turns would pin the freed memory that a growing cache needs
     # Imported on the thread, because it takes seconds and heartbeats must go on.
-    module = await thread(extensions.load, "engine", choose_engine(config.generator, on_gpu))
+    module = await thread(extensions.load, "engine", name)
     context = context_tokens(config, model)
     engine: Engine = await thread(module.create, config, model, on_gpu, context, thread, is_alone)
     return engine

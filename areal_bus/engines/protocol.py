@@ -50,6 +50,8 @@ class Sampling:
     top_p: float = 1.0
     # Asked after each token, on any thread, with the ids sampled so far. True makes that token the last.
     should_stop: Callable[[Sequence[int]], bool] | None = None
+    # Asked later, on any thread. True says that no call will extend this one, so its cache can be freed.
+    episode_has_ended: Callable[[], bool] = bool
 
 
 @dataclass

@@ -28,6 +28,10 @@ class Generation:
         self.rng = random.Random(self.sampling.seed)  # its own, so that the rest of the batch cannot move it
 
     @property
+    def ids(self) -> list[int]:
+        return [*self.prompt, *self.completion.ids]
+
+    @property
     def length(self) -> int:
         return len(self.prompt) + len(self.completion.ids)
 
@@ -43,6 +47,10 @@ class Generation:
     def has_diverged(self) -> bool:
         logprobs = self.completion.logprobs
         return bool(logprobs) and not math.isfinite(logprobs[-1])
+
+    @property
+    def may_be_extended(self) -> bool:
+        return not self.has_diverged and not self.sampling.episode_has_ended()
 
     @property
     def finished(self) -> bool:

@@ -26,6 +26,7 @@ from areal_bus.weights.tensors import load_into
 
 # A larger batch is hardly faster. It delays the oldest answers, and gives a swap more caches to recompute.
 CPU_ANSWERS_PER_THREAD = 64
+CPU_PREFIX_CACHE_GB = 4
 
 
 class TorchEngine:
@@ -59,14 +60,22 @@ class TorchEngine:
         self._waiting: deque[Generation] = deque()
         self._finished: dict[Generation, asyncio.Event] = {}
         self._has_work = asyncio.Event()
-        if on_gpu and isinstance(self._decoder, BatchDecoder):
+        if (gigabytes := config.generator.prefix_cache_gb) is not None:
+            self._decoder.max_retained_bytes = int(gigabytes * 1e9)
+        elif not on_gpu:
+            self._decoder.max_retained_bytes = CPU_PREFIX_CACHE_GB * 10**9
+        if on_gpu:
             free_bytes, _ = torch.cuda.mem_get_info()
             self.limit_cache(int(free_bytes * config.generator.gpu_memory), context)
 
     def limit_cache(self, budget_bytes: int, context: int) -> None:
-        assert isinstance(self._decoder, BatchDecoder)
+        """The budget is for running answers, and finished turns are retained in what those leave."""
+        if not isinstance(self._decoder, BatchDecoder):
+            self._decoder.budget_bytes = budget_bytes
+            return
         # The cache learns its shapes from the first token.
         self._step([Generation((0, 0), Sampling(max_new_tokens=1))])
+        self._decoder.forget()
         cache = self._decoder.cache
         cache.max_tokens = budget_bytes // cache.bytes_per_token
         if cache.max_tokens < context:
@@ -119,6 +128,7 @@ class TorchEngine:
     def _overwrite(self, value: float) -> None:
         for weight in self._model.pretrained.parameters():
             weight.fill_(value)
+        self._decoder.stop_sharing()
         if math.isfinite(value):  # int8 has no NaN
             for layer in self._int8_layers:
                 layer.quantise()
@@ -137,7 +147,9 @@ class TorchEngine:
         load_into(self._model.pretrained, weights)
         for layer in self._int8_layers:
             layer.quantise()
-        if not self._keeps_cache:
+        if self._keeps_cache:
+            self._decoder.stop_sharing()
+        else:
             self._decoder.forget()
         self.version = version
 
@@ -170,6 +182,8 @@ class TorchEngine:
         sample(decoder.next_logits(), decoder.generations, self.version)
         self.sampled_tokens += len(decoder.generations)
         finished = [generation for generation in decoder.generations if generation.finished]
+        if finished:
+            decoder.tidy(reversed(self._waiting))
         for generation in reversed(finished):
             decoder.remove(generation)
         return finished
