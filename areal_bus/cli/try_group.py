@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from bdb import BdbQuit
 from dataclasses import replace
 from typing import Annotated, NoReturn
 
@@ -23,7 +24,7 @@ from areal_bus.records import Progress
 from areal_bus.rewards.in_process import InProcessGrader
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import load_tokenizer
-from areal_bus.rollout.episode import RolloutServices
+from areal_bus.rollout.episode import Episode, RolloutServices
 from areal_bus.rollout.groups import roll_out
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.system.threads import race
@@ -49,11 +50,24 @@ class Trial:
         is_own = any(map(is_users, config.reward.weights))
         pool = InProcessGrader(config, sandbox) if is_own else GraderPool(config, sandbox, size=1)
         log.info(f"loading the reward, the workflow and {config.model}")
-        return await with_services(self._inputs, pool, self._watchdog, self._play)
+        try:
+            return await with_services(self._inputs, pool, self._watchdog, self._play)
+        except* BdbQuit:
+            raise RunFailed("you quit the debugger.") from None
 
     async def _play(self, services: RolloutServices) -> GroupDone:
         """It prints before the workflow's tear-down, which may fail."""
         graded: dict[int, str] = {}
+        quit_debugging: asyncio.Future[NoReturn] = asyncio.Future()
+
+        async def workflow(episode: Episode) -> float:
+            try:
+                return await services.workflow(episode)
+            except BdbQuit as error:  # which would cost only this answer
+                sys.breakpointhook = lambda *_, **__: None
+                if not quit_debugging.done():
+                    quit_debugging.set_exception(error)
+                raise
 
         async def note_and_grade(request: Grade) -> Reply:
             if not request.run_as_python and not request.group:
@@ -61,8 +75,10 @@ class Trial:
             return await services.request(request)
 
         log.info("playing", row=self._work.task.row, answers=self._work.answers)
-        playing = roll_out(replace(services, request=note_and_grade), self._work)
-        done = await race(playing, self._show_progress(services.engine))
+        playing = roll_out(replace(services, workflow=workflow, request=note_and_grade), self._work)
+        done = await race(
+            playing, self._show_progress(services.engine), asyncio.wait_for(quit_debugging, None)
+        )
         vocabulary = Vocabulary.of(load_tokenizer(self._inputs.model))
         shown = graded if services.config.rollout.runs_users_code else {}
         for line in group_lines(done.group, vocabulary, self._raw, graded=shown):

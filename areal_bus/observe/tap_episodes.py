@@ -10,6 +10,7 @@ from areal_bus.config.load import read_config
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed
 from areal_bus.events import AskConfig, Settings, Summary
+from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.status import Target
 from areal_bus.observe.turn_lines import group_lines
 from areal_bus.observe.vocabularies import find_vocabulary
@@ -18,12 +19,14 @@ from areal_bus.system.threads import in_thread
 
 async def with_conversations(events: AsyncIterator[Summary], target: Target) -> AsyncIterator[Summary]:
     """So a recording holds text, and plays without the model."""
-    model, vocabulary = await _model_of(target), None
+    model = await _model_of(target)
+    vocabulary: Vocabulary | None = None
     async for summary in events:
         if not summary.group:
             yield summary
             continue
-        vocabulary = vocabulary or await in_thread(find_vocabulary, model, target.folder)  # takes seconds
+        if vocabulary is None:  # it takes seconds, and most runs never need it
+            vocabulary = await in_thread(find_vocabulary, model, target.folder)
         lines = [*group_lines(summary.group, vocabulary, abridge=abridged), *filter(None, [summary.text])]
         yield summary.model_copy(update={"group": None, "text": "\n".join(lines)})
 

@@ -10,6 +10,7 @@ from areal_bus.records import NOT_SAMPLED, Answer, Group
 
 MODEL = "model"  # the speaker of sampled tokens. An "assistant" turn was given to the model.
 _TOOL_CALL = re.compile(r"<\W?tool[_▁]call|\[TOOL_CALLS]|<\|(python_tag|START_ACTION)\|>|to=functions\.")
+_TOOL_RESULT = re.compile(r"(<\|im_start\|>user)?\s*<tool_response>")  # in a user's message
 _LAST_WORDS = 8  # tokens
 
 
@@ -85,8 +86,11 @@ def _turns(
             text = vocabulary.decode(ids[start:end])
         else:
             text = vocabulary.without_markers(ids[max(start, header.end if header else 0) : end])
+        speaker = header.speaker if header else None
+        if speaker in ("user", None) and _TOOL_RESULT.match(text):
+            speaker = "tool"
         if text:
-            yield Turn(next(numbers), header and header.speaker, [Stretch(NOT_SAMPLED, text)], start, end)
+            yield Turn(next(numbers), speaker, [Stretch(NOT_SAMPLED, text)], start, end)
 
 
 def _header_at(position: int, headers: Sequence[Header]) -> Header | None:

@@ -12,6 +12,7 @@ def find_vocabulary(model: str, folder: RunFolder | None) -> Vocabulary:
     try:
         if folder and folder.final.exists():
             return Vocabulary.of(load_tokenizer(folder.final))
-        return Vocabulary.of(load_tokenizer(find_local_model(model, folder and folder.info().model_commit)))
+        commit = folder.info().model_commit if folder else None
+        return Vocabulary.of(load_tokenizer(find_local_model(model, commit)))
     except UserError:
         return Vocabulary.of_numbers()

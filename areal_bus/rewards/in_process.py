@@ -3,6 +3,7 @@
 import asyncio
 import json
 import traceback
+from bdb import BdbQuit
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -43,6 +44,8 @@ def _reply(grader: Grader, line: bytes) -> dict[str, Any]:
         return grader.do(json.loads(line))
     except (BadRow, UserError) as error:
         return {"error": str(error)}
+    except BdbQuit:
+        raise
     except (Exception, SystemExit):
         return {"error": traceback.format_exc()}
 

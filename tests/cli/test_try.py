@@ -122,6 +122,14 @@ def test_a_breakpoint_in_a_workflow_or_a_reward_has_stdin_and_no_time_limit(run,
     assert "(Pdb) 42\n" in trial.succeed() and "answer 1: reward 0.75" in trial.out
 
 
+@pytest.mark.parametrize("setting", ["rollout.workflow={}:debugged", "reward.function={}:debugged_reward"])
+def test_quitting_the_debugger_ends_every_answer(run, command, code, tmp_path, setting):
+    (keyboard := tmp_path / "keyboard").write_text("quit\n")
+    trial = command("try", run.config, setting.format(code), prepare=(read_from, keyboard))
+    assert trial.wait() == 1 and "error: you quit the debugger" in trial.err
+    assert trial.out.count("(Pdb)") == 1
+
+
 @pytest.mark.parametrize("kind", ["command", "base_url"])
 def test_try_and_eval_serve_an_agent_over_http(run, command, code, tiny_model, kind):
     agent = f"rollout.command={json.dumps([sys.executable, str(code)])}"

@@ -69,6 +69,12 @@ def test_a_branch_says_where_it_leaves_its_parent_and_repeats_nothing(model):
     ]
 
 
+def test_a_tools_result_in_a_users_message_is_a_tools_result(model):
+    result = "<|im_start|>user\n<tool_response>42</tool_response><|im_end|>\n"
+    answer = played(model, (ASKED, REPLY, "{}"), (ASKED, REPLY, "{}", result, REPLY, "42"))
+    assert {"  3. model, calling a tool (version 0)", "  4. tool result"} < set(lines(model, answer))
+
+
 def test_raw_turns_hold_every_token(model):
     answer = played(model, (ASKED, REPLY, "a"), (ASKED, REPLY, "a", "<|im_end|>\n", REPLY, "b"))
     (path,) = conversation(Group(), answer, Vocabulary.of(model.tokenizer), raw=True)
