@@ -8,6 +8,7 @@ from areal_bus.config.schema import Config
 from areal_bus.data.choices import reference_of
 from areal_bus.data.code_tests import CodeTests, known_solution, tests_of
 from areal_bus.data.columns import value_of
+from areal_bus.data.own_scoring import gym_scoring
 from areal_bus.data.references import BadRow, references
 
 RIGHT_KINDS = ("references", "solutions")
@@ -31,7 +32,12 @@ def known_responses(row: dict[str, Any], form: str, config: Config) -> dict[str,
         tests = tests_of(row, config.data.tests_key)
     with suppress(BadRow):
         right = references(reference_of(row))
-    if tests and "math" not in config.reward.weights:
+    if gym_scoring(row) and "auto" in config.reward.weights:  # `references` would mangle its grids and texts
+        found = {
+            "references": None if row.get("answer") is None else f"<answer>{row['answer']}</answer>",
+            "wrong responses": f"<answer>{_UNLIKELY_NUMBER}</answer>",
+        }
+    elif tests and "math" not in config.reward.weights:
         found = {"solutions": known_solution(row), "wrong responses": _wrong_program(tests)}
     else:
         found = {
