@@ -20,6 +20,7 @@ from areal_bus.rollout.stuck.watch import Watch
 from areal_bus.rollout.tree import EpisodeTree
 from areal_bus.system.meter import Meter
 
+_TOKENS_PER_BRANCH = 3  # what its record takes in an event
 _MOST_CALLS_WITHOUT_A_TOKEN = 1000  # more are a loop that goes nowhere, and are no longer progress
 
 
@@ -92,6 +93,7 @@ class Sampler:
             max_new_tokens=longest,
             seed=self._next_seed(len(context) - self.first_prompt),
             should_stop=partial(ends_with_stop, self.chat.decode, stop) if stop else None,
+            episode_has_ended=lambda: self._closed,
         )
         task = asyncio.current_task()
         assert task
@@ -111,7 +113,8 @@ class Sampler:
         """Returns the ids of the turn's path."""
         tree, context = self.tree, turn.context
         known = tree.shared_tokens(context) if tree.tokens else prompt_tokens
-        if tree.tokens + len(context) - known + len(turn.completion.ids) > self.limits.tree_tokens:
+        tokens = tree.tokens + len(context) - known + len(turn.completion.ids)
+        if tokens + _TOKENS_PER_BRANCH * tree.branches > self.limits.tree_tokens:
             raise self.overflowed(f"The episode's branches would exceed {self.limits.tree_tokens} tokens.")
         self._latest_is_truncated = truncated
         return tree.add(context, turn.completion, prompt_tokens)

@@ -29,6 +29,10 @@ class EpisodeTree:
         self.tokens = 0  # that its answer would store
         self.has_sampled = False
 
+    @property
+    def branches(self) -> int:
+        return max(len(self._paths) - 1, 0)
+
     def shared_tokens(self, context: list[int]) -> int:
         """How much of the context the tree has already."""
         return self._closest(context)[1] if self._paths else 0
