@@ -11,12 +11,14 @@ from typing import get_args
 import xxhash
 
 from areal_bus import extensions, users_code
+from areal_bus.config.command import find_program
 from areal_bus.config.reward_names import built_in_graders, short_names
 from areal_bus.config.schema import Config
 from areal_bus.data.chat_templates import require_accepted
 from areal_bus.data.dataset import DataSet, TaskSource
 from areal_bus.data.readings import READING, EarlierRun
 from areal_bus.data.rows import refusal
+from areal_bus.data.withheld import column_notes
 from areal_bus.errors import UserError
 from areal_bus.models import source
 from areal_bus.models.refusals import require_usable
@@ -67,6 +69,11 @@ class Inputs:
             [rollout.workflow.rpartition(":")[2], rollout.max_turns, code["generator"]],
             [*sampling, rollout.max_turn_tokens, config.generator.int8],
         ]
+        # Each is added only when it is set, so that the hashes of earlier runs stay as they were.
+        optional = {"stop", "untrained_models", "json_output"}
+        optional |= {"command", "command_columns", "command_max_calls"} if rollout.command else set()
+        if given := rollout.model_dump(include=optional, exclude_defaults=True):
+            setup.append(given)
         return xxhash.xxh32_hexdigest(json.dumps(setup).encode())
 
 
@@ -74,6 +81,10 @@ def read_inputs(
     config: Config, for_training: bool = True, earlier: EarlierRun | None = None, commit: str | None = None
 ) -> Inputs:
     """The quick checks come first. `commit` is that of the hub model with which a resumed run began."""
+    cluster = config.cluster
+    # Those settings give the nodes programs that this machine may lack. Each generator checks for itself.
+    if config.rollout.command and not (cluster.setup or cluster.wrap or "PATH" in cluster.env):
+        find_program(config.rollout.command, config.rollout.working_folder)
     code = {role: users_code.fingerprint(config, role) for role in get_args(Role)}
     workflow, built_in = config.rollout.workflow, extensions.names("workflow")
     if workflow not in built_in and not users_code.is_users(workflow):
@@ -93,7 +104,7 @@ def read_inputs(
     )
     model, commit = source.find_configured_model(config, commit)
     require_usable(model, config.model, for_training)
-    notes = []
+    notes = list(column_notes(train_set[0], config)) if config.rollout.command else []
     for tasks in (train_set, *eval_sets.values()):
         try:
             require_accepted(tasks, model, config.data.chat_template_args)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -46,7 +47,13 @@ def files_of(config: BaseModel, role: Role) -> list[Path]:
         if value and runs_in == role:
             specs = filter(is_users, [value] if isinstance(value, str) else value)
             named += [_file_of(spec, f"{section}.{name}") for spec in specs]
-    helpers = dict.fromkeys(helper for file in dict.fromkeys(named) for helper in helpers_of(file))
+    sources = dict.fromkeys(named)
+    if role == "generator" and (script := config.rollout.command_script):  # type: ignore[attr-defined]
+        if not os.path.isfile(script):  # noqa: PTH113, because Path.is_file raises for a name that is too long
+            raise UserError(f"rollout.command: {script}: no such file.")
+        named.append(script)
+        sources |= {script: None} if script.suffix == ".py" else {}
+    helpers = dict.fromkeys(helper for file in sources for helper in helpers_of(file))
     return [*named, *(helper for helper in helpers if helper not in named)]
 
 

@@ -1,6 +1,9 @@
 """`areal-bus init` and `areal-bus check`: writing a config, and trying it before a run starts."""
 
+import shlex
+import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -11,12 +14,21 @@ from areal_bus.cli.arguments import ConfigArgument, Overrides, resume_lines
 from areal_bus.cli.data_report import prompt_lines, sample_prompts, too_long_lines, unread_lines
 from areal_bus.cli.estimates import estimates
 from areal_bus.cli.overlap import overlap_lines
-from areal_bus.cli.reward_trial import RewardTester, calling_lines, trial_lines, trial_warnings
+from areal_bus.cli.reward_trial import (
+    RewardTester,
+    calling_lines,
+    gradable,
+    may_read_scratch,
+    trial_lines,
+    trial_warnings,
+)
 from areal_bus.config.algorithm import Algorithm
+from areal_bus.config.command import find_program
 from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.controller.resuming import gather_inputs
+from areal_bus.errors import UserError
 from areal_bus.inputs import Inputs
 from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.placement import local_plan
@@ -38,19 +50,39 @@ def config_warnings(config: Config) -> Iterator[str]:
     yield from (f"warning: {advice}" for _, advice in missing_trackers(config))
 
 
-async def try_tasks(inputs: Inputs, pool: GraderPool) -> list[str]:
+def command_lines(config: Config) -> Iterator[str]:
+    rollout = config.rollout
+    if not rollout.command:
+        return
+    words = rollout.command
+    with suppress(UserError):  # it may exist only on the cluster's nodes
+        words = [find_program(words, rollout.working_folder), *words[1:]]
+    yield f"command: {shlex.join(words)}, in {rollout.working_folder}, {rollout.commands_at_once} at once"
+    yield (
+        "command: it is your own program, and is not confined. It, and whatever the model has it run, can do "
+        "all that you can. It is not run here: use `areal-bus try`."
+    )
+
+
+async def try_tasks(inputs: Inputs, pool: GraderPool, scratch: str) -> list[str]:
     """Encode and grade a sample of each set as a run would, which also tests the sandbox."""
     config = inputs.config
     chat = await in_thread(Chat, inputs.model, config.data)
-    tester = RewardTester(chat, pool, config)
+    tester = RewardTester(chat, pool, config, scratch)
     lines: list[str] = []
     for name, tasks in (("train", inputs.train_set), *inputs.eval_sets.items()):
         sample = sample_prompts(name, tasks, chat)
-        form, trials = await tester.try_sample(sample, must_run=tasks is inputs.train_set)
-        rewards = await pool.describe(sample[0][0].columns_json)
+        rewards = await pool.describe(tester.columns_json(sample[0][0]))
+        # The folder is empty here, so a reward that reads a command's files is not expected to work.
+        needs_files = may_read_scratch(rewards, config)
+        must_run, graded = tasks is inputs.train_set and not needs_files, gradable(sample, config)
+        form, trials = await tester.try_sample(graded, must_run) if graded else ("", [])
         if tasks is inputs.train_set:
             lines += [*prompt_lines(sample[0][1]), *calling_lines(rewards, config)]
-        lines += [*trial_lines(name, form, trials), *trial_warnings(name, trials, config)]
+        if len(graded) < len(sample):
+            lines += [f"reward: the environment gives it in {name}, and is not run here"]
+        if graded:
+            lines += [*trial_lines(name, form, trials), *trial_warnings(name, trials, config)]
         lines += [*unread_lines(name, tasks, rewards, config), *too_long_lines(name, sample, config)]
     return lines
 
@@ -77,12 +109,14 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
 
     require_loadable(inputs.model)
     pool = GraderPool(config, inputs.needs_sandbox)
-    tried = uvloop.run(race(pool.run(), try_tasks(inputs, pool)))
+    with tempfile.TemporaryDirectory() as scratch:
+        tried = uvloop.run(race(pool.run(), try_tasks(inputs, pool, scratch)))
     sets = ("train", inputs.train_set), *inputs.eval_sets.items()
     lines = [
         "data: " + ", ".join(f"{tasks.task_count} tasks in {name}" for name, tasks in sets),
         *inputs.notes,
         *overlap_lines(inputs.train_set, inputs.eval_sets),
+        *command_lines(config),
         *tried,
         *choices,
         *config_warnings(config),

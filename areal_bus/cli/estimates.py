@@ -96,6 +96,8 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
         f"generator memory: about {_gigabytes(parameters * width + _PROCESS_BYTES)}, and up to "
         f"{_gigabytes(cache)} of cache with the longest prompts and answers"
     )
+    if not (config.rollout.is_single_turn or on_gpu) and (limit := config.generator.prefix_cache_gb) != 0:
+        yield f"generator memory: also up to {limit or 4:g} GB for past turns (generator.prefix_cache_gb)"
 
     def kept(setting: int | str) -> int:
         return min(setting, train.steps) if isinstance(setting, int) else train.steps

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from areal_bus.cli.data_report import Sample
 from areal_bus.cli.known_responses import BOXED, KINDS, OTHER_FORMS, RIGHT_KINDS, known_responses
+from areal_bus.config.command import SCRATCH_COLUMN
 from areal_bus.config.schema import Config
+from areal_bus.data.own_scoring import is_scored_by_an_environment
 from areal_bus.errors import UserError
 from areal_bus.events import Grade, Score
 from areal_bus.records import Task, pack_ids
@@ -37,8 +39,13 @@ class Trial(NamedTuple):
 
 
 class RewardTester:
-    def __init__(self, chat: Chat, pool: GraderPool, config: Config) -> None:
-        self._chat, self._pool, self._config = chat, pool, config
+    def __init__(self, chat: Chat, pool: GraderPool, config: Config, scratch: str) -> None:
+        self._chat, self._pool, self._config, self._scratch = chat, pool, config, scratch
+
+    def columns_json(self, task: Task) -> str:
+        if not self._config.rollout.command:
+            return task.columns_json
+        return json.dumps(json.loads(task.columns_json) | {SCRATCH_COLUMN: self._scratch})
 
     async def try_sample(self, sample: Sample, must_run: bool) -> tuple[str, list[Trial]]:
         """The form in which results were written, and the trials. With `must_run`, a failure is an error."""
@@ -61,7 +68,7 @@ class RewardTester:
     async def _try_task(self, task: Task, prompt: Passage, form: str) -> list[Trial]:
         responses = known_responses(json.loads(task.columns_json), form, self._config)
         shared: dict[str, Any] = {
-            "columns_json": task.columns_json,
+            "columns_json": self.columns_json(task),
             "prompt": prompt.text,
             "raw_prompt_ids": pack_ids(prompt.ids),
         }
@@ -73,7 +80,7 @@ class RewardTester:
         return [Trial(task.row + 1, kind, score) for kind, score in zip(responses, scores, strict=True)]
 
     async def _grade(self, requests: list[Grade]) -> list[Score]:
-        if self._config.rollout.workflow != "single_turn":
+        if not self._config.rollout.is_single_turn:
             return await asyncio.gather(*map(self._pool.grade, requests))
         together = await self._pool.grade_group(requests)
         if not all(score.error for score in together):
@@ -95,14 +102,29 @@ def _require_it_runs(trials: list[Trial]) -> None:
         raise UserError(f"reward.function fails on task {first.task} of data.train: {first.cause}")
 
 
+def gradable(sample: Sample, config: Config) -> Sample:
+    """Without the tasks that only an environment can score."""
+    if all(map(is_users, config.reward.weights)) or not is_users(config.rollout.workflow):
+        return sample
+    return [pair for pair in sample if not is_scored_by_an_environment(json.loads(pair[0].columns_json))]
+
+
+def may_read_scratch(rewards: Sequence[RewardInfo], config: Config) -> bool:
+    takes_it = any(reward.takes_any_column or SCRATCH_COLUMN in reward.columns for reward in rewards)
+    return bool(config.rollout.command) and takes_it
+
+
 def calling_lines(rewards: Sequence[RewardInfo], config: Config) -> Iterator[str]:
     if is_users(config.rollout.workflow):
         yield "reward: your workflow is not run here. These scores are what `episode.grade` would give it."
+    if may_read_scratch(rewards, config):
+        yield "reward: the scratch folder is empty here, so a reward that reads it may fail or score low."
     for reward in rewards:
-        if reward.takes_a_group and config.rollout.workflow != "single_turn":
+        if reward.takes_a_group and not config.rollout.is_single_turn:
             yield (
                 f"warning: the {reward.framework} reward {reward.name} gets a list of one answer, so it "
-                "cannot compare answers. It gets the whole group only under rollout.workflow=single_turn."
+                "cannot compare answers. It gets the whole group only under rollout.workflow=single_turn"
+                f"{', with no rollout.command' * bool(config.rollout.command)}."
             )
         elif reward.framework != "areal-bus":
             given = "a whole group" if reward.takes_a_group else "one answer"

@@ -44,13 +44,13 @@ def search_path() -> str:
 
 
 def find_program(command: Sequence[str], folder: Path) -> str:
-    """Raises UserError if the command could not start in `folder`."""
+    """Its path. Raises UserError if there is none."""
     if not folder.is_dir():
         raise UserError(f"rollout.command_folder: {folder}: no such folder on this machine.")
-    name, script = to_system(command[0]), script_of(command, folder)
+    name = to_system(command[0])
     path = os.pathsep.join(str(folder / entry) for entry in search_path().split(os.pathsep))
     if not (program := shutil.which(folder / name if "/" in name else name, path=path)):
-        if not _is_a_file(folder / name):
+        if not os.path.isfile(folder / name):  # noqa: PTH113, because Path.is_file raises for a long name
             where = f"in {folder}" if "/" in name else "on PATH"
             advice = " Give each word as an item of its own, as in [python, agent.py]." * (" " in name)
             raise UserError(f'rollout.command: there is no program "{name}" {where}.{advice}')
@@ -58,13 +58,7 @@ def find_program(command: Sequence[str], folder: Path) -> str:
             f"rollout.command: {folder / name} cannot be run by that name. Put its interpreter first, as in "
             "[python, agent.py], or make it executable and give its path, as in [./agent]."
         )
-    if script and not _is_a_file(script):
-        raise UserError(f"rollout.command: {script}: no such file.")
     return str(program)
-
-
-def _is_a_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113, because Path.is_file raises for a name that is too long
 
 
 def script_of(command: Sequence[str], folder: Path) -> Path | None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from areal_bus.config.base import Count, Section, Text
-from areal_bus.config.command import as_words, require_a_program
+from areal_bus.config.command import as_words, require_a_program, script_of
 from areal_bus.system.devices import cores
 from areal_bus.system.encoding import to_system
 
@@ -27,7 +27,7 @@ class RolloutConfig(Section):
     workflow: Text = "single_turn"
     """How an episode runs: `single_turn`, `retry`, `python_tool`, or your `FILE.py:NAME` or `module:NAME`."""
     max_turns: Count = 3
-    """The most turns that the model gets in the `retry` and `python_tool` workflows, and in
+    """The most turns that the model gets in the `retry`, `python_tool` and `OpenEnv` workflows, and in
     `episode.use_tools`."""
     max_turn_tokens: Count | None = None
     """The most tokens in one turn. `null` lets a turn use all that is left of `rollout.max_new_tokens`."""
@@ -35,6 +35,9 @@ class RolloutConfig(Section):
     """Strings at which a turn of the model ends. They are trained on, but left out of the turn's text."""
     untrained_models: Texts = Field(default_factory=list)
     """Requests that name one of these models, such as `*haiku*`, are answered but not trained on."""
+    json_output: Literal["refuse", "prompt"] = "refuse"
+    """What the endpoint does with a request for JSON output, which it cannot enforce. `prompt` shows the
+    model the schema in a system message, and its reply may then break it."""
     episode_timeout_s: PositiveFloat = 1800.0
     """An episode that makes no progress for this many seconds costs that answer. Waiting for the engine, a
     swap, a grader or the controller does not count."""
@@ -70,6 +73,10 @@ class RolloutConfig(Section):
     @property
     def working_folder(self) -> Path:
         return Path(to_system(self.command_folder or ".")).absolute()
+
+    @property
+    def command_script(self) -> Path | None:
+        return script_of(self.command, self.working_folder) if self.command else None
 
     @property
     def commands_at_once(self) -> int:

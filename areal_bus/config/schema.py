@@ -22,7 +22,8 @@ Stragglers = Literal["wait", "drop", "keep"]
 
 class DataConfig(Section):
     train: Sources
-    """Training tasks: a file, folder, glob, Hugging Face name or `builtin:word_problems/train`, or a list."""
+    """Training tasks: a file, folder, glob, Hugging Face name, `builtin:word_problems/train`,
+    `reasoning_gym:NAME` or `workflow:tasks`, or a list."""
     eval: Sources | dict[str, Sources] | None = None
     """Held-out tasks, named like `data.train`. Give several sets as `{name: set}`, or `null` for none."""
     prompt_key: Text | None = None

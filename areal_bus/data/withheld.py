@@ -5,21 +5,27 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from areal_bus.config.command import SCRATCH_COLUMN
 from areal_bus.config.schema import Config
 from areal_bus.data.backslashes import restored
 from areal_bus.data.choice_columns import may_hold_choices
 from areal_bus.data.choices import CHOICE_ANSWER_KEYS, RIGHT_CHOICE
 from areal_bus.data.code_tests import TEST_KEYS
-from areal_bus.data.columns import ANSWER_KEYS, lookup, plain_name, structured
+from areal_bus.data.columns import ANSWER_KEYS, PROMPT_KEYS, lookup, plain_name, quoted, structured
 from areal_bus.data.messages import as_messages
+from areal_bus.data.own_scoring import GYM
 from areal_bus.data.parts import TOOLS
-from areal_bus.data.prompts import Messages
+from areal_bus.data.prompts import Messages, Prompt
 from areal_bus.data.questions import template_columns
+from areal_bus.data.targets import keys_to_try
+from areal_bus.errors import UserError
+from areal_bus.records import Task
 
 _WORKED = (
     *("output", "response", "responses", "completion", "completions", "generation", "generations", "chosen"),
     *("reasoning", "reasoning_content", "cot", "cot_content", "equation", "annotated_formula", "support"),
     *("linear_formula", "exp", "reference", "labels", "patch", "test_patch", "challenge_test_list"),
+    *("test_case_function", "fail_to_pass", "pass_to_pass", GYM),
 )
 _NAMES = {*map(plain_name, (*ANSWER_KEYS, *CHOICE_ANSWER_KEYS, *TEST_KEYS, RIGHT_CHOICE, *_WORKED))} - {
     "target"
@@ -30,6 +36,11 @@ _WRONG_CHOICE = re.compile(r"(distractor|incorrectanswer)\d")  # which leave onl
 
 def command_row(row: dict[str, Any], messages: Messages, config: Config) -> dict[str, Any]:
     """`row` is as a reward gets it, and `messages` is the task's prompt."""
+    if SCRATCH_COLUMN in row:
+        raise UserError(
+            f'a row has the column "{SCRATCH_COLUMN}", which is the name under which a reward gets the '
+            "scratch folder of rollout.command. Rename that column."
+        )
     wanted = config.rollout.command_columns
     if wanted == "auto":
         row = _Filter(row, messages, config).shown(row, "")
@@ -38,7 +49,18 @@ def command_row(row: dict[str, Any], messages: Messages, config: Config) -> dict
     return row | {"messages": messages}
 
 
-def withheld_names(row: dict[str, Any], shown: dict[str, Any]) -> Iterator[str]:
+def column_notes(task: Task, config: Config) -> Iterator[str]:
+    """What the user should know of how this task reaches the command."""
+    row, messages = json.loads(task.columns_json), Prompt.from_json(task.prompt_json).messages
+    shown, wanted = command_row(row, messages, config), config.rollout.command_columns
+    withheld = [name for name in _withheld_names(row, shown) if name != RIGHT_CHOICE]
+    rest = f", and not {quoted(withheld)}. To change that, set rollout.command_columns" if withheld else ""
+    yield f"of the first task, rollout.command gets {quoted(shown)}{rest}."
+    if isinstance(wanted, list) and (missing := [name for name in wanted if not lookup(shown, name)[0]]):
+        yield f"warning: rollout.command_columns names {quoted(missing)}, which the first task lacks."
+
+
+def _withheld_names(row: dict[str, Any], shown: dict[str, Any]) -> Iterator[str]:
     """The columns, and fields within them, that `command_row` has left out."""
     for name, value in row.items():
         if name not in shown:
@@ -46,7 +68,7 @@ def withheld_names(row: dict[str, Any], shown: dict[str, Any]) -> Iterator[str]:
         elif isinstance(whole := structured(value), dict) and isinstance(
             part := structured(shown[name]), dict
         ):
-            yield from (f"{name}.{inner}" for inner in withheld_names(whole, part))
+            yield from (f"{name}.{inner}" for inner in _withheld_names(whole, part))
 
 
 class _Filter:
@@ -56,7 +78,8 @@ class _Filter:
         data = config.data
         self._answer, self._last_message = row.get("answer"), messages[-1]
         self._named = {lookup(row, key)[0] for key in (data.answer_key, data.tests_key) if key}
-        self._in_the_prompt = template_columns(row, data) | {lookup(row, data.prompt_key or "")[0]}
+        prompt_key, _ = lookup(row, *keys_to_try(data.prompt_key, PROMPT_KEYS))
+        self._in_the_prompt = template_columns(row, data) | {prompt_key}
         self._has_choices = any(map(may_hold_choices, row))
         self._has_tests = bool(data.tests_key or lookup(row, *TEST_KEYS)[0])
 
@@ -68,7 +91,7 @@ class _Filter:
             return {
                 name: item if plain_name(name) in TOOLS or name == "tool_calls" else self.shown(item, inner)
                 for name, inner, item in fields
-                if not self._is_withheld(name, inner, item)
+                if not (self._is_withheld(name, inner, item) or self._is_a_finished_chat(item))
             }
         is_stored_as_text = path not in self._in_the_prompt and (inner := structured(value)) is not value
         if is_stored_as_text and (kept := self.shown(inner, path)) != inner:
@@ -76,7 +99,7 @@ class _Filter:
         return value
 
     def _is_withheld(self, name: str, path: str, value: Any) -> bool:
-        if path in self._named or self._is_a_finished_chat(value):
+        if path in self._named:
             return True
         if any(shown and f"{shown}.".startswith(f"{path}.") for shown in self._in_the_prompt):
             return False

@@ -69,16 +69,17 @@ async def grade_together(
     services: RolloutServices, name: str, episodes: list[Episode], answers: list[Answer]
 ) -> list[Answer]:
     """Call any rewards that take a whole group, which `grade` has left out under `single_turn`."""
-    graded = [episode._graded for episode in episodes if episode._graded]
-    if all(score.marks is None for _, score in graded):
+    graded = {n: episode._graded for n, episode in enumerate(episodes) if episode._graded}
+    if all(score.marks is None for _, score in graded.values()):
         return answers
-    requests, scores = zip(*graded, strict=True)
+    requests, scores = zip(*graded.values(), strict=True)
     ask = Requests(name, services.request, services.meter).ask
     finished = await finish_group(services.config.reward, name, requests, scores, ask)
-    return [
-        answer if first.marks is None else _with_findings(answer, last, "reward", "error")
-        for answer, first, last in zip(answers, scores, finished, strict=True)
-    ]
+    answers = list(answers)
+    for n, first, last in zip(graded, scores, finished, strict=True):
+        if first.marks is not None and answers[n].ids.size:
+            answers[n] = _with_findings(answers[n], last, "reward", "error")
+    return answers
 
 
 def _with_findings(answer: Answer, score: Score, *more: str) -> Answer:

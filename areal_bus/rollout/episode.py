@@ -91,8 +91,7 @@ class Episode:
     @property
     def messages(self) -> Messages:
         """The task's prompt as a new list of chat messages."""
-        content = Prompt.from_json(self._task.prompt_json).content
-        return [{"role": "user", "content": content}] if isinstance(content, str) else content
+        return Prompt.from_json(self._task.prompt_json).messages
 
     @property
     def tools(self) -> Tools:
@@ -177,7 +176,7 @@ class Episode:
         """The model's reply to a whole chat. `tools` default to the row's. Raises ContextOverflow."""
         await self._require_open("chat")
         tools = self.tools if tools is None else tools
-        request = ChatRequest(copy.deepcopy(messages), tools, max_tokens=max_new_tokens)
+        request = ChatRequest(messages, tools, max_tokens=max_new_tokens)
         return copy.deepcopy((await self._conversation.complete(request)).message)
 
     async def use_tools(

@@ -2,9 +2,8 @@
 
     owner -> this script -> the command -> its own processes
 
-A process whose parent dies becomes this one's child, even if it has started a new session. Only children
-that have not been waited for are signalled, so an id never means another process. The script imports
-nothing of ours, nor pathlib or contextlib, so that it starts in milliseconds.
+A process whose parent dies becomes this one's child, even if it has started a new session. The script
+imports nothing of ours, nor pathlib or contextlib, so that it starts in milliseconds.
 
     command_keeper.py SOCKET PROGRAM NAME ARGUMENT...
 
@@ -48,14 +47,14 @@ def _wait(command: int, owner: int, signals: int) -> int:
         if owner in woken:
             wakers.unregister(owner)
             deadline = time.monotonic() + GRACE_S
-            _signal(-os.getpgid(command), signal.SIGTERM)
+            _signal(-command, signal.SIGTERM)
     return ended[command]
 
 
 def _signal(pid: int, number: int) -> None:
     try:  # noqa: SIM105
         os.kill(pid, number)
-    except OSError:  # it runs as another user
+    except OSError:  # it has gone, or runs as another user
         pass
 
 
@@ -84,23 +83,24 @@ def _main(owner: int, program: str, words: list[str]) -> None:
     signals, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    # The command may signal its whole process group, and a scheduler signals every process of a job.
+    # A scheduler signals every process of a job.
     for name in ("CHLD", "TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
         signal.signal(signal.Signals[f"SIG{name}"], lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
-        command = os.posix_spawn(program, words, os.environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+        # In a process group of its own, because a script may end with `kill -9 0`.
+        ignored = signal.SIGPIPE, signal.SIGXFSZ  # by Python
+        command = os.posix_spawn(program, words, os.environ, setpgroup=0, setsigdef=ignored)
     except OSError as error:
         print(f"cannot start {program}: {error.strerror}", file=sys.stderr, flush=True)
         status = _CANNOT_START
     else:
         status = _wait(command, owner, signals)
+        _signal(-command, signal.SIGKILL)
     _kill_descendants()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the owner has died, this ends us quietly
     os.write(owner, str(status).encode())
 
 
 if __name__ == "__main__":
-    try:
-        _main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
-    finally:
-        os.killpg(os.getpid(), signal.SIGKILL)
+    _main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])

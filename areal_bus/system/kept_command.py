@@ -11,6 +11,8 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from areal_bus.system import command_keeper
 
 _LONGEST_ENDING_S = command_keeper.GRACE_S + command_keeper.LONGEST_KILLING_S + 5
@@ -47,6 +49,10 @@ class KeptCommand:
     def __init__(self, stdout: Output, stderr: Output, report: Output) -> None:
         self.stdout, self.stderr, self._report = stdout, stderr, report
         self.ended = report.ended  # with all that it has started
+
+    @property
+    def has_reported(self) -> bool:
+        return bool(self._report.text)
 
     @property
     def status(self) -> int:
@@ -98,10 +104,18 @@ async def kept_command(
 async def _until_ended(keeper: "subprocess.Popen[bytes]", command: KeptCommand) -> None:
     with suppress(TimeoutError):
         await asyncio.wait_for(command.ended.wait(), _LONGEST_ENDING_S)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(keeper.pid, signal.SIGKILL)  # in case it was killed. Its id is ours until we wait for it.
+    if not command.has_reported:
+        _kill_session(keeper.pid)
     while keeper.poll() is None:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
+
+
+def _kill_session(keeper: int) -> None:
+    """For when the keeper itself was killed or suspended. Its id stays its own until we wait for it."""
+    for pid in (keeper, *psutil.pids()):
+        with suppress(OSError):
+            if os.getsid(pid) == keeper:
+                os.kill(pid, signal.SIGKILL)
 
 
 def _feed(pipe: IO[bytes], data: memoryview, undo: ExitStack) -> None:

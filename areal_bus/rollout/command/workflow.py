@@ -4,7 +4,7 @@ import asyncio
 import json
 import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import cast
 
@@ -44,6 +44,10 @@ class CommandWorkflow:
         self._folder = config.rollout.working_folder
         self._program = find_program(config.rollout.command, self._folder)
         self._words = [to_system(word) for word in config.rollout.command]
+        self._script, self._script_time = (
+            config.rollout.command_script,
+            _changed_at(config.rollout.command_script),
+        )
         self._variables = shared_variables(self._folder)
         # It serves in the order of arrival, so the oldest group never waits for a newer one.
         self._places = asyncio.Semaphore(config.rollout.commands_at_once)
@@ -62,6 +66,7 @@ class CommandWorkflow:
     async def _run(self, episode: Episode, scratch: Path) -> tuple[KeptCommand, str | None]:
         """The command once it has ended, and what went wrong, if anything did."""
         sampler, config = episode._sampler, self._config
+        self._warn_of_an_edit()
         row = command_row(episode.row, episode.messages, config)
         stdin = json.dumps(row).encode() + b"\n"
         variables = self._variables | episode_variables(episode.base_url, episode.api_key, scratch)
@@ -91,12 +96,26 @@ class CommandWorkflow:
             fault = f"printed more than {MAX_STDOUT_BYTES} bytes to stdout"
         return command, fault or _how_it_failed(command.status)
 
+    def _warn_of_an_edit(self) -> None:
+        """A workflow is loaded once, but each command reads its files again."""
+        if (changed_at := _changed_at(self._script)) != self._script_time:
+            self._script_time = changed_at
+            log.warning(
+                f"{self._script} has changed, and the commands that start from now on run the new code"
+            )
+
     async def _wait_for_the_time_limit(self, limits: CommandLimits) -> str | None:
         while True:
             left_s, fault = limits.time_left()
             if left_s <= 0 and not (self._watchdog and self._watchdog.has_no_limits):
                 return fault
             await asyncio.sleep(max(left_s, 0.1))
+
+
+def _changed_at(script: Path | None) -> float | None:
+    with suppress(OSError):
+        return script.stat().st_mtime if script else None
+    return None
 
 
 async def _wait(event: asyncio.Event) -> str | None:
