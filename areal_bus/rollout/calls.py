@@ -63,6 +63,7 @@ class ChatRequest:
     instructions: str | None = None  # a system message, which a request with `previous_id` does not inherit
     continues_last: bool = True  # whether a last message of the assistant's is the start of the reply
     choices: int = 1  # how many replies to sample
+    output_schema: dict[str, Any] | None = None  # the JSON schema that the reply is asked to follow
 
     def split_prefill(self, messages: Messages) -> tuple[Messages, Messages]:
         """The finished messages, and a list of the one that the reply continues, if there is one."""

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -20,6 +20,7 @@ from areal_bus.rollout.calls import (
 )
 from areal_bus.rollout.endpoint.chats import from_workflow
 from areal_bus.rollout.endpoint.fields import warn_of_override
+from areal_bus.rollout.endpoint.json_output import with_schema_shown
 from areal_bus.rollout.history import Call, Context, History, Prefix, new_id
 from areal_bus.rollout.sampler import Sampler, Turn
 from areal_bus.rollout.stop_strings import ids_within
@@ -50,7 +51,7 @@ class _Attempt:
     """A request, which its retries share."""
 
     sampling: asyncio.Task[list[_Sampled]] | None = None  # None once the replies have been recorded
-    replies: list[ChatReply] | None = None
+    replies: list[ChatReply] = field(default_factory=list)
     is_accepted: bool = False
     waiting: int = 0
 
@@ -88,9 +89,9 @@ class Conversation:
             finally:
                 attempt.waiting -= 1
             self._sampler.require_open()  # closing cancels the sampling
-            attempt.replies = attempt.replies or [self._record(request, one) for one in sampling.result()]
+            for sampled in sampling.result()[len(attempt.replies) :]:  # a retry may have waited beside it
+                attempt.replies.append(self._record(request, sampled))
             attempt.sampling = None
-        assert attempt.replies
         return attempt.replies
 
     async def count(self, request: ChatRequest) -> int:
@@ -125,9 +126,13 @@ class Conversation:
         return not any(fnmatchcase(request.model, name) for name in self._sampler.config.untrained_models)
 
     async def _context(self, request: ChatRequest) -> Context:
+        sampler = self._sampler
+        if request.output_schema is not None:
+            request = with_schema_shown(request, sampler.config)
+        most_characters = CHARACTERS_PER_TOKEN * sampler.limits.context_tokens
         try:
-            with self._sampler.waiting():
-                return await self._chat.thread(self._history.context, request)
+            with sampler.waiting():
+                return await self._chat.thread(self._history.context, request, most_characters)
         except TemplateError as error:
             raise CallRefused(f"The model's chat template refuses these messages: {error}") from None
 

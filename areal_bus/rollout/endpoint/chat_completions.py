@@ -7,6 +7,7 @@ from areal_bus.rollout.calls import ChatReply, ChatRequest
 from areal_bus.rollout.endpoint.chats import checked, read_messages, read_openai_tools, read_stop
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
 from areal_bus.rollout.endpoint.fields import Fields, OtherFields
+from areal_bus.rollout.endpoint.json_output import read_output_schema
 
 MOST_CHOICES = 128
 OPENAI_HARMLESS = {
@@ -31,7 +32,6 @@ _OTHERS = OtherFields(
         "logprobs": False,
         "top_logprobs": 0,
         "modalities": ["text"],
-        "response_format": {"type": "text"},
     },
 )
 _FINISH = {"end": "stop", "stop_string": "stop", "tool_calls": "tool_calls", "length": "length"}
@@ -52,6 +52,7 @@ class ChatCompletions:
             top_p=body.get("top_p", float),
             continues_last=bool(body.get("continue_final_message", bool)),  # vLLM's name
             choices=body.count("n", MOST_CHOICES) or 1,
+            output_schema=read_output_schema(body.child("response_format")),
         )
         self.streams = bool(body.get("stream", bool))
         self._streams_usage = body.child("stream_options").get("include_usage", bool)

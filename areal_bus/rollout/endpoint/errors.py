@@ -23,13 +23,14 @@ def openai_error(error: Exception) -> tuple[int, Json]:
     status, message = _status(error), str(error)
     code = _OPENAI_CODES.get(status)
     if isinstance(error, ContextOverflow):
-        code, counted = "context_length_exceeded", "Your input exceeds the context window of this model."
+        code, counted = "context_length_exceeded", ""
         if error.tokens:
             counted = (
                 f"This model's maximum context length is {error.limit} tokens. "
-                f"However, your messages resulted in {error.tokens} tokens."
+                f"However, your messages resulted in {error.tokens} tokens. "
             )
-        message = f"{counted} {error}"
+        # Agents search the exception's text, and the SDK leaves the code out of that.
+        message = f"Your input exceeds the context window of this model ({code}). {counted}{error}"
     elif isinstance(error, UnknownReply):
         code = "previous_response_not_found"
     kind = "server_error" if status == 500 else "invalid_request_error"

@@ -16,7 +16,6 @@ T = TypeVar("T")
 
 MOST_DEPTH = 64  # templates walk schemas and arguments by recursion
 MOST_ITEMS = 10_000  # in any one list of messages, parts, calls or tools
-_MOST_WARNINGS = 100
 _KINDS = {
     str: "a string",
     int: "an integer",
@@ -28,8 +27,8 @@ _KINDS = {
 _warned: set[str] = set()
 
 
-def warn_once(message: str) -> None:
-    if message not in _warned and len(_warned) < _MOST_WARNINGS:
+def warn_once(message: str, most_warnings: float = math.inf) -> None:
+    if message not in _warned and len(_warned) < most_warnings:
         _warned.add(message)
         log.warning(message)
 

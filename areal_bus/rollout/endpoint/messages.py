@@ -10,6 +10,7 @@ from areal_bus.rollout.calls import ChatReply, ChatRequest, Message, UnknownRepl
 from areal_bus.rollout.endpoint.chats import assistant_message, checked, read_stop, read_tool, tool_call
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
 from areal_bus.rollout.endpoint.fields import Fields, OtherFields, warn_once
+from areal_bus.rollout.endpoint.json_output import read_output_schema
 
 _OTHERS = OtherFields(
     harmless={
@@ -50,7 +51,7 @@ class Messages:
         system = body.text("system")
         if previous and (system or tools):
             body.refuse("system" if system else "tools", "is fixed when a thread is created")
-        choice = body.child("tool_choice")
+        choice, output = body.child("tool_choice"), body.child("output_config")
         chosen = choice.one_of("type", _CHOICES, default="auto")
         request = ChatRequest(
             [{"role": "system", "content": system}, *messages] if system and messages else messages,
@@ -64,11 +65,12 @@ class Messages:
             temperature=body.get("temperature", float),
             top_p=body.get("top_p", float),
             previous_id=previous and previous.removeprefix("msg_"),
+            output_schema=read_output_schema(output.child("format")),
         )
         self.streams, self._in_thread = bool(body.get("stream", bool)), bool(body.raw("thread"))
         if body.child("context_management").raw("edits"):
             warn_once("an agent's requests set context_management, but the model sees all that they send")
-        body.child("output_config").check_the_rest(_OUTPUT)
+        output.check_the_rest(_OUTPUT)
         body.check_the_rest(_OTHERS)
         self.request = checked(request)
 

@@ -9,13 +9,14 @@ from areal_bus.rollout.endpoint.chat_completions import OPENAI_HARMLESS
 from areal_bus.rollout.endpoint.chats import checked, read_openai_tools, tool_call
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
 from areal_bus.rollout.endpoint.fields import Fields, OtherFields, warn_once
+from areal_bus.rollout.endpoint.json_output import read_output_schema
 
 _OTHERS = OtherFields(
     # max_tool_calls limits only hosted tools.
     harmless={*OPENAI_HARMLESS, "client_metadata", "max_tool_calls", "storage_routing"},
     neutral={"background": False, "top_logprobs": 0, "context_management": []},
 )
-_TEXT = OtherFields(overridden={"verbosity"}, neutral={"format": {"type": "text"}})
+_TEXT = OtherFields(overridden={"verbosity"})
 _REASONING = OtherFields(overridden={"effort", "context", "mode"})
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
 _PARTS = ("input_text", "output_text", "text", "refusal")
@@ -29,6 +30,7 @@ class Responses:
         if self._previous and self._previous not in stored.tools:
             message = f"Previous response with id '{self._previous:.100}' not found in this episode."
             raise UnknownReply(message, "previous_response_id")
+        text = body.child("text")
         request = ChatRequest(
             _read_input(body, stored),
             **read_openai_tools(body),
@@ -39,6 +41,7 @@ class Responses:
             previous_id=self._previous.removeprefix("resp_") if self._previous else None,
             instructions=body.get("instructions", str),
             continues_last=False,
+            output_schema=read_output_schema(text.child("format")),
         )
         self.streams = bool(body.get("stream", bool))
         reasoning = body.child("reasoning")
@@ -49,7 +52,7 @@ class Responses:
         if body.one_of("truncation", ("auto", "disabled"), default="disabled") == "auto":
             warn_once("an agent's requests set truncation to auto, but an input that is too long is refused")
         reasoning.check_the_rest(_REASONING)
-        body.child("text").check_the_rest(_TEXT)
+        text.check_the_rest(_TEXT)
         body.check_the_rest(_OTHERS)
         self.request = checked(request)
 
@@ -75,7 +78,6 @@ class Responses:
             "parallel_tool_calls": request.parallel_tool_calls,
             "tool_choice": {"type": "function", "name": name} if name else request.tool_choice,
             "tools": [{"type": "function", "strict": False, **tool["function"]} for tool in request.tools],
-            "text": {"format": {"type": "text"}},
             "usage": {
                 "input_tokens": reply.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": reply.reused_tokens, "cache_write_tokens": 0},
@@ -158,13 +160,14 @@ def _read_input(body: Fields, stored: Stored) -> Messages:
     if type(text := body.raw("input")) is str:
         return [{"role": "user", "content": text}]
     messages: Messages = []
+    unused = dict(stored.items)  # each may be named once, or a small request could stand for a huge one
     for item in body.children("input"):
         kind = item.one_of("type", _ITEMS, default="message" if "role" in item.values else "item_reference")
         if kind == "item_reference":
-            item = _stored_item(item, stored)
+            item = _stored_item(item, unused)
             kind = item.values["type"]
         if kind == "reasoning":
-            if reasoning := _reasoning(item, stored):
+            if reasoning := _reasoning(item, unused):
                 _reply(messages, "content", "tool_calls", "reasoning_content")["reasoning_content"] = (
                     reasoning
                 )
@@ -194,14 +197,16 @@ def _reply(messages: Messages, *still_without: str) -> Message:
     return messages[-1]
 
 
-def _reasoning(item: Fields, stored: Stored) -> str:
+def _reasoning(item: Fields, unused: dict[str, Json]) -> str:
     """Some clients keep only a reasoning item's id."""
     text = item.text("content", ("reasoning_text",), between="") or item.text("summary", ("summary_text",))
-    if not text and (item.get("id", str) in stored.items or item.raw("encrypted_content")):
-        return _stored_item(item, stored).text("content", ("reasoning_text",))
+    if not text and (item.get("id", str) in unused or item.raw("encrypted_content")):
+        return _stored_item(item, unused).text("content", ("reasoning_text",))
     return text
 
 
-def _stored_item(reference: Fields, stored: Stored) -> Fields:
-    item = stored.items.get(reference.require("id", str))
-    return Fields(item or reference.refuse("id", "names no item of this episode"), reference.path)
+def _stored_item(reference: Fields, unused: dict[str, Json]) -> Fields:
+    item = unused.pop(reference.require("id", str), None)
+    return Fields(
+        item or reference.refuse("id", "names no item of this episode, or one already named"), reference.path
+    )

@@ -29,6 +29,7 @@ _COUNTS: dict[str, type[Exchange]] = {
     "/messages/count_tokens": Messages,
 }
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+_MOST_WARNINGS = 50  # refusals quote their requests, so there is no end of different ones
 _FAILURES = (Exception, EngineFailed)
 
 
@@ -67,7 +68,9 @@ async def _route(request: web.Request, caller: Caller) -> web.StreamResponse:
     if request.method == "GET" and route.startswith("/models/"):
         return web.json_response(_model(route.removeprefix("/models/")))
     routes = ", ".join(f"/v1{name}" for name in _APIS)
-    raise HttpRefusal(404, f"There is no {request.method} {request.path:.100} here. POST to one of {routes}.")
+    raise HttpRefusal(
+        404, f"There is no {request.method} {request.path!a:.100} here. POST to one of {routes}."
+    )
 
 
 def _route_name(request: web.Request) -> str:
@@ -123,7 +126,7 @@ def _error(request: web.Request, error: BaseException) -> tuple[int, Json]:
         log.error("the endpoint failed on a request", path=request.path, exc_info=error)
         error = HttpRefusal(500, f"The endpoint failed: {error!r:.500}")
     elif not isinstance(error, ContextOverflow):  # an agent may hide it
-        warn_once(f"the endpoint refused a request: {error}")
+        warn_once(f"the endpoint refused a request: {error}", _MOST_WARNINGS)
     is_anthropic = _route_name(request).startswith("/messages") or "anthropic-version" in request.headers
     return (anthropic_error if is_anthropic else openai_error)(error)
 
