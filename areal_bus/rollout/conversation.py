@@ -21,7 +21,7 @@ from areal_bus.rollout.calls import (
 from areal_bus.rollout.endpoint.chats import from_workflow
 from areal_bus.rollout.endpoint.fields import warn_of_override
 from areal_bus.rollout.endpoint.json_output import with_schema_shown
-from areal_bus.rollout.history import Call, Context, History, Prefix, new_id
+from areal_bus.rollout.history import Call, Context, History, new_id
 from areal_bus.rollout.sampler import Sampler, Turn
 from areal_bus.rollout.stop_strings import ids_within
 
@@ -57,9 +57,9 @@ class _Attempt:
 
 
 class Conversation:
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, prompt_json: str | None = None) -> None:
         self._sampler, self._chat = sampler, sampler.chat
-        self._history = History(sampler.chat.format)
+        self._history = History(sampler.chat.format, prompt_json)
         self._attempts: dict[int, list[_Attempt]] = {}
         self.replies = 0  # that are trained on
         self.latest_path: list[int] = []
@@ -224,11 +224,9 @@ class Conversation:
         else:
             path = context.ids + turn.completion.ids
         earlier, prefill = request.split_prefill(context.messages)
-        prompt, kept = Prefix.of(context.rendered.escaped.rstrip()), len(context.ids) + len(sampled.kept_ids)
-        reply_id = self._new_id()
-        self._history.add(
-            reply_id, Call([*earlier, message], prompt, path, kept, sampled.kept_text, sampled.end)
-        )
+        kept, reply_id = len(context.ids) + len(sampled.kept_ids), self._new_id()
+        call = Call.of(context.rendered, [*earlier, message], path, kept, sampled.kept_text, sampled.end)
+        self._history.add(reply_id, call)
         if prefill:
             message = message | {"content": message["content"].removeprefix(prefill[0]["content"])}
         finish = _finish(turn, message)

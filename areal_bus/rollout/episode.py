@@ -76,7 +76,7 @@ class Episode:
             watch,
         )
         self._first_transcript = Transcript(prompt)
-        self._conversation = Conversation(self._sampler)
+        self._conversation = Conversation(self._sampler, task.prompt_json)
         self._key: str | None = None
         self._is_closed = False
         self._ids_by_turn: dict[str, list[int]] = {}
