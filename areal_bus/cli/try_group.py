@@ -21,7 +21,6 @@ from areal_bus.inputs import Inputs, read_inputs
 from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.turn_lines import group_lines
 from areal_bus.records import Progress
-from areal_bus.rewards.in_process import InProcessGrader
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import load_tokenizer
 from areal_bus.rollout.episode import Episode, RolloutServices
@@ -45,6 +44,8 @@ class Trial:
         self._watchdog = Watchdog(inputs.config)
 
     async def run(self) -> GroupDone:
+        from areal_bus.rewards.in_process import InProcessGrader  # no other command needs a grader's imports
+
         config, sandbox = self._inputs.config, self._inputs.needs_sandbox
         sys.addaudithook(self._notice_a_debugger)  # a breakpoint hook would stop in its own frame
         is_own = any(map(is_users, config.reward.weights))
