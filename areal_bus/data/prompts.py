@@ -83,7 +83,7 @@ def split_prefill(messages: Messages) -> tuple[Messages, Messages]:
 
 
 def in_plain_format(messages: Messages, tools: Tools | None) -> Messages:
-    """For when no template presents tools, calls and results: they become text of the user's and the model's."""
+    """For when no template presents tools, calls and results: they become the messages' text."""
     if not tools and not any(message.get("tool_calls") for message in messages):
         return messages
     plain: Messages = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -64,6 +65,10 @@ class ChatFormat:
         """Text that follows other tokens."""
         return self._controls.encode_rest(escaped)
 
+    def decode(self, ids: list[int]) -> str:
+        """Ids that follow other tokens."""
+        return self._controls.decode_rest(ids)
+
     def parse(self, prompt: Rendered, text: str, end: str, tools: Tools) -> Message:
         """The whole message, with what the prompt began. Its calls have no ids yet, and a broken one is text.
 
@@ -81,6 +86,9 @@ class ChatFormat:
 
     def _prompt(self, messages: Messages, prefill: Messages, tools: Tools | None) -> str:
         messages = list(map(self._tools.with_reasoning, messages))
+        system = list(takewhile(lambda message: message["role"] == "system", messages))
+        if self._template and system[1:] and self._template.leaves_out([*system, ASKED]):
+            messages = _alternating(system, "system") + messages[len(system) :]
         try:
             return self._tools.prompt(messages, prefill, tools)
         except TemplateError:

@@ -109,6 +109,11 @@ class ControlTokens:
         """Text that follows other tokens, so that it gets no leading space from SentencePiece."""
         return self.encode(self._lead + escaped)[1:] if self._lead else self.encode(escaped)
 
+    def decode_rest(self, ids: list[int]) -> str:
+        """Ids that follow other tokens, so that SentencePiece keeps their leading space."""
+        lead = [self.ids[self._lead]] if self._lead else []
+        return str(self._tokenizer.decode(lead + ids)).removeprefix(self._lead)
+
     @cached_property
     def _lead(self) -> str:
         """A token that leaves the blank space after it alone."""

@@ -40,13 +40,23 @@ class Prefix(NamedTuple):
 @dataclass(eq=False)
 class Call:
     messages: Messages  # with the reply last, and without the request's instructions
-    prompt: Prefix
+    prompt: Prefix  # up to the start of the reply
     path: list[int]
     kept_tokens: int  # of the path, those of the context and of `text`
-    text: str  # the reply as the model wrote it, up to its stop token or stop string
+    text: str  # the reply as the prompt began it and the model wrote it, up to its stop token or stop string
     end: str  # that stop token
-    begun: str = ""  # the end of the prompt, if that lies within the reply
     continuations: int = 0
+
+    def __post_init__(self) -> None:
+        self.last_ids = self.path[self.kept_tokens :]  # now, since the path may grow
+
+    @classmethod
+    def of(
+        cls, rendered: Rendered, messages: Messages, path: list[int], kept_tokens: int, text: str, end: str
+    ) -> "Call":
+        """`text` is that of the sampled tokens that are kept."""
+        prompt = Prefix.of(rendered.escaped.removesuffix(rendered.begun).rstrip())
+        return cls(messages, prompt, path, kept_tokens, unescaped(rendered.begun) + text, end)
 
 
 class Context(NamedTuple):
@@ -74,23 +84,36 @@ class History:
         named = self._by_id.get(request.previous_id) if request.previous_id else None
         if request.previous_id and not named:
             raise UnknownReply(f'No reply of this episode has the id "{request.previous_id:.100}".')
-        messages = self._with_our_replies((named.messages if named else []) + request.messages, named)
+        finished, prefill = request.split_prefill(request.messages)  # a prefill counts to the letter
+        messages = self._with_our_replies((named.messages if named else []) + finished, named) + prefill
         system = [{"role": "system", "content": request.instructions}] if request.instructions else []
         rendered = self._render(system + messages, request)
         if most_characters and len(rendered.escaped) > most_characters:
             raise TooManyCharacters(len(rendered.escaped))
         repeated = set(map(id, messages))
-        for call in sorted(
-            self._with_a_prompt_that_begins(rendered.escaped),
-            key=lambda call: (-call.prompt.length, id(call.messages[-1]) not in repeated, call.continuations),
-        ):
-            is_repeated = id(call.messages[-1]) in repeated
-            if (rest := self._after(call, is_repeated, rendered.escaped, request.tools)) is not None:
+
+        def nearness(call: Call) -> tuple[int, bool, int, int]:
+            return call.prompt.length, id(call.messages[-1]) in repeated, len(call.text), -call.continuations
+
+        for call in sorted(self._with_a_prompt_that_begins(rendered.escaped), key=nearness, reverse=True):
+            rest = self._after(call, id(call.messages[-1]) in repeated, rendered.escaped, request.tools)
+            if rest is not None:
                 call.continuations += 1
-                return Context(
-                    messages, rendered, call.path[: call.kept_tokens] + self._format.encode_rest(rest)
-                )
+                return Context(messages, rendered, self._continued(call, rest))
         return Context(messages, rendered, self._format.encode_prompt(rendered))
+
+    def _continued(self, call: Call, rest: str) -> list[int]:
+        ids = call.path[: call.kept_tokens]
+        if (
+            not call.end
+            and rest.startswith(stopped_at := self._format.decode(call.last_ids))
+            and stopped_at.strip()
+        ):
+            ids, rest = (
+                ids + call.last_ids,
+                rest.removeprefix(stopped_at),
+            )  # the client put its stop string back
+        return ids + self._format.encode_rest(rest)
 
     def _render(self, messages: Messages, request: ChatRequest) -> Rendered:
         if not (task := self._task):
@@ -103,7 +126,7 @@ class History:
         return TaskPrompt(self._prompt_json) if self._prompt_json else None
 
     def _with_our_replies(self, messages: Messages, named: Call | None) -> Messages:
-        """Up to the last reply that they repeat, our own messages, whatever became of their spacing and ids."""
+        """Up to the last reply that they repeat, our own, whatever became of their spacing and ids."""
         known = [calls for digest in _digests(messages) if (calls := self._by_messages.get(digest))]
         if not known:
             return self._with_usable_ids(messages, {})
@@ -155,7 +178,8 @@ class History:
             escaped[call.prompt.length :],
             call.text.rstrip(),
         )
-        if not (is_repeated or unescaped(from_reply).lstrip().startswith(text.lstrip())):
+        exact = (text if call.end else call.text).lstrip()
+        if not (is_repeated or unescaped(from_reply).lstrip().startswith(exact)):
             return None
         rest = after_text(from_reply, text)
         if rest is None:
@@ -171,11 +195,11 @@ class History:
         if not (call.end and call.messages[-1].get("tool_calls")):
             return None
         written, end, following = from_reply.partition(call.end)
-        written, begun = unescaped(written), call.begun.rstrip()
+        written = unescaped(written)
         # An empty reasoning block that has come or gone changes no message, but is more than formatting.
         if not end or reasoning_tags(written) != reasoning_tags(call.text):
             return None
-        before = Rendered(prompt, begun)
+        before = Rendered(prompt)
         theirs, ours = (self._format.parse(before, text, end, tools) for text in (written, call.text))
         return end + following if ours.get("tool_calls") and _meaning(theirs) == _meaning(ours) else None
 

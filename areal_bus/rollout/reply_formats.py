@@ -29,7 +29,8 @@ REASONING = [
         "<|channel|>analysis<|message|>",
         "<|end|>",
         r"<\|channel\|>analysis<\|message\|>",
-        r"<\|end\|>|<\|start\|>assistant|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>",
+        r"<\|end\|>|<\|start\|>assistant|"
+        r"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>",
         "<|start|>assistant<|channel|>final<|message|>",
     ),
     Reasoning(  # Muse
@@ -68,7 +69,7 @@ def _calls(
 
 
 def _tagged(opening: str, closing: str, argument: str) -> dict[str, Any]:
-    """Each argument is text between tags. Anything else in the call matches with no key, which is an error."""
+    """Each argument is text between tags. Anything else matches with no key, which is an error."""
     return _calls(opening, closing, "xml-inline", tag_pattern=rf"{argument}|\S")
 
 
@@ -82,7 +83,7 @@ _BAR = "\uff5c"
 _DSML = f"{_BAR}DSML{_BAR} ?"
 _INVOKE = rf'<(?:atem:|{_DSML})?invoke name="{_NAME}">'
 
-HERMES = Calls(_calls("<tool_call>", f"</tool_call>|{END}", "json", "content.arguments"))
+HERMES = Calls(_calls("<tool_call>", rf"(?<=\}}\s*)</tool_call>|{END}", "json", "content.arguments"))
 
 # A model's is the first that reads back what its chat template writes.
 CALLS = [
@@ -97,7 +98,7 @@ CALLS = [
     Calls(  # GLM, Laguna
         _tagged(
             rf"<tool_call>\s*{_NAME}?",
-            "</tool_call>",
+            r"(?<=(?:</arg_value>|<tool_call>[^<]{0,200})\s*)</tool_call>",
             r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
         ),
         stop_token="<|observation|>",

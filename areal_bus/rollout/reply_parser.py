@@ -32,7 +32,7 @@ class ReplyParser:
         return bool(self.reasoning and prompt.rstrip().endswith(self.reasoning.opening))
 
     def parse(self, prompt: str, text: str, end: str, tools: Tools) -> Message:
-        """`text` follows `prompt`, and `end` is its stop token. If any call is broken, all of them stay text."""
+        """`text` follows `prompt`, and `end` is its stop token. If a call is broken, all stay text."""
         whole = (self.reasoning.opening if self.reasoning and self.in_reasoning(prompt) else "") + text + END
         with suppress(Exception):  # the model may write anything
             if self._own:
@@ -115,13 +115,20 @@ def _python_calls(text: str) -> list[dict[str, Any]]:
     functions = []
     for statement in ast.parse(text).body:
         value = statement.value if isinstance(statement, ast.Expr) else None
-        for call in value.elts if isinstance(value, ast.List) else [value]:
-            if not isinstance(call, ast.Call) or call.args or not all(word.arg for word in call.keywords):
-                raise ValueError("not a call with named arguments")
-            arguments = {word.arg: _value(word.value) for word in call.keywords}
-            # Python takes a hyphen in the tool's name for a subtraction, and the call is then broken.
-            functions.append({"name": ast.unparse(call.func), "arguments": arguments})
+        functions += map(_python_call, value.elts if isinstance(value, ast.List) else [value])
     return functions
+
+
+def _python_call(node: ast.expr | None) -> dict[str, Any]:
+    start = ""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):  # a hyphen in the tool's name
+        start, node = ast.unparse(node.left).replace(" ", "") + "-", node.right
+    if not isinstance(node, ast.Call) or node.args or not all(word.arg for word in node.keywords):
+        raise ValueError("not a call with named arguments")
+    return {
+        "name": start + ast.unparse(node.func),
+        "arguments": {word.arg: _value(word.value) for word in node.keywords},
+    }
 
 
 def _value(node: ast.expr) -> Any:

@@ -92,11 +92,14 @@ class Template:
         return from_question.removeprefix(_FINAL_TAGS.sub("", self.after_question).rstrip(" "))
 
     def after_templated(self, text: str, rendered: str) -> str:
-        """`rendered` is a chat that begins with `ASKED`. Put a prompt that came templated in place of that."""
+        """`rendered` begins with `ASKED`. Put a prompt that came templated in place of that."""
         rest = rendered.partition(_QUESTION)[2]
         if text.endswith(self.after_question):
             return text.removesuffix(self.after_question) + rest
         return text + self.without_opening(rest)
+
+    def leaves_out(self, messages: Messages) -> bool:
+        return bool(self._left_out(_shape(messages), 0))
 
     def between_replies(self, messages: Messages) -> str:
         """From the end of one reply of the model's to the start of its next."""

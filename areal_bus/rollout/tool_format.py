@@ -53,7 +53,7 @@ class ToolFormat:
                     self.parser, self.is_plain = own, False
         self.stop_token = calls.stop_token if calls else ""
         self._call_text = self._written(_calling({"argument": "value"}))
-        common = os.path.commonprefix([self._call_text, self._written(_calling({}))])
+        common = os.path.commonprefix([self._call_text, self._written(_calling({}))])  # noqa: RUF071
         self._named_opening = re.sub(r"(?<=[ \n:>\]])\{$|<[^>]*$", "", common).rstrip(
             " "
         )  # not within a token
@@ -91,7 +91,7 @@ class ToolFormat:
         return message | dict.fromkeys(self._reasoning_keys, thought)
 
     def begun(self, prefill: Message) -> str:
-        """The template never sees a prefill, so its reasoning is written out. With no text, that stays open."""
+        """No template sees a prefill, so its reasoning is written out. With no text, that stays open."""
         thought, content = prefill.get("reasoning_content"), str(prefill["content"])
         if not (thought and self._reasoning):
             return content
@@ -124,7 +124,7 @@ class ToolFormat:
         return (after if closing and _NAME not in before else text).lstrip("\n")
 
     def _written(self, message: Message) -> str:
-        """What the model writes after a question to make this call, as the template has it once it is answered."""
+        """What the model writes after a question to make this call, as later prompts hold it."""
         template, text = self._template, plain_content(message)
         if not template:
             return text

@@ -16,7 +16,7 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from areal_bus.config.load import default_config
 from areal_bus.data.dataset import DataSet
@@ -64,6 +64,11 @@ def _core(kind):
     return core.to_str()
 
 
+@cache
+def _default_config():
+    return default_config([])
+
+
 class ChatModel:
     """A model's folder without weights. Its added tokens are those that its template writes, and `tokens`."""
 
@@ -80,12 +85,13 @@ class ChatModel:
         if adds_start:
             start = ("<s>", core.token_to_id("<s>"))
             core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[start])
-        PreTrainedTokenizerFast(
+        self.tokenizer = PreTrainedTokenizerFast(
             tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="<pad>", chat_template=source
-        ).save_pretrained(folder)
+        )
+        self.tokenizer.save_pretrained(folder)
         stop_ids = [core.token_to_id(token) for token in stops]
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
-        self.folder, self.tokenizer, self._chats = folder, AutoTokenizer.from_pretrained(folder), {}
+        self.folder, self._chats = folder, {}
 
     def chat(self, **settings):
         key = json.dumps(settings)
@@ -94,7 +100,7 @@ class ChatModel:
         return self._chats[key]
 
     def config(self, **settings):
-        config = default_config([])
+        config = _default_config()
         return config.model_copy(update={"data": config.data.model_copy(update=settings)})
 
     def task(self, prompt, columns=None, **settings):
