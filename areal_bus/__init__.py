@@ -4,6 +4,20 @@ from areal_bus.api import Result, train
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.rollout.calls import ContextOverflow
+from areal_bus.rollout.environments.openenv import OpenEnv
+from areal_bus.rollout.environments.verifiers import Verifiers
 from areal_bus.rollout.episode import Episode
 
-__all__ = ["Config", "Episode", "Result", "RunFailed", "UserError", "load_config", "train"]
+__all__ = [
+    "Config",
+    "ContextOverflow",
+    "Episode",
+    "OpenEnv",
+    "Result",
+    "RunFailed",
+    "UserError",
+    "Verifiers",
+    "load_config",
+    "train",
+]

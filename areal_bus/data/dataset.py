@@ -11,6 +11,7 @@ from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config, DataConfig
 from areal_bus.data.columns import plain_name, quoted
 from areal_bus.data.layouts import Reading, parse_row, statement
+from areal_bus.data.own_scoring import ENVIRONMENT, gym_scoring
 from areal_bus.data.parts import users_columns
 from areal_bus.data.prompts import TOOL_TEMPLATE
 from areal_bus.data.quick_check import quick_check
@@ -23,13 +24,14 @@ from areal_bus.data.targets import choice_ways
 from areal_bus.data.views import as_shown, columns_json
 from areal_bus.errors import UserError
 from areal_bus.records import Task
+from areal_bus.users_code import is_users
 
 
 class TaskSource(Protocol):
     """All that a run needs of its data. For a new source of rows, see sources/__init__.py."""
 
     fingerprint: str  # equal for the same rows in the same order, so that a run can be resumed
-    has_code: bool  # whether any task is graded by running tests
+    has_code: bool  # whether any task is graded in the sandbox
     row_numbers: Sequence[int]  # of each task, counted from 0 over all the files
     left_out: list[int]  # the numbers of the other rows
     repeats: dict[int, int]  # in an evaluation set, the tasks that repeat an earlier one, with that one
@@ -57,14 +59,14 @@ class DataSet:
         self.has_code = False
         self.left_out: list[int] = []
         self._settings, self._graders = _settings(config), built_in_graders(config.reward)
-        self._earlier = earlier
+        self._earlier, self._workflow = earlier, config.rollout.workflow
         self._earlier_settings = _settings(earlier.config) if earlier else self._settings
         self._rows: list[str] = []
         self._file_remarks, self._remarks, self._faults = Remarks(), Remarks(), Remarks()
         self._fits: dict[int, Counter[str]] = {}  # for a row with choices, its file's count of `choice_ways`
         self._first_rows: dict[tuple[str, ...], int] = {}  # with each order of chat roles
         self._columns: dict[str, bool] = {}  # and whether each is read
-        self._load(all_rows(sources, config.data, held_out, self._file_remarks))
+        self._load(all_rows(sources, config.data, held_out, self._file_remarks, workflow=self._workflow))
         self.left_out.sort()
         self.row_numbers = usable_rows(len(self._rows), self.left_out)
         if not self._rows:
@@ -100,18 +102,25 @@ class DataSet:
             self._check(number, row)
 
     def _check(self, number: int, row: Row) -> bool:
-        """Whether the row can be used and has no tests, so that others like it may pass at a glance."""
+        """Whether the row can be used and is a plain one, so that others like it may pass at a glance."""
         try:
             if row.fault:
                 raise BadRow(row.fault)
             reading = parse_row(row.columns, self._settings, self._graders, self._fits.get(number))
+            needs_environment = (
+                reading.answer is None and not reading.tests and ENVIRONMENT in reading.columns
+            )
+            if needs_environment and self._graders and not is_users(self._workflow):
+                raise BadRow(
+                    f'no answer. Add one, or set rollout.workflow to one that plays its "{ENVIRONMENT}".'
+                )
         except BadRow as error:
             if self._settings.bad_rows == "refuse" and not self._was_accepted(number, row):
                 raise refusal(f"{row.place}: {error}") from None
             self.left_out.append(number)
             self._faults.add(f"left out: {error}", row.place)
             return False
-        self.has_code |= bool(reading.tests)
+        self.has_code |= bool(reading.tests or gym_scoring(row.columns))
         self._columns |= {name: self._columns.get(name) or name in reading.columns for name in row.columns}
         if isinstance(reading.prompt.content, list):
             self._first_rows.setdefault(tuple(message["role"] for message in reading.prompt.content), number)
@@ -121,7 +130,7 @@ class DataSet:
             remarks += changes_since(since, row.columns, reading.prompt_key, reading.answer, reading.tests)
         for remark in remarks:
             self._remarks.add(remark, row.place)
-        return not reading.tests
+        return not (reading.tests or needs_environment or gym_scoring(row.columns))
 
     def _was_accepted(self, number: int, row: Row) -> bool:
         """True if the earlier run's own settings refuse the row too: then only our reading has changed."""
@@ -145,7 +154,8 @@ class DataSet:
     def statement(self, index: int) -> Any:
         """The question as its row gives it, which is much quicker to get than the task."""
         row = json.loads(self._rows[self.row_numbers[index]], strict=False)
-        return statement(row, self._settings, self._reading(index).tests if self.has_code else None)[1]
+        key, given = statement(row, self._settings, self._reading(index).tests if self.has_code else None)
+        return json.dumps(row[key]) if key == ENVIRONMENT else given
 
     def _reading(self, index: int) -> Reading:
         number = self.row_numbers[index]

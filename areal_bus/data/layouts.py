@@ -19,6 +19,15 @@ from areal_bus.data.columns import (
     lookup,
 )
 from areal_bus.data.messages import as_messages
+from areal_bus.data.own_scoring import (
+    ENVIRONMENT,
+    ENVIRONMENT_PROMPT,
+    GYM,
+    GYM_INSTRUCTION,
+    environment_of,
+    gym_scoring,
+    require_prompt_settings_to_apply,
+)
 from areal_bus.data.prompts import Prompt, build_prompt, split_prefill
 from areal_bus.data.questions import (
     RESTORED,
@@ -49,6 +58,9 @@ def parse_row(
     question = whole_question(given, key, offered, choices, config, is_code=bool(tests))
     mended = row if tests else restored(row)  # a test's input may hold any character
     instructed = code_prompt(question.messages[-1]["content"], tests) if tests and question.is_text else None
+    if is_gym := bool(gym_scoring(row)) and "auto" in graders:
+        instructed = f"{question.messages[-1]['content'].rstrip()}\n\n{GYM_INSTRUCTION}"
+    require_prompt_settings_to_apply(row, config)
     prompt = build_prompt(question.messages, key, mended, config, instructed, question.tools)
     remarks = question.remarks
     if mended != row and RESTORED not in remarks:
@@ -60,6 +72,8 @@ def parse_row(
     )
     names = filter(None, [*question.columns, *template_columns(row, config), answer_key, *code_columns])
     columns = {name if name in row else name.partition(".")[0] for name in names}
+    if is_gym or environment_of(row) is not None:
+        columns.add(GYM if is_gym else ENVIRONMENT)
     return Reading(prompt, answer, tests, mended, key, columns, remarks)
 
 
@@ -77,6 +91,8 @@ def statement(row: dict[str, Any], config: DataConfig, tests: CodeTests | None) 
     key, given = lookup(row, *usual)
     if not given and not config.prompt_key:
         key, given = lookup(row, *usual, *OTHER_PROMPT_KEYS)
+    if key is None and not config.prompt_key and environment_of(row) is not None:
+        return ENVIRONMENT, ENVIRONMENT_PROMPT
     if key is None:
         raise missing_column("prompt", row, config.prompt_key, taken=lookup(row, *ANSWER_KEYS)[0])
     if isinstance(given, dict) and "stem" in given:  # ARC as first published

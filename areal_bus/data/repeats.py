@@ -11,8 +11,8 @@ from areal_bus.config.reward_names import BUILT_IN
 from areal_bus.config.schema import Config
 from areal_bus.data.choices import RightChoice
 from areal_bus.data.layouts import Reading
+from areal_bus.data.own_scoring import gym_scoring
 from areal_bus.data.references import references
-from areal_bus.users_code import is_users
 
 # id, ID, task_id, sampleIdx, "Unnamed: 0" and __index_level_0__, but not "grid" or "answer_index".
 _NUMBERS_ROWS = re.compile(
@@ -36,9 +36,11 @@ def find_repeats(readings: Iterable[Reading], config: Config) -> dict[int, int]:
 def _task_key(reading: Reading, config: Config) -> str:
     """Equal for two rows when neither the model nor the reward can have a reason to tell them apart."""
     answer = reading.answer
-    if is_users(config.rollout.workflow) and answer is None and not reading.tests:
+    if gym_scoring(reading.row):
+        graded_by = {"question": reading.row.get("question")}
+    elif config.rollout.runs_users_code and answer is None and not reading.tests:
         graded_by = reading.row  # the id may be all that tells an environment which task to set
-    elif is_users(config.rollout.workflow) or config.reward.weights.keys() - set(BUILT_IN):
+    elif config.rollout.runs_users_code or config.reward.weights.keys() - set(BUILT_IN):
         graded_by = _without_ids(reading.row)
     else:
         reference = answer.as_column() if isinstance(answer, RightChoice) else references(answer)

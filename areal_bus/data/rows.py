@@ -65,13 +65,18 @@ def read_rows(sources: str | Sequence[str], config: DataConfig, held_out: bool =
 
 
 def all_rows(
-    sources: str | Sequence[str], config: DataConfig, held_out: bool, remarks: Remarks, reading: int = READING
+    sources: str | Sequence[str],
+    config: DataConfig,
+    held_out: bool,
+    remarks: Remarks,
+    reading: int = READING,
+    workflow: str = "",
 ) -> Iterator[Row]:
     """Also those with a fault. With an earlier `reading`, the rows are those that an old release found."""
     for source in [sources] if isinstance(sources, str) else sources:
         for name in [source] if names_a_task_source(source) else map(str, files_of(source, remarks)):
             origin = None
-            for unit, number, columns, text in _read(name, config, held_out, remarks, reading):
+            for unit, number, columns, text in _read(name, config, held_out, remarks, reading, workflow):
                 origin = origin or f"{name}, {unit}"
                 if is_dialogue(columns):
                     columns, text = dialogue_row(columns), None
@@ -91,10 +96,13 @@ def _fault(columns: Any, text: str) -> str | None:
     return None
 
 
-def _read(name: str, config: DataConfig, held_out: bool, remarks: Remarks, reading: int) -> Iterator[RawRow]:
+def _read(
+    name: str, config: DataConfig, held_out: bool, remarks: Remarks, reading: int, workflow: str
+) -> Iterator[RawRow]:
     if names_a_task_source(name):
         source, _, rest = name.partition(":")
-        return _numbered(extensions.load("task source", source).rows(rest, held_out))
+        rows = extensions.load("task source", source).rows
+        return _numbered(rows(rest, held_out, workflow) if source == "workflow" else rows(rest, held_out))
     path, start = Path(name), b""
     if path.is_file():
         with open_bytes(path) as file:

@@ -5,6 +5,7 @@ from typing import Any
 
 from areal_bus.data.choices import RIGHT_CHOICE, RightChoice
 from areal_bus.data.layouts import Reading
+from areal_bus.data.own_scoring import ENVIRONMENT, GYM
 from areal_bus.data.references import references
 
 
@@ -22,12 +23,13 @@ def as_shown(reading: Reading, is_built_in: bool) -> dict[str, Any]:
     shown: dict[str, Any] = {"prompt" if isinstance(prompt.content, str) else "messages": prompt.content}
     if prompt.tools:
         shown["tools"] = prompt.tools
+    shown |= {name: reading.row[name] for name in (GYM, ENVIRONMENT) if name in reading.columns}
     if tests:
         shown["tests"] = {name: value for name, value in tests._asdict().items() if value}
     elif isinstance(answer, RightChoice):
         choice = answer.as_column()
         shown |= {"answer": choice["label"]} | ({"also_right": choice["text"]} if choice["text"] else {})
     elif answer is not None:
-        found = references(answer) if is_built_in else [answer]
+        found = references(answer) if is_built_in and GYM not in shown else [answer]
         shown["answer"] = found[0] if len(found) == 1 else found
     return shown

@@ -13,11 +13,13 @@ from areal_bus import users_code
 from areal_bus.config.reward_names import short_names
 from areal_bus.config.schema import Config
 from areal_bus.data.code_tests import tests_of
+from areal_bus.data.own_scoring import gym_scoring, is_scored_by_an_environment
 from areal_bus.data.references import BadRow
 from areal_bus.errors import UserError
 from areal_bus.events import Details, Mark, Score
 from areal_bus.rewards.code import code_reward
 from areal_bus.rewards.frameworks import Attempt, UsersReward
+from areal_bus.rewards.gym import gym_reward
 from areal_bus.rewards.keeper import fork_a_kept_grader
 from areal_bus.rewards.marks import BadResult, total
 from areal_bus.sandbox.client import Sandbox
@@ -98,11 +100,16 @@ class Grader:
             from areal_bus.rewards.choices import row_reward  # takes a second
 
         def built_in(attempt: Attempt) -> float:
-            if spec != "math" and (tests := tests_of(attempt.row, self._config.data.tests_key)):
-                return code_reward(attempt.response, tests, self.sandbox, attempt.reasoning_opened)
+            row, opened = attempt.row, attempt.reasoning_opened
+            if spec == "auto" and (scoring := gym_scoring(row)):
+                return gym_reward(attempt.response, row, scoring, self.sandbox, opened)
+            if spec != "math" and (tests := tests_of(row, self._config.data.tests_key)):
+                return code_reward(attempt.response, tests, self.sandbox, opened)
             if spec == "code":
                 raise BadRow("the row has no tests.")
-            return row_reward(attempt.response, attempt.row, attempt.reasoning_opened)
+            if is_scored_by_an_environment(row):
+                raise BadRow("the row has no reference, so only its environment can give a reward.")
+            return row_reward(attempt.response, row, opened)
 
         return built_in
 

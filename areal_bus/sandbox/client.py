@@ -22,6 +22,7 @@ from areal_bus.sandbox.files import devnull, memory_file, pipe
 from areal_bus.sandbox.inside.confine import readable_paths
 
 _HERE = Path(__file__).parent
+_LONGEST_IMPORT_S = 120.0
 _PROBE = """
 import os, socket
 for attempt in (lambda: open({path!r}), socket.socket, lambda: os.fork() or os._exit(0)):
@@ -49,6 +50,8 @@ class Sandbox:
         self._on_run = on_run
         self._launcher: subprocess.Popen[bytes] | None = None
         self._with_pytest: Sandbox | None = None
+        self._with_gym: Sandbox | None = None
+        self._scorers: set[str] = set()  # those that this launcher has made
 
     def start(self) -> None:
         """Use the first kind of sandbox in which a trial program cannot open a file or a socket, or fork."""
@@ -65,8 +68,9 @@ class Sandbox:
         )
 
     def close(self) -> None:
-        if self._with_pytest:
-            self._with_pytest.close()
+        for other in filter(None, (self._with_pytest, self._with_gym)):
+            other.close()
+        self._scorers.clear()
         if launcher := self._launcher:
             self._launcher = None
             self._control.close()
@@ -75,14 +79,23 @@ class Sandbox:
 
     def run(self, program: str, given: str, as_a_tool: bool = False) -> Outcome:
         """`given` is its standard input. A tool also shows its error, and the value of its last line."""
-        self._prepare()
-        with ExitStack() as ours:
-            with ExitStack() as theirs:
-                output, output_writer = pipe(ours, theirs)
-                errors = output_writer if as_a_tool else devnull(theirs)
-                job = memory_file(json.dumps({"program": program, "as_a_tool": as_a_tool}), theirs)
-                pid = self._fork(memory_file(given, theirs), output_writer, errors, job)
-            return self._collect(pid, output)
+        return self._run_job({"program": program, "as_a_tool": as_a_tool}, given, shows_errors=as_a_tool)
+
+    def score_for_gym(self, name: str, options: dict[str, Any], entry: Any, answer: str) -> Outcome:
+        """Its output is what that generator of reasoning-gym gives the answer."""
+        other = self._with_gym = self._with_gym or Sandbox(self._config, self._on_run)
+        options_json = json.dumps(options)
+        other._prepare()
+        if (request := f"gym {name} {options_json}") not in other._scorers:
+            self._on_run(_LONGEST_IMPORT_S)
+            other._control.send(request.encode())
+            if (reply := other._control.recv(4096).decode()) != "ready":
+                raise UserError(
+                    f"the sandbox cannot load reasoning-gym's {name}: {reply or 'it died'}. "
+                    "Each reward worker needs the [reasoning-gym] extra."
+                )
+            other._scorers.add(request)
+        return other._run_job({"gym": name, "options_json": options_json, "entry": entry, "answer": answer})
 
     def check(self, program: dict[str, Any], checks: dict[str, Any]) -> str:
         """Run tests against a program, each in a sandbox of its own. Returns what the tests report."""
@@ -105,6 +118,16 @@ class Sandbox:
     @property
     def timeout_s(self) -> float:
         return self._config.timeout_s
+
+    def _run_job(self, job: dict[str, Any], given: str = "", shows_errors: bool = False) -> Outcome:
+        self._prepare()
+        with ExitStack() as ours:
+            with ExitStack() as theirs:
+                output, output_writer = pipe(ours, theirs)
+                errors = output_writer if shows_errors else devnull(theirs)
+                job_file = memory_file(json.dumps(job), theirs)
+                pid = self._fork(memory_file(given, theirs), output_writer, errors, job_file)
+            return self._collect(pid, output)
 
     def _pytest_sandbox(self) -> "Sandbox":
         """A second launcher that has imported pytest, which would make all forks of the first one slower."""

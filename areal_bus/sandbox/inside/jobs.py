@@ -1,4 +1,4 @@
-"""The three things that a confined process does: run a program, serve one to its tests, or be those tests.
+"""What a confined process does: run a program, serve one to its tests, be those tests, or call a scorer.
 
 File 3 holds the job. Files 4 and 5 join a served program to its tests, and the tests report on file 6.
 """
@@ -28,6 +28,9 @@ def run() -> int:
     sys.argv = ["solution.py"]
     sys.set_int_max_str_digits(0)
     replace_threads()
+    if "gym" in job:
+        sys.modules[f"{__package__}.gym"].run(job)  # which the launcher has imported
+        return 0
     if "cases" in job:
         run_calls(job, _REPORT)
         return 0

@@ -25,7 +25,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     gc.freeze()  # or a fork's first collection would copy all of this memory
     while True:
-        message, files, _, _ = socket.recv_fds(control, 256, 8)
+        message, files, _, _ = socket.recv_fds(control, 1 << 16, 8)
         if not message:
             return
         if files:
@@ -34,6 +34,9 @@ def main() -> None:
                 os.close(file)
         elif message == b"pytest":
             reply = _import_pytest()
+        elif message.startswith(b"gym "):
+            control.send(_prepare_scorer(*message.decode().split(" ", 2)[1:]).encode(errors="replace"))
+            continue
         else:
             reply = _wait_or_kill(*json.loads(message))
         control.send(json.dumps(reply).encode())
@@ -45,6 +48,16 @@ def _import_pytest() -> int:
         importlib.import_module(name)
     gc.freeze()
     return 0
+
+
+def _prepare_scorer(name: str, options_json: str) -> str:
+    """Returns "ready", or the error."""
+    try:
+        importlib.import_module(f"{__package__}.gym").scorer(name, options_json)
+    except Exception as error:
+        return repr(error)[:1000]
+    gc.freeze()
+    return "ready"
 
 
 def _run_confined(confinement: Confinement, files: list[int]) -> NoReturn:
