@@ -23,7 +23,9 @@ async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
     sampling = _sampling(services, work.evaluation, prompt)
     masks = config.reward.truncated == "mask" and not work.evaluation  # there it would flatter the accuracy
     services = replace(services, progress=work.progress)
-    limits = Limits(context, MAX_GROUP_BYTES // BYTES_PER_TOKEN // work.answers)
+    share = MAX_GROUP_BYTES // BYTES_PER_TOKEN // work.answers
+    own_prompt = config.rollout.max_prompt_tokens // 3  # an answer may hold one, as ids alone
+    limits = Limits(context, max(sampling.max_new_tokens, share - own_prompt))
     episodes = [
         Episode(services, f"{work.lease}/{n}", work.task, prompt, sampling, limits)
         for n in range(work.answers)
