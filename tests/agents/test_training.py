@@ -9,6 +9,7 @@ import pytest
 from tests.agents.checks import TOLERANCE, assert_logprobs_are_those_of_their_versions, sampled
 from tests.agents.script import SCRIPT
 from tests.agents.scripted_model import save_scripted_model, scripted_tokenizer
+from tests.support.forking import fork_roles
 from tests.support.processes import Call
 from tests.support.runs import Run, read_rows
 
@@ -27,7 +28,7 @@ def test_train_records_an_agents_branches_exactly_and_trains_each_token_once(com
         f"reward.function={AGENT}:arbitrary",
     ]
     settings += ["dtype=float32", "rollout.max_new_tokens=256", "staleness.max=1", "train.steps=3"]
-    command("train", run.config, *settings).succeed()
+    command("train", run.config, *settings, prepare=(fork_roles,)).succeed()
 
     rows, weights = read_rows(Call("rollouts", run.folder.path).succeed()), run.folder.numbered("weights")
     assert [row["fate"] for row in rows] == ["trained"] * 24, rows[0]["error"]
