@@ -28,6 +28,7 @@ from tests.support.models import (
     plain_model,
     worst_logprob_gap,
 )
+from tools.bench.turns import count_computed
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 TOLERANCE = 1e-3
@@ -168,6 +169,21 @@ async def test_a_prompt_sent_again_after_a_swap_gets_the_new_weights_logprobs(be
     completion = await bench.engine.generate(ModelInput(prompt), Sampling(8))
     assert completion.versions == [bench.engine.version] * 8
     assert bench.gap(prompt, completion) < TOLERANCE
+
+
+@pytest.mark.slow
+async def test_a_turn_prefills_only_what_the_turns_before_it_have_not_computed(bench):
+    await bench.swap()
+    engine, ids, counts, known = bench.engine, prompt_of(200, seed=8), Counter(), 0
+    block = engine._llm.vllm_config.cache_config.block_size if hasattr(engine, "_llm") else 1
+    with count_computed(engine, counts):
+        for turn in range(4):
+            counts.clear()
+            reply = await engine.generate(ModelInput(ids), Sampling(70, seed=turn))
+            assert counts["computed"] == len(ids) + 69 - known // block * block
+            assert block <= 128 and bench.gap(ids, reply) < TOLERANCE
+            known = len(ids) + 69
+            ids = [*ids, *reply.ids, *prompt_of(30, turn)]
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])

@@ -93,6 +93,15 @@ async def test_a_full_cache_is_reported_once_and_a_swap_is_not_taken_for_one(eng
 
 
 @in_the_engines_loop
+async def test_a_request_that_should_stop_is_aborted_in_vllms_core(engine, monkeypatch):
+    core, aborted = engine._llm.engine_core, []
+    abort = core.abort_requests_async
+    monkeypatch.setattr(core, "abort_requests_async", lambda ids: aborted.extend(ids) or abort(ids))
+    answer = await engine.generate(ModelInput([3]), Sampling(400, should_stop=lambda ids: len(ids) == 2))
+    assert len(answer.ids) == 2 and len(aborted) == 1 and not engine.busy
+
+
+@in_the_engines_loop
 async def test_the_engine_explains_a_temperature_that_vllm_does_not_take(engine):
     with pytest.raises(UserError, match=r"generator\.engine=torch"):
         await engine.generate(ModelInput([3]), Sampling(1, 2.5))
