@@ -53,7 +53,7 @@ def speak_from_a_script(turns):
     async def scripted(self):
         await generate(self, 2)
         self.spoken = getattr(self, "spoken", 0) + 1
-        heard = self._last_passage.text
+        heard = self._transcript.last_passage.text
         return (
             turns[self.spoken - 1]
             .replace("HEARD", "".join(filter(str.isdigit, heard)))
