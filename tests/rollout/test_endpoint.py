@@ -1,14 +1,20 @@
 """The real OpenAI and Anthropic clients against the endpoint, and the trees that their calls leave."""
 
+import asyncio
 import json
 
 import anthropic
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from areal_bus.events import Generate
 from areal_bus.rollout.calls import CallRefused, ChatRequest
+from areal_bus.rollout.endpoint.server import open_endpoint
+from areal_bus.rollout.episode import RolloutServices
+from areal_bus.rollout.groups import roll_out
 from tests.support.chats import ChatModel, said, template
-from tests.support.endpoints import END, serving
+from tests.support.endpoints import END, ScriptedEngine, serving
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "note": {"type": "string"}}}
 CHAT_TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": SCHEMA}}]
@@ -37,8 +43,6 @@ def plain(tmp_path_factory):
 async def chat(served, streams=False, **request):
     if not streams:
         return await served.openai.chat.completions.create(model="any", **request)
-    from openai.lib.streaming.chat import ChatCompletionStreamState
-
     state, options = ChatCompletionStreamState(), {"stream": True, "stream_options": {"include_usage": True}}
     async for chunk in await served.openai.chat.completions.create(model="any", **options, **request):
         state.handle_chunk(chunk)
@@ -215,11 +219,12 @@ async def test_a_stop_string_is_trained_on_but_not_returned(plain):
     assert served.trained == ["the sum STOPthe end STOP"]
 
 
-async def test_a_requests_token_limit_does_not_end_the_episode(plain):
+@pytest.mark.parametrize("streams", [False, True])
+async def test_a_requests_token_limit_does_not_end_the_episode(plain, streams):
     async with serving(plain, *["abcdef"] * 3) as served:
         choice = (await chat(served, messages=[QUESTION], max_completion_tokens=2)).choices[0]
-        response = await respond(served, input=[QUESTION], max_output_tokens=3)
-        reply = await message(served, messages=[QUESTION], max_tokens=4)
+        response = await respond(served, streams, input=[QUESTION], max_output_tokens=3)
+        reply = await message(served, streams, messages=[QUESTION], max_tokens=4)
     assert (choice.message.content, choice.finish_reason) == ("ab", "length")
     assert (response.output_text, response.incomplete_details.reason) == ("abc", "max_output_tokens")
     assert (reply.content[0].text, reply.stop_reason) == ("abcd", "max_tokens")
@@ -300,6 +305,25 @@ async def test_both_sdks_take_either_url_and_either_kind_of_key(plain):
         with pytest.raises(openai.AuthenticationError):
             await served.openai.with_options(api_key="sk-wrong").models.list()
     assert served.trained == [*"abc"]
+
+
+async def test_generate_chat_and_a_blocking_client_share_a_prompt_but_no_seed(plain):
+    async def workflow(episode):
+        await episode.generate()
+        await episode.chat(episode.messages)
+        http = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key, http_client=http) as client:
+            await asyncio.to_thread(client.chat.completions.create, model="any", messages=episode.messages)
+        return 1.0
+
+    engine, work = ScriptedEngine(plain, "abc"), {"lease": "g0", "answers": 1, "evaluation": False}
+    async with open_endpoint() as endpoint:
+        services = RolloutServices(
+            plain.config(), engine, plain.chat(), workflow, 999, None, endpoint=endpoint
+        )
+        (answer,) = (await roll_out(services, Generate(task=plain.task("Why?"), **work))).group.answers
+    assert (plain.tokenizer.decode(answer.ids), len(answer.branches)) == (f"a{END}b{END}c{END}", 2)
+    assert len({sampling.seed for _, sampling in engine.calls}) == 3
 
 
 async def test_a_workflows_messages_are_read_as_chat_completions_reads_them(qwen):

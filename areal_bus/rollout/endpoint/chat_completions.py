@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import ClassVar
 
 from areal_bus.rollout.calls import ChatReply, ChatRequest
 from areal_bus.rollout.endpoint.chats import checked, read_messages, read_openai_tools, read_stop
@@ -38,7 +39,7 @@ _FINISH = {"end": "stop", "stop_string": "stop", "tool_calls": "tool_calls", "le
 
 
 class ChatCompletions:
-    KEEP_ALIVE = ": keep-alive\n\n"
+    KEEP_ALIVE: ClassVar[str] = ": keep-alive\n\n"
 
     def __init__(self, body: Fields, stored: Stored) -> None:
         limits = body.count("max_completion_tokens"), body.count("max_tokens")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Literal
+from typing import ClassVar, Literal
 
 from areal_bus.data.prompts import Messages as ChatMessages
 from areal_bus.data.prompts import Tools
@@ -43,7 +43,7 @@ _STOP_REASONS = {
 
 
 class Messages:
-    KEEP_ALIVE = event({"type": "ping"})
+    KEEP_ALIVE: ClassVar[str] = event({"type": "ping"})
 
     def __init__(self, body: Fields, stored: Stored) -> None:
         self._stored = stored
@@ -96,7 +96,7 @@ class Messages:
 
     def events(self, response: Json) -> Iterator[str]:
         usage, stop = response["usage"], {key: response[key] for key in ("stop_reason", "stop_sequence")}
-        begun = response | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        begun: Json = response | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 0}}
         yield event({"type": "message_start", "message": begun})
         for index, block in enumerate(response["content"]):
             empty, deltas = _in_deltas(block)

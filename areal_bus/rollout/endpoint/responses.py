@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import ClassVar
 
 from areal_bus.data.prompts import Messages
 from areal_bus.rollout.calls import ChatReply, ChatRequest, Message, UnknownReply
@@ -23,7 +24,7 @@ _PARTS = ("input_text", "output_text", "text", "refusal")
 
 
 class Responses:
-    KEEP_ALIVE = ": keep-alive\n\n"
+    KEEP_ALIVE: ClassVar[str] = ": keep-alive\n\n"
 
     def __init__(self, body: Fields, stored: Stored) -> None:
         self._stored, self._previous = stored, body.get("previous_response_id", str)
@@ -88,14 +89,20 @@ class Responses:
         }
 
     def events(self, response: Json) -> Iterator[str]:
-        begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        begun: Json = response | {
+            "status": "in_progress",
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
         events: list[tuple[str, Json]] = [
             ("created", {"response": begun}),
             ("in_progress", {"response": begun}),
         ]
         for index, item in enumerate(response["output"]):
             events += [(name, {"output_index": index, **data}) for name, data in _item_events(item)]
-        events.append((response["status"], {"response": response}))
+        # Even if its status is incomplete: after response.incomplete the SDK's stream helper raises.
+        events.append(("completed", {"response": response}))
         for number, (name, data) in enumerate(events):
             yield event({"type": f"response.{name}", "sequence_number": number, **data})
 
