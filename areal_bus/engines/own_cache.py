@@ -100,10 +100,10 @@ def can_continue(model: CausalModel, centred: Callable[[Tensor], Tensor]) -> boo
         first = OwnCache()
         first.read(model, ids[:known])
         # In bf16 a lost state could pass for rounding, so NaN in each kind of state must reach the logits.
-        for shape in {tensor.shape for tensor in _tensors(first.arguments) if tensor.ndim > 1}:
+        for shape in {tensor.shape for tensor in _tensors(first.arguments) if tensor.is_floating_point()}:
             spoiled = first.copy(known)
             for tensor in _tensors(spoiled.arguments):
-                if tensor.shape == shape:
+                if tensor.shape == shape and tensor.is_floating_point():
                     tensor.fill_(torch.nan)
             if shape.numel() and spoiled.read(model, ids[known:]).isfinite().all():
                 raise NotImplementedError("the model ignores part of its cache when several tokens follow")
