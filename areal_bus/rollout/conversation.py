@@ -18,10 +18,10 @@ from areal_bus.rollout.calls import (
     Message,
     TooManyCharacters,
 )
-from areal_bus.rollout.endpoint.chats import from_workflow
-from areal_bus.rollout.endpoint.fields import warn_of_override
-from areal_bus.rollout.endpoint.json_output import with_schema_shown
 from areal_bus.rollout.history import Call, Context, History, new_id
+from areal_bus.rollout.requests.chats import from_workflow
+from areal_bus.rollout.requests.fields import warn_of_override
+from areal_bus.rollout.requests.json_output import with_schema_shown
 from areal_bus.rollout.sampler import Sampler, Turn
 from areal_bus.rollout.stop_strings import ids_within
 
@@ -181,14 +181,16 @@ class Conversation:
         return ContextOverflow(reason, tokens, limit)
 
     def _path_limit(self, tokens: int) -> str:
-        is_context = tokens == self._sampler.limits.context_tokens
+        sampler = self._sampler
+        is_context = tokens < (sampler.first_prompt or tokens) + sampler.sampling.max_new_tokens
         source = "the model's context" if is_context else "the first prompt and rollout.max_new_tokens"
         return f"The episode has ended at its limit of {tokens} tokens: {source}."
 
     def _too_many(self, error: TooManyCharacters) -> str:
         return (
             f"The prompt has {error.args[0]} characters, more than {CHARACTERS_PER_TOKEN} for each of the "
-            f"{self._sampler.limits.context_tokens} tokens that the context holds."
+            f"{self._sampler.limits.context_tokens} tokens that the context holds. The context is at most "
+            "rollout.max_prompt_tokens plus rollout.max_new_tokens."
         )
 
     async def _sample(self, request: ChatRequest, prompt: _Prompt) -> _Sampled:

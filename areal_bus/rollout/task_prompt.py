@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from areal_bus.data.prompts import Messages, Prompt, Tools, split_prefill
 from areal_bus.rollout.calls import CallRefused, ChatRequest
-from areal_bus.rollout.endpoint.chats import from_workflow
+from areal_bus.rollout.requests.chats import from_workflow
 
 
 class TaskPrompt:

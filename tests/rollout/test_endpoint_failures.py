@@ -13,13 +13,13 @@ from structlog.testing import capture_logs
 
 from areal_bus.rollout import conversation
 from areal_bus.rollout.calls import CallRefused
-from areal_bus.rollout.endpoint import fields
 from areal_bus.rollout.endpoint.chat_completions import ChatCompletions
 from areal_bus.rollout.endpoint.exchange import Stored
 from areal_bus.rollout.endpoint.messages import Messages
 from areal_bus.rollout.endpoint.responses import Responses
 from areal_bus.rollout.endpoint.routes import MOST_BYTES
 from areal_bus.rollout.endpoint.server import open_endpoint
+from areal_bus.rollout.requests import fields
 from tests.support.chats import ChatModel, said
 from tests.support.endpoints import END, Served, serving
 

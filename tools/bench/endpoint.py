@@ -40,6 +40,7 @@ class Played(NamedTuple):
     tokens: int
     branches: int
     seconds: float
+    cpu_seconds: float
 
 
 class InstantEngine:
@@ -79,15 +80,15 @@ async def play(services: RolloutServices, tasks: DataSet, episodes: int) -> Play
         Generate(lease=f"g{row}", task=tasks[row], answers=GROUP_SIZE, evaluation=False)
         for row in range(max(episodes // GROUP_SIZE, 1))
     ]
-    began = time.monotonic()
+    began, cpu_before = time.monotonic(), time.process_time()
     groups = await asyncio.gather(*(roll_out(services, one) for one in work))
-    seconds = time.monotonic() - began
+    seconds = time.monotonic() - began, time.process_time() - cpu_before
     answers = [answer for done in groups for answer in done.group.answers]
     assert len(answers) == len(work) * GROUP_SIZE
     if failed := [answer.error for answer in answers if answer.error]:
         raise RuntimeError(failed[0])
     tokens = sum(int(version != NOT_SAMPLED) for answer in answers for version in answer.versions)
-    return Played(tokens, sum(len(answer.branches) for answer in answers), seconds)
+    return Played(tokens, sum(len(answer.branches) for answer in answers), *seconds)
 
 
 @asynccontextmanager

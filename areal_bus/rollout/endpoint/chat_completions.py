@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from areal_bus.rollout.calls import ChatReply, ChatRequest
-from areal_bus.rollout.endpoint.chats import checked, read_messages, read_openai_tools, read_stop
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
-from areal_bus.rollout.endpoint.fields import Fields, OtherFields
-from areal_bus.rollout.endpoint.json_output import read_output_schema
+from areal_bus.rollout.requests.chats import checked, read_messages, read_openai_tools, read_stop
+from areal_bus.rollout.requests.fields import Fields, OtherFields
+from areal_bus.rollout.requests.json_output import read_output_schema
 
 MOST_CHOICES = 128
 OPENAI_HARMLESS = {

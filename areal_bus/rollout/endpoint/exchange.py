@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 from areal_bus.data.prompts import Tools
 from areal_bus.rollout.calls import ChatReply, ChatRequest
-from areal_bus.rollout.endpoint.fields import Fields
+from areal_bus.rollout.requests.fields import Fields
 
 Json = dict[str, Any]
 

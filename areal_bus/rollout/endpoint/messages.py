@@ -7,10 +7,10 @@ from typing import ClassVar, Literal
 from areal_bus.data.prompts import Messages as ChatMessages
 from areal_bus.data.prompts import Tools
 from areal_bus.rollout.calls import ChatReply, ChatRequest, Message, UnknownReply
-from areal_bus.rollout.endpoint.chats import assistant_message, checked, read_stop, read_tool, tool_call
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
-from areal_bus.rollout.endpoint.fields import Fields, OtherFields, warn_once
-from areal_bus.rollout.endpoint.json_output import read_output_schema
+from areal_bus.rollout.requests.chats import assistant_message, checked, read_stop, read_tool, tool_call
+from areal_bus.rollout.requests.fields import Fields, OtherFields, warn_once
+from areal_bus.rollout.requests.json_output import read_output_schema
 
 _OTHERS = OtherFields(
     harmless={

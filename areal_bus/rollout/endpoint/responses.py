@@ -7,10 +7,10 @@ from typing import ClassVar
 from areal_bus.data.prompts import Messages
 from areal_bus.rollout.calls import ChatReply, ChatRequest, Message, UnknownReply
 from areal_bus.rollout.endpoint.chat_completions import OPENAI_HARMLESS
-from areal_bus.rollout.endpoint.chats import checked, read_openai_tools, tool_call
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
-from areal_bus.rollout.endpoint.fields import Fields, OtherFields, warn_once
-from areal_bus.rollout.endpoint.json_output import read_output_schema
+from areal_bus.rollout.requests.chats import checked, read_openai_tools, tool_call
+from areal_bus.rollout.requests.fields import Fields, OtherFields, warn_once
+from areal_bus.rollout.requests.json_output import read_output_schema
 
 _OTHERS = OtherFields(
     # max_tool_calls limits only hosted tools.

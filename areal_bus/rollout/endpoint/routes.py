@@ -10,9 +10,9 @@ from areal_bus.rollout.conversation import Conversation
 from areal_bus.rollout.endpoint.chat_completions import ChatCompletions
 from areal_bus.rollout.endpoint.errors import HttpRefusal, anthropic_error, openai_error
 from areal_bus.rollout.endpoint.exchange import Exchange, Json, Stored
-from areal_bus.rollout.endpoint.fields import Fields, parse_json, warn_once
 from areal_bus.rollout.endpoint.messages import Messages
 from areal_bus.rollout.endpoint.responses import Responses
+from areal_bus.rollout.requests.fields import Fields, parse_json, warn_once
 from areal_bus.rollout.sampler import EngineFailed
 
 log = structlog.get_logger()

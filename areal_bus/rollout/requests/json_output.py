@@ -6,7 +6,7 @@ from typing import Any
 
 from areal_bus.config.rollout import RolloutConfig
 from areal_bus.rollout.calls import CallRefused, ChatRequest
-from areal_bus.rollout.endpoint.fields import Fields
+from areal_bus.rollout.requests.fields import Fields
 
 _ASKING = "Write your final answer as JSON and nothing else. It must follow this JSON schema:"
 

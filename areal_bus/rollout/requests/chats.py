@@ -5,7 +5,7 @@ from typing import Any
 
 from areal_bus.data.prompts import Messages, Tools
 from areal_bus.rollout.calls import CallRefused, ChatRequest, Message
-from areal_bus.rollout.endpoint.fields import Fields, plain_json, warn_once
+from areal_bus.rollout.requests.fields import Fields, plain_json, warn_once
 
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 256  # after each token, as many tokens are decoded as it has bytes
