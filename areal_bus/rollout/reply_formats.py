@@ -36,7 +36,7 @@ REASONING = [
     Reasoning(  # Muse
         " to=self<|message|>",
         "<|eom|>",
-        r" ?to=self<\|message\|>",
+        r"to=self<\|message\|>",
         r"<\|eom\|>|<\|start\|>assistant|(?: ?to=(?:user|commentary))?<\|message\|>",
         "<|start|>assistant to=user<|message|>",
     ),
@@ -109,10 +109,11 @@ CALLS = [
     ),
     Calls(  # gpt-oss names the tool before the channel or after it
         _calls(
-            rf"(?:<\|channel\|>\w+)? ?to=functions\.{_NAME}[^{{]{{0,80}}?<\|message\|>",
+            rf"to=functions\.{_NAME}[^{{]{{0,80}}?<\|message\|>",
             rf"<\|call\|>|{END}",
             "json",
         ),
+        wrapper=r"<\|channel\|>\w+",
         stop_token="<|call|>",
     ),
     Calls(  # Mistral
@@ -135,11 +136,11 @@ CALLS = [
     ),
     Calls(  # DeepSeek V4, Muse
         _tagged(
-            rf"(?: ?to=[\w.:/-]+<\|message\|>\s*<atem:function_calls>\s*)?{_INVOKE}",
+            _INVOKE,
             r"</[^<>]{0,9}invoke>",
             r'<[^<>]{0,9}parameter name="(?P<key>[^"]+)"[^<>]*>(?P<value>.*?)</[^<>]{0,9}parameter>',
         ),
-        wrapper=rf"</?(?:atem:|{_DSML})\w*calls>",
+        wrapper=rf"</?(?:atem:|{_DSML})\w*calls>|to=[\w.:/-]{{1,200}}<\|message\|>",
     ),
     Calls(  # Gemma 4
         _calls(
@@ -165,9 +166,8 @@ CALLS = [
 
 
 def response_template(reasoning: Reasoning | None, calls: Calls | None) -> dict[str, Any]:
-    dropped = filter(None, [END, reasoning and reasoning.headers, calls and calls.wrapper])
     text = {"repeats": True, "join": "", "content_args": {"strip": False}}
-    fields: dict[str, Any] = {"content": text | {"close_pattern": "|".join(dropped)}}
+    fields: dict[str, Any] = {"content": text | {"close": END}}
     if reasoning:
         fields["reasoning_content"] = text | {
             "open_pattern": reasoning.pattern or rf"\A\s*{re.escape(reasoning.opening)}",
@@ -176,3 +176,8 @@ def response_template(reasoning: Reasoning | None, calls: Calls | None) -> dict[
     if calls:
         fields["tool_calls"] = calls.field
     return {"start_anchor": END, "fields": fields}
+
+
+def not_content(reasoning: Reasoning | None, calls: Calls | None) -> re.Pattern[str]:
+    """The parser could drop these, but it searches the rest of the reply again after each."""
+    return re.compile("|".join(filter(None, [reasoning and reasoning.headers, calls and calls.wrapper, END])))

@@ -2,12 +2,13 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from areal_bus.data.prompts import Tools, tool_name
 from areal_bus.rollout.calls import Message
-from areal_bus.rollout.reply_formats import END, Calls, Reasoning, response_template
+from areal_bus.rollout.reply_formats import END, Calls, Reasoning, not_content, response_template
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _DEEPEST = 48  # levels within a call's arguments. The endpoint must take them back within a request.
@@ -26,6 +27,7 @@ class ReplyParser:
         self._own = load_response_template(own) if own else None
         self._with_calls = load_response_template(response_template(reasoning, calls))
         self._without_calls = load_response_template(response_template(reasoning, None))
+        self._around_calls, self._around_text = not_content(reasoning, calls), not_content(reasoning, None)
         self._arguments_are_text = bool(calls and calls.field.get("content") == "xml-inline")
 
     def in_reasoning(self, prompt: str) -> bool:
@@ -42,8 +44,12 @@ class ReplyParser:
                     return self._message(parsed, tools)
             elif tools:
                 typed = tools if self._arguments_are_text else None
-                return self._message(self._parse(whole, self._with_calls, prefix="", tools=typed), tools)
-        return self._message(self._parse(whole, self._without_calls, prefix=""), [])
+                parsed = self._parse(whole, self._with_calls, prefix="", tools=typed)
+                if parsed.get("tool_calls"):
+                    return self._message(_without(self._around_calls, parsed), tools)
+        return self._message(
+            _without(self._around_text, self._parse(whole, self._without_calls, prefix="")), []
+        )
 
     def _message(self, parsed: dict[str, Any], tools: Tools) -> Message:
         message: Message = {"role": "assistant", "content": parsed.get("content") or ""}
@@ -57,6 +63,10 @@ class ReplyParser:
         if functions or reasoning:
             message["content"] = message["content"].strip()
         return message
+
+
+def _without(pattern: re.Pattern[str], parsed: dict[str, Any]) -> dict[str, Any]:
+    return parsed | {"content": pattern.sub("", parsed.get("content", ""))}
 
 
 def _functions(calls: Any) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import chain, groupby, zip_longest
 from typing import Any
 
 from areal_bus.data.prompts import (
@@ -183,11 +184,14 @@ def _calling(arguments: dict[str, Any], *other_names: str, call_id: str = CALL_I
 def _call_by_call(messages: Messages) -> Messages:
     """For a template that has room for one call in a turn: each is followed by its result."""
     split: Messages = []
-    waiting: list[dict[str, Any]] = []
-    for message in messages:
-        if waiting and split[-1]["role"] == "tool":
-            split.append({"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]})
-        calls = message.get("tool_calls") or []
-        waiting += calls[1:]
-        split.append(message | {"tool_calls": calls[:1]} if calls else message)
-    return split + [{"role": "assistant", "content": "", "tool_calls": [call]} for call in waiting]
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        results = list(run)
+        if not (are_results and split and len(split[-1].get("tool_calls") or ()) > 1):
+            split += results
+            continue
+        turn, answered = split.pop(), [result.get("tool_call_id") for result in results]
+        calls = sorted(turn["tool_calls"], key=lambda call: [*answered, call.get("id")].index(call.get("id")))
+        turns = [turn | {"tool_calls": calls[:1]}]
+        turns += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+        split += filter(None, chain.from_iterable(zip_longest(turns, results)))
+    return split

@@ -1,16 +1,18 @@
 """Reading reasoning and tool calls from what the model writes."""
 
 import random
+import re
 
 import pytest
 from trl.chat_template_utils import add_response_schema
 
 from areal_bus.rollout.calls import ChatRequest
+from areal_bus.rollout.endpoint.chats import tool_call
 from tests.support.chats import ChatModel, said, template
 from tests.support.speakers import Speaker, tool
 
-FAMILIES = """qwen3 qwen3_coder glm4moe llama3_1 gptoss mistral_large_4 deepseekv3_v2 deepseekv3_v5 deepseekv4_1_flash
-muse_spark gemma4 inkling lfm2_v2 olmo3_instruct smollm2""".split()  # noqa: SIM905
+FAMILIES = """qwen3 qwen3_coder glm4moe llama3_1 gptoss mistral_large_4 deepseekv3_v2 deepseekv3_v5
+deepseekv4_1_flash muse_spark gemma4 inkling lfm2_v2 olmo3_instruct smollm2""".split()  # noqa: SIM905
 QUESTION = [said("user", "Why?")]
 TOOLS = [
     tool(
@@ -157,13 +159,13 @@ def test_reasoning_goes_back_through_the_key_that_the_template_reads(speakers, n
 def test_older_mistral_templates_list_their_calls_and_take_only_short_ids(tmp_path):
     source = (
         "{{ tools | tojson if tools }}{% for m in messages %}{% if m.tool_calls %}[TOOL_CALLS] ["
-        "{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 }}{{ c.function | tojson }}"
+        "{% for c in m.tool_calls %}{{ raise_exception('') if c.id|length != 9 }}{{ c.function | tojson }}"
         "{{ ', ' if not loop.last }}{% endfor %}]</s>{% elif m.role == 'assistant' %}{{ m.content }}</s>"
         "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"
     )
     chat = ChatModel(tmp_path, source).chat()
-    text = '[TOOL_CALLS] [{"name": "write", "arguments": {"count": 1}}, {"name": "b", "arguments": {}, "id": "x"}]'
-    assert calls_of(parsed(chat, text)) == [("write", {"count": 1}), ("b", {})]
+    text = '[TOOL_CALLS] [{"name": "a", "arguments": {"n": 1}}, {"name": "b", "arguments": {}, "id": "x"}]'
+    assert calls_of(parsed(chat, text)) == [("a", {"n": 1}), ("b", {})]
     assert not chat.format.takes_any_call_id
 
 
@@ -193,3 +195,12 @@ def test_a_tokenizers_own_response_template_reads_a_format_that_we_do_not_know(t
         ("write", {})
     ]
     assert parsed(chat, "(({oh))", end="<|im_end|>") == said("assistant", "(({oh))")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "llama3_1"])
+def test_where_a_turn_holds_one_call_each_is_followed_by_its_own_result(speakers, name):
+    calls = [tool_call(key, "write", {"text": f"CALL_{key}"}) for key in "ab"]
+    results = [said("tool", f"RESULT_{key}", tool_call_id=key) for key in "ba"]
+    messages = [*QUESTION, said("assistant", "", tool_calls=calls), *results]
+    text = speakers[name].chat.format.render(messages, ChatRequest(messages, TOOLS)).escaped
+    assert re.findall(r"(?:CALL|RESULT)_.", text) == ["CALL_b", "RESULT_b", "CALL_a", "RESULT_a"]

@@ -42,7 +42,10 @@ def all_control_tokens(model):
 
 def test_an_answer_stops_at_the_end_of_its_turn_and_no_sooner(model):
     stops = model.added(sorted(model.chat().stop_ids))
-    assert stops == ["</s>", *ENDS_OF_TURN.get(model.name, stops[1:3])]
+    ends_calls = [
+        token for token in stops if token in ("<|call|>", "<|observation|>", "<|tool_response>", "<|eom_id|>")
+    ]
+    assert stops == ["</s>", *ENDS_OF_TURN.get(model.name, stops[1 : 2 + len(ends_calls)])]
     assert model.added(model.chat(chat_template=False).stop_ids) == ["</s>"]
 
 

@@ -72,7 +72,8 @@ async def test_the_plain_format_is_as_documented_and_its_turns_make_one_path(smo
     assert (text, answer.branches, answer.truncated) == ("It is 7.", [], False)
     assert smol.tokenizer.decode(contexts[1]).partition("<|im_start|>user\n")[2] == (
         f"You can call these tools:\n{json.dumps(get_json_schema(add))}\nTo call one, write:\n"
-        '<tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>\n\nWhy?<|im_end|>\n<|im_start|>assistant\n'
+        '<tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>\n\nWhy?<|im_end|>\n'
+        "<|im_start|>assistant\n"
         '<tool_call>\n{"name":"add","arguments":{"first":1,"second":2}}\n</tool_call>\n'
         '<tool_call>\n{"name":"add","arguments":{"first":"4"}}\n</tool_call><|im_end|>\n<|im_start|>user\n'
         "<tool_response>\n3\n</tool_response>\n<tool_response>\n4\n</tool_response><|im_end|>\n"
@@ -178,7 +179,7 @@ async def test_a_function_that_the_model_could_not_call_gets_a_clear_error(qwen,
 
 async def test_functions_need_no_docstring_or_hints_and_may_be_partial_or_bound():
     class Map:
-        def move(self, place: Place, steps, unknown: "Missing" = None, lock: threading.Thread = None):  # noqa: F821
+        def move(self, place: Place, steps, unknown: "Missing" = None, lock: threading.Thread | None = None):  # noqa: F821
             return [place, steps]
 
     def described(function):

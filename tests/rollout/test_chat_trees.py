@@ -14,16 +14,16 @@ import numpy as np
 import pytest
 
 from areal_bus.rollout.calls import ChatRequest
-from areal_bus.rollout.endpoint.chats import tool_call
 from areal_bus.rollout.history import History
+from areal_bus.rollout.requests.chats import tool_call
 from tests.support.chats import TEMPLATES, ChatModel, said, template
 from tests.support.speakers import THOUGHT, Speaker, tool
 
 ALL = sorted(file.stem for file in TEMPLATES.glob("*.jinja"))
 NAMES = [name for name in ALL if os.environ.get("THOROUGH") or not name.endswith("_training")]
 PLAIN = """
-    cohere cohere2 deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3_v3 gemma gemma3 idefics2 idefics3 lfm2
-    lfm2_v3 llama3 llama3_1_v2 llava_next mistral mistral_v2 mistral_v3 olmo3_think olmo3_think_v2
+    cohere cohere2 deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3_v3 gemma gemma3 idefics2 idefics3
+    lfm2 lfm2_v3 llama3 llama3_1_v2 llava_next mistral mistral_v2 mistral_v3 olmo3_think olmo3_think_v2
     olmo3_think_v3 phi3 phi3_5 phi4 phi4_mini phi4_mini_reasoning qwen2 qwen2_5_vl qwen2_base smollm2 smolvlm
     smolvlm_v2
 """.split()  # noqa: SIM905
@@ -43,7 +43,7 @@ def speaker(request, tmp_path_factory):
 
 
 def squeezed(text):
-    """Without formatting: blank space, the kind of quotes, and the empty text that Inkling puts before calls."""
+    """Without formatting: blank space, the kind of quotes, and Inkling's empty text before calls."""
     return re.sub(r"\s|<\|content_text\|><\|end_message\|><\|message_model\|>", "", text).replace("'", '"')
 
 
