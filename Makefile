@@ -36,12 +36,12 @@ agents openenv verifiers: %: $(VENV)/%/installed
 
 $(VENV)/agents/installed: examples/agents/requirements.txt | install
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $<
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --requirement $<
 	touch $@
 
 $(VENV)/openenv/installed $(VENV)/verifiers/installed: $(VENV)/%/installed: constraints.txt | install
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $$(grep '^$*==' $<)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python $$(grep '^$*==' $<)
 	touch $@
 
 # docs/gpu-check.md explains PIECES, SHAPE, RESULTS, PEAK, LIMIT and WHEELS.

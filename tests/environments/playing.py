@@ -1,19 +1,19 @@
 """Episodes of a workflow file in this process, with a real endpoint and an engine that follows a script."""
 
 import sys
+import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
-from transformers import AutoTokenizer
 
 from areal_bus.config.load import default_config
 from areal_bus.data.dataset import DataSet
 from areal_bus.engines.protocol import Completion
 from areal_bus.events import Generate
-from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.groups import roll_out
 from areal_bus.rollout.services import open_rollout
+from tests.support.chats import ChatModel
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "environments"
 
@@ -21,13 +21,13 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "environments"
 class Player:
     """`policy` gets the text of each prompt, and returns the reply."""
 
-    def __init__(self, model, config):
-        self.tokenizer, self.config = AutoTokenizer.from_pretrained(model), config
+    def __init__(self, model):
+        self.model, self.tokenizer = model, model.tokenizer
         self.policy, self.prompts, self.services = None, [], None
 
     async def generate(self, prompt, sampling):
         self.prompts.append(self.tokenizer.decode(prompt.ids))
-        ids = [*self.tokenizer.encode(self.policy(self.prompts[-1])), self.tokenizer.eos_token_id]
+        ids = self.model.ids(self.policy(self.prompts[-1]) + "<|im_end|>")
         ids = ids[: sampling.max_new_tokens]
         return Completion(ids, [-1.0] * len(ids), [0] * len(ids))
 
@@ -41,7 +41,8 @@ def config_for(folder, workflow, *overrides):
     """`workflow` is an expression."""
     file = folder / f"flow{len(list(folder.glob('flow*.py')))}.py"
     file.write_text(f"from areal_bus import OpenEnv, Verifiers\nplay = {workflow}\n")
-    return default_config([f"rollout.workflow={file}:play", "data.train=workflow:tasks", *overrides])
+    usual = ["data.train=workflow:tasks", "rollout.max_new_tokens=2000", "rollout.max_prompt_tokens=2000"]
+    return default_config([f"rollout.workflow={file}:play", *usual, *overrides])
 
 
 def tasks_of(config, source="workflow:tasks", held_out=False):
@@ -49,11 +50,12 @@ def tasks_of(config, source="workflow:tasks", held_out=False):
 
 
 @asynccontextmanager
-async def playing(model, config):
-    player = Player(model, config)
-    async with open_rollout(config) as rollout:
-        player.services = rollout.services(player, Chat(model, config.data), 4000, None)
-        yield player
+async def playing(config):
+    with tempfile.TemporaryDirectory() as folder:
+        player = Player(ChatModel(Path(folder)))
+        async with open_rollout(config) as rollout:
+            player.services = rollout.services(player, player.model.chat(), 4000, None)
+            yield player
 
 
 def saying(*replies):

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from areal_bus.store.folder import RunFolder
 from tests.environments.playing import EXAMPLES, config_for, processes_of
 from tests.support.forking import fork_roles
 from tests.support.processes import alive, until
@@ -19,16 +20,19 @@ from tests.support.runs import read_rows
         pytest.param("verifiers", marks=pytest.mark.verifiers),
     ],
 )
-def test_an_example_trains_and_evaluates(name, command, tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+def test_an_example_trains(name, command, tmp_path, tiny_model, monkeypatch):
     shutil.copytree(EXAMPLES, tmp_path / "examples" / "environments")
     small = [f"model={tiny_model}", "train.steps=1", "train.batch_size=1", "rollout.group_size=2"]
+    if name == "verifiers":  # it starts a program for each episode, and test_verifiers.py plays another split
+        monkeypatch.setenv("HOME", str(tmp_path))
+        small.append("data.eval=null")
     config = f"examples/environments/{name}.yaml"
     command("train", config, *small, "staleness.max=0", "keep.rollouts=all", prepare=(fork_roles,)).succeed()
     answers = read_rows(command("rollouts", f"runs/{name}").succeed())
     assert len(answers) == 2
     assert all(answer["reward"] is not None and answer["response_ids"] for answer in answers)
-    assert len(read_rows((tmp_path / "runs" / name / "evals.jsonl").read_text())) == 2
+    if name != "verifiers":
+        assert len(read_rows(RunFolder(tmp_path / "runs" / name).evals.read_text())) == 2
 
 
 @pytest.mark.openenv

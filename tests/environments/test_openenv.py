@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -96,9 +97,9 @@ def url(server_file):
             str(listener.fileno()),
         ]
         server = subprocess.Popen(
-            [*command, "--ws-ping-interval", "0.1", "--ws-ping-timeout", "2"],
+            [*command, "--log-level", "warning"],
             cwd=server_file.parent,
-            env={"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"},
+            env=os.environ | {"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"},
             pass_fds=[listener.fileno()],
         )
     yield address
@@ -107,9 +108,9 @@ def url(server_file):
 
 
 @pytest.mark.openenv
-async def test_rewards_add_up_and_a_bad_action_costs_a_turn(url, tiny_model, tmp_path):
+async def test_rewards_add_up_and_a_bad_action_costs_a_turn(url, tmp_path):
     config = config_for(tmp_path, f"OpenEnv('{url}/add')", "rollout.max_turns=5")
-    async with playing(tiny_model, config) as player:
+    async with playing(config) as player:
         (answer,) = await player.play(TASK, saying("2", "two", '```json\n{"amount": 4}\n```'))
         assert (answer.reward, answer.error, answer.branches) == (0.75, None, [])
         assert 'Reach 10.\n\nReply with only your amount.\n\n{"total": 4}' in player.prompts[0]
@@ -121,41 +122,41 @@ async def test_rewards_add_up_and_a_bad_action_costs_a_turn(url, tiny_model, tmp
 
 
 @pytest.mark.openenv
-async def test_two_generators_queue_for_a_server_with_one_session(url, tiny_model, tmp_path):
+async def test_two_generators_queue_for_a_server_with_one_session(url, tmp_path):
     configs = [config_for(tmp_path, f"OpenEnv('{url}/add')") for _ in range(2)]
-    async with playing(tiny_model, configs[0]) as one, playing(tiny_model, configs[1]) as other:
+    async with playing(configs[0]) as one, playing(configs[1]) as other:
         groups = await asyncio.gather(*(player.play(TASK, lambda _: "3", 5) for player in (one, other)))
     assert [(answer.reward, answer.error) for group in groups for answer in group] == [(0.75, None)] * 10
 
 
 @pytest.mark.openenv
-async def test_an_answer_that_runs_out_of_tokens_keeps_its_rewards(url, tiny_model, tmp_path):
+async def test_an_answer_that_runs_out_of_tokens_keeps_its_rewards(url, tmp_path):
     config = config_for(tmp_path, f"OpenEnv('{url}/add')", "rollout.max_new_tokens=4")
-    async with playing(tiny_model, config) as player:
+    async with playing(config) as player:
         (answer,) = await player.play(TASK, lambda _: "1")
     assert (answer.reward, answer.truncated, answer.error) == (1 / 8, True, None)
 
 
 @pytest.mark.openenv
-async def test_actions_of_several_fields_of_tools_and_of_the_users_own_form(url, tiny_model, tmp_path):
-    async with playing(tiny_model, config_for(tmp_path, f"OpenEnv('{url}/move')")) as player:
+async def test_actions_of_several_fields_of_tools_and_of_the_users_own_form(url, tmp_path):
+    async with playing(config_for(tmp_path, f"OpenEnv('{url}/move')")) as player:
         (answer,) = await player.play(TASK, saying("2", 'I say {"amount": 2, "times": 3}.'))
         assert answer.reward == 0.25 and '"required": ["amount", "times"]' in player.prompts[0]
         assert "Reply with a JSON object." in player.prompts[1]
-    async with playing(tiny_model, config_for(tmp_path, f"OpenEnv('{url}/tools')")) as player:
+    async with playing(config_for(tmp_path, f"OpenEnv('{url}/tools')")) as player:
         call = {"type": "call_tool", "tool_name": "double", "arguments": {"number": 21}}
         await player.play(TASK, lambda _: json.dumps(call))
         assert '"name": "double"' in player.prompts[0] and "twice is 42" in player.prompts[1]
     own = "show=lambda seen: 'at %d' % seen['total'], act=lambda text: {'amount': len(text), 'times': 2}"
-    async with playing(tiny_model, config_for(tmp_path, f"OpenEnv('{url}/move', {own})")) as player:
+    async with playing(config_for(tmp_path, f"OpenEnv('{url}/move', {own})")) as player:
         (answer,) = await player.play(TASK, saying("abc"))
         assert answer.reward == 3 / 8 and "Reach 10.\n\nat 4" in player.prompts[0]
 
 
 @pytest.mark.openenv
-async def test_our_own_server_is_started_again_and_ends_with_the_workflow(server_file, tiny_model, tmp_path):
+async def test_our_own_server_is_started_again_and_ends_with_the_workflow(server_file, tmp_path):
     others = processes_of("openenv")
-    async with playing(tiny_model, config_for(tmp_path, f"OpenEnv('{server_file}:counter')")) as player:
+    async with playing(config_for(tmp_path, f"OpenEnv('{server_file}:counter')")) as player:
         (first,) = set(processes_of("openenv")) - set(others)
         (answer,) = await player.play(TASK, saying("99"))
         assert "closed the session" in answer.error
@@ -166,7 +167,7 @@ async def test_our_own_server_is_started_again_and_ends_with_the_workflow(server
 
 
 @pytest.mark.openenv
-async def test_a_server_that_does_not_start_is_refused(url, tiny_model, tmp_path):
+async def test_a_server_that_does_not_start_is_refused(url, tmp_path):
     (tmp_path / "broken.py").write_text("1 / 0")
     for server, error in [
         (f"{tmp_path}/broken.py:app", "did not start"),
@@ -174,7 +175,7 @@ async def test_a_server_that_does_not_start_is_refused(url, tiny_model, tmp_path
         (f"{url}/nothing", "404.*Start it first"),
     ]:
         with pytest.raises(UserError, match=error):
-            async with playing(tiny_model, config_for(tmp_path, f"OpenEnv({server!r})")):
+            async with playing(config_for(tmp_path, f"OpenEnv({server!r})")):
                 pass
 
 

@@ -1,6 +1,5 @@
 """Episodes that the real verifiers plays against the real endpoint."""
 
-import asyncio
 import json
 
 import pytest
@@ -59,17 +58,14 @@ def taskset(tmp_path, monkeypatch):
     return repr(str(tmp_path / "numbers_taskset.py"))
 
 
-async def test_its_own_tasks_turns_and_rewards_are_used_and_a_failure_costs_one_answer(
-    taskset, tiny_model, tmp_path
-):
-    config = config_for(tmp_path, f"Verifiers({taskset}, concurrency=1)", "rollout.max_new_tokens=200")
-    tasks = await asyncio.to_thread(tasks_of, config, "workflow:tasks:size=2,skip=1,start=6", True)
+async def test_its_own_tasks_turns_and_rewards_are_used_and_a_failure_costs_one_answer(taskset, tmp_path):
+    config = config_for(tmp_path, f"Verifiers({taskset}, concurrency=1)")
+    tasks = tasks_of(config, "workflow:tasks:size=2,skip=1,start=6", True)
     environments = [json.loads(tasks[index].columns_json)["environment"] for index in range(len(tasks))]
     assert [json.loads(task["task_json"])["number"] for task in environments] == [7, 8]
-    async with playing(tiny_model, config) as player:
+    async with playing(config) as player:
         (first,) = processes_of("verifiers")
         (answer,) = await player.play(tasks[0], saying("what?", "7"))
-        print(player.prompts)
         assert (answer.reward, answer.error, answer.branches) == (0.75, None, [])
         assert "Be brief." in player.prompts[0] and "Say 7." in player.prompts[0]
         failed, crashed, wrong = await player.play(tasks[1], saying("eight", "crash", "7"), 3)
@@ -89,3 +85,47 @@ async def test_its_own_tasks_turns_and_rewards_are_used_and_a_failure_costs_one_
 def test_what_cannot_be_played_safely_or_to_its_end_is_refused(taskset, tmp_path, settings, error):
     with pytest.raises(UserError, match=error):
         tasks_of(config_for(tmp_path, f"Verifiers({taskset}, settings={settings})"))
+
+
+TOOL_TASKSET = """
+import verifiers.v1 as vf
+
+__all__ = ["Lookups"]
+
+class Vault(vf.Toolset[vf.ToolsetConfig]):
+    TOOL_PREFIX = "vault"
+
+    @vf.tool
+    def open(self, door: int) -> str:
+        "Look behind a door."
+        return f"coins: {door * 7}"
+
+class Lookup(vf.Task[vf.TaskData]):
+    @classmethod
+    def toolsets(cls, config):
+        return [Vault(vf.ToolsetConfig())]
+
+    @vf.reward
+    async def right(self, trace):
+        return float(trace.last_reply == "21")
+
+class Lookups(vf.Taskset[Lookup, vf.TasksetConfig]):
+    def load(self):
+        return [Lookup(vf.TaskData(prompt="What is behind door 3?"), self.config.task)]
+
+if __name__ == "__main__":
+    Vault.run()
+"""
+
+
+async def test_its_tools_are_called_and_running_out_of_tokens_is_no_error(taskset, tmp_path):
+    (tmp_path / "vault.py").write_text(TOOL_TASKSET)
+    config = config_for(tmp_path, f"Verifiers('{tmp_path}/vault.py')")
+    task = tasks_of(config)[0]
+    call = '<tool_call>\n{"name": "vault_open", "arguments": {"door": 3}}\n</tool_call>'
+    async with playing(config) as player:
+        (answer,) = await player.play(task, saying(call, "21"))
+        assert (answer.reward, answer.error) == (1, None)
+        assert "Look behind a door." in player.prompts[0] and "coins: 21" in player.prompts[1]
+        (answer,) = await player.play(task, saying("x" * (1990 - len(call)) + call))
+        assert (answer.reward, answer.truncated, answer.error) == (0, True, None)

@@ -57,8 +57,8 @@ def load(taskset: str, settings: Data, options: Data) -> Any:
             )
     if len(ours := [name for name, role in roles.items() if role.client is None]) != 1:
         raise ValueError(
-            f"exactly one role can be trained, and {len(ours)} have no client of their own ({', '.join(ours)})"
-            ". Give each of the others a client and a model in settings."
+            f"exactly one role can be trained, and {len(ours)} have no client of their own "
+            f"({', '.join(ours)}). Give each of the others a client and a model in settings."
         )
     return loaders.load_environment(loaders.resolve_env_config(settings)), ours[0]
 
