@@ -122,7 +122,7 @@ def _takes_text(schema: Any, text: str) -> bool:
 
 def _python_calls(text: str) -> list[dict[str, Any]]:
     """`[f(a=1), g()]`, or one call a line. Nothing is run."""
-    functions = []
+    functions: list[dict[str, Any]] = []
     for statement in ast.parse(text).body:
         value = statement.value if isinstance(statement, ast.Expr) else None
         functions += map(_python_call, value.elts if isinstance(value, ast.List) else [value])

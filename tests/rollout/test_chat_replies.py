@@ -7,7 +7,7 @@ import pytest
 from trl.chat_template_utils import add_response_schema
 
 from areal_bus.rollout.calls import ChatRequest
-from areal_bus.rollout.endpoint.chats import tool_call
+from areal_bus.rollout.requests.chats import tool_call
 from tests.support.chats import ChatModel, said, template
 from tests.support.speakers import Speaker, tool
 
