@@ -58,7 +58,8 @@ def parse_row(
     question = whole_question(given, key, offered, choices, config, is_code=bool(tests))
     mended = row if tests else restored(row)  # a test's input may hold any character
     instructed = code_prompt(question.messages[-1]["content"], tests) if tests and question.is_text else None
-    if is_gym := bool(gym_scoring(row)) and "auto" in graders:
+    is_gym = bool(gym_scoring(row)) and "auto" in graders
+    if is_gym and question.is_text:
         instructed = f"{question.messages[-1]['content'].rstrip()}\n\n{GYM_INSTRUCTION}"
     require_prompt_settings_to_apply(row, config)
     prompt = build_prompt(question.messages, key, mended, config, instructed, question.tools)

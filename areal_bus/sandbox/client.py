@@ -23,6 +23,7 @@ from areal_bus.sandbox.inside.confine import readable_paths
 
 _HERE = Path(__file__).parent
 _LONGEST_IMPORT_S = 120.0
+_GYM_MB = 512  # of address space for the library itself, or a low limit would fail every answer
 _PROBE = """
 import os, socket
 for attempt in (lambda: open({path!r}), socket.socket, lambda: os.fork() or os._exit(0)):
@@ -83,7 +84,8 @@ class Sandbox:
 
     def score_for_gym(self, name: str, options: dict[str, Any], entry: Any, answer: str) -> Outcome:
         """Its output is what that generator of reasoning-gym gives the answer."""
-        other = self._with_gym = self._with_gym or Sandbox(self._config, self._on_run)
+        config = self._config.model_copy(update={"memory_mb": self._config.memory_mb + _GYM_MB})
+        other = self._with_gym = self._with_gym or Sandbox(config, self._on_run)
         options_json = json.dumps(options)
         other._prepare()
         if (request := f"gym {name} {options_json}") not in other._scorers:

@@ -19,7 +19,7 @@ class Guessing(Environment):
 
     def reset(self, seed=None, **_):
         self.secret = random.Random(seed).randint(1, 9)
-        return Hint(hint="I am thinking of a number from 1 to 9. Which is it?")
+        return Hint(hint="Pick a number from 1 to 9.")
 
     def step(self, action, **_):
         digit = re.search("[1-9]", action.guess)

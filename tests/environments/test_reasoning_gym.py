@@ -129,7 +129,7 @@ def test_in_every_generator_the_reference_scores_1_and_nonsense_little(sandbox):
 )
 def test_an_answer_that_is_a_program_cannot_set_its_score(name, sandbox):
     (row,) = rows_of(name)
-    program = "[__import__('os').write(file, b'1.0') for file in (3,)] and __import__('os')._exit(0)"
+    program = """exec("import os; os.write(3, b'1.0'); os._exit(0)")"""
     assert score(program, row, sandbox) <= 0.01
 
 
@@ -137,7 +137,7 @@ def test_an_answer_that_is_a_program_cannot_set_its_score(name, sandbox):
 @pytest.mark.programs("bwrap")
 def test_scorers_run_under_bubblewrap_and_an_endless_answer_scores_0():
     (row,) = rows_of("countdown")
-    with closing(Sandbox(SandboxConfig(kind="bubblewrap", timeout_s=1))) as sandbox:
+    with closing(Sandbox(SandboxConfig(kind="bubblewrap", timeout_s=1, memory_mb=64))) as sandbox:
         assert [score(answer, row, sandbox) for answer in ("9**9**9**9", row["answer"])] == [0, 1]
 
 
@@ -148,6 +148,7 @@ async def test_the_default_reward_uses_the_scorer_also_for_rows_that_were_saved(
     assert generated.has_code and not generated.unread_columns
     assert "between <answer> and </answer>" in generated[0].prompt_json
     saved = from_rows(tmp_path, generated.as_understood())
+    assert saved[0].prompt_json == generated[0].prompt_json
     right = json.loads(generated[0].columns_json)["answer"]
     responses = [f"<answer>({right})</answer>", "<answer>1</answer>", f"<think><answer>{right}</answer>"]
     async with running_pool(config) as pool:

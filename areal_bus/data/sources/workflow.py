@@ -21,4 +21,4 @@ def rows(text: str, held_out: bool, workflow: str) -> Iterator[dict[str, Any]]:
         inspect.signature(method).bind(held_out, **options)
     except TypeError as error:
         raise UserError(f"workflow:{text}: {name}() {error}.") from None
-    return iter(method(held_out, **options))
+    yield from method(held_out, **options)

@@ -79,10 +79,10 @@ class Verifiers:
     async def _ask(self, request: Data) -> Data:
         await self._process.ready()
         number = next(self._numbers)
-        reply = self._pending[number] = asyncio.get_running_loop().create_future()
+        self._pending[number] = asyncio.get_running_loop().create_future()
         self._send(request | {"id": number})
         try:
-            return await reply
+            return await self._pending[number]
         except asyncio.CancelledError:
             self._send({"cancel": number})
             raise
