@@ -194,7 +194,8 @@ class Conversation:
         )
 
     async def _sample(self, request: ChatRequest, prompt: _Prompt) -> _Sampled:
-        turn = await self._sampler.sample(prompt.context.ids, prompt.longest, request.stop)
+        stop_ids = self._chat.format.call_stop_ids
+        turn = await self._sampler.sample(prompt.context.ids, prompt.longest, request.stop, stop_ids)
         with self._sampler.waiting():
             return await self._chat.thread(self._read, request, prompt, turn)
 

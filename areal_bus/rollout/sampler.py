@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -84,13 +84,16 @@ class Sampler:
     def begin(self, prompt_tokens: int) -> None:
         self.first_prompt = self.first_prompt or prompt_tokens
 
-    async def sample(self, context: list[int], longest: int, stop: Sequence[str] = ()) -> Turn:
+    async def sample(
+        self, context: list[int], longest: int, stop: Sequence[str] = (), stop_ids: Set[int] = frozenset()
+    ) -> Turn:
         """It records nothing, so that a turn which nobody has seen is never trained on."""
         self.require_open()
         stop = [*self.config.stop, *stop]
         sampling = replace(
             self.sampling,
             max_new_tokens=longest,
+            stop_ids=self.sampling.stop_ids | stop_ids,
             seed=self._next_seed(len(context) - self.first_prompt),
             should_stop=partial(ends_with_stop, self.chat.decode, stop) if stop else None,
             episode_has_ended=lambda: self._closed,
