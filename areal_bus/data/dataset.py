@@ -3,15 +3,17 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import xxhash
 
+from areal_bus import users_code
 from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config, DataConfig
 from areal_bus.data.columns import plain_name, quoted
-from areal_bus.data.layouts import Reading, parse_row, statement
-from areal_bus.data.own_scoring import ENVIRONMENT, gym_scoring
+from areal_bus.data.layouts import Reading, parse_played_row, parse_row, statement
+from areal_bus.data.own_scoring import ENVIRONMENT, GYM, environment_of, require_prompt_settings_to_apply
 from areal_bus.data.parts import users_columns
 from areal_bus.data.prompts import TOOL_TEMPLATE
 from areal_bus.data.quick_check import quick_check
@@ -24,7 +26,6 @@ from areal_bus.data.targets import choice_ways
 from areal_bus.data.views import as_shown, columns_json
 from areal_bus.errors import UserError
 from areal_bus.records import Task
-from areal_bus.users_code import is_users
 
 
 class TaskSource(Protocol):
@@ -56,7 +57,7 @@ class DataSet:
         earlier: EarlierRun | None = None,
     ) -> None:
         self.name = sources if isinstance(sources, str) else ", ".join(sources)
-        self.has_code = False
+        self.has_code = self._has_played_rows = False
         self.left_out: list[int] = []
         self._settings, self._graders = _settings(config), built_in_graders(config.reward)
         self._earlier, self._workflow = earlier, config.rollout.workflow
@@ -106,21 +107,16 @@ class DataSet:
         try:
             if row.fault:
                 raise BadRow(row.fault)
-            reading = parse_row(row.columns, self._settings, self._graders, self._fits.get(number))
-            needs_environment = (
-                reading.answer is None and not reading.tests and ENVIRONMENT in reading.columns
-            )
-            if needs_environment and self._graders and not is_users(self._workflow):
-                raise BadRow(
-                    f'no answer. Add one, or set rollout.workflow to one that plays its "{ENVIRONMENT}".'
-                )
+            require_prompt_settings_to_apply(row.columns, self._settings)
+            reading = self._parse(number, row.columns)
         except BadRow as error:
             if self._settings.bad_rows == "refuse" and not self._was_accepted(number, row):
                 raise refusal(f"{row.place}: {error}") from None
             self.left_out.append(number)
             self._faults.add(f"left out: {error}", row.place)
             return False
-        self.has_code |= bool(reading.tests or gym_scoring(row.columns))
+        self.has_code |= bool(reading.tests) or reading.scored_by == GYM
+        self._has_played_rows |= reading.scored_by == ENVIRONMENT
         self._columns |= {name: self._columns.get(name) or name in reading.columns for name in row.columns}
         if isinstance(reading.prompt.content, list):
             self._first_rows.setdefault(tuple(message["role"] for message in reading.prompt.content), number)
@@ -130,7 +126,21 @@ class DataSet:
             remarks += changes_since(since, row.columns, reading.prompt_key, reading.answer, reading.tests)
         for remark in remarks:
             self._remarks.add(remark, row.place)
-        return not (reading.tests or needs_environment or gym_scoring(row.columns))
+        return not (reading.tests or reading.scored_by)
+
+    def _parse(self, number: int, row: dict[str, Any]) -> Reading:
+        """A column called "environment" is an ordinary one, unless the row is usable only by playing it."""
+        try:
+            return parse_row(row, self._settings, self._graders, self._fits.get(number))
+        except BadRow:
+            if environment_of(row) is None or not self._workflow_has_tasks:
+                raise
+        return parse_played_row(row, self._settings)
+
+    @cached_property
+    def _workflow_has_tasks(self) -> bool:
+        spec = self._workflow
+        return users_code.is_users(spec) and hasattr(users_code.load(spec, "rollout.workflow"), "tasks")
 
     def _was_accepted(self, number: int, row: Row) -> bool:
         """True if the earlier run's own settings refuse the row too: then only our reading has changed."""
@@ -153,14 +163,14 @@ class DataSet:
 
     def statement(self, index: int) -> Any:
         """The question as its row gives it, which is much quicker to get than the task."""
+        if self._has_played_rows:  # whose prompts may all be the same
+            return json.dumps(self._reading(index).row)
         row = json.loads(self._rows[self.row_numbers[index]], strict=False)
-        key, given = statement(row, self._settings, self._reading(index).tests if self.has_code else None)
-        return json.dumps(row[key]) if key == ENVIRONMENT else given
+        return statement(row, self._settings, self._reading(index).tests if self.has_code else None)[1]
 
     def _reading(self, index: int) -> Reading:
         number = self.row_numbers[index]
-        row = json.loads(self._rows[number], strict=False)
-        return parse_row(row, self._settings, self._graders, self._fits.get(number))
+        return self._parse(number, json.loads(self._rows[number], strict=False))
 
     def _notes(self, config: Config) -> list[str]:
         notes = [*self._file_remarks.lines(), *self._remarks.lines()]

@@ -19,15 +19,7 @@ from areal_bus.data.columns import (
     lookup,
 )
 from areal_bus.data.messages import as_messages
-from areal_bus.data.own_scoring import (
-    ENVIRONMENT,
-    ENVIRONMENT_PROMPT,
-    GYM,
-    GYM_INSTRUCTION,
-    environment_of,
-    gym_scoring,
-    require_prompt_settings_to_apply,
-)
+from areal_bus.data.own_scoring import ENVIRONMENT, ENVIRONMENT_PROMPT, GYM, GYM_INSTRUCTION, gym_scoring
 from areal_bus.data.prompts import Prompt, build_prompt, split_prefill
 from areal_bus.data.questions import (
     RESTORED,
@@ -46,6 +38,7 @@ class Reading(NamedTuple):
     prompt_key: str
     columns: set[str]  # those that were read
     remarks: list[str]
+    scored_by: str | None = None  # the column for reasoning-gym's scorer, or for an environment
 
 
 def parse_row(
@@ -61,7 +54,6 @@ def parse_row(
     is_gym = bool(gym_scoring(row)) and "auto" in graders
     if is_gym and question.is_text:
         instructed = f"{question.messages[-1]['content'].rstrip()}\n\n{GYM_INSTRUCTION}"
-    require_prompt_settings_to_apply(row, config)
     prompt = build_prompt(question.messages, key, mended, config, instructed, question.tools)
     remarks = question.remarks
     if mended != row and RESTORED not in remarks:
@@ -73,9 +65,16 @@ def parse_row(
     )
     names = filter(None, [*question.columns, *template_columns(row, config), answer_key, *code_columns])
     columns = {name if name in row else name.partition(".")[0] for name in names}
-    if is_gym or environment_of(row) is not None:
-        columns.add(GYM if is_gym else ENVIRONMENT)
-    return Reading(prompt, answer, tests, mended, key, columns, remarks)
+    reading = Reading(prompt, answer, tests, mended, key, columns, remarks)
+    return reading._replace(columns=columns | {GYM}, scored_by=GYM) if is_gym else reading
+
+
+def parse_played_row(row: dict[str, Any], config: DataConfig) -> Reading:
+    """A row that an environment plays needs neither a reference nor a prompt."""
+    if not lookup(row, *PROMPT_KEYS, *OTHER_PROMPT_KEYS)[0]:
+        row = {"prompt": ENVIRONMENT_PROMPT} | row
+    reading = parse_row(row, config, frozenset())
+    return reading._replace(columns=reading.columns | {ENVIRONMENT}, scored_by=ENVIRONMENT)
 
 
 def find_target(
@@ -92,8 +91,6 @@ def statement(row: dict[str, Any], config: DataConfig, tests: CodeTests | None) 
     key, given = lookup(row, *usual)
     if not given and not config.prompt_key:
         key, given = lookup(row, *usual, *OTHER_PROMPT_KEYS)
-    if key is None and not config.prompt_key and environment_of(row) is not None:
-        return ENVIRONMENT, ENVIRONMENT_PROMPT
     if key is None:
         raise missing_column("prompt", row, config.prompt_key, taken=lookup(row, *ANSWER_KEYS)[0])
     if isinstance(given, dict) and "stem" in given:  # ARC as first published

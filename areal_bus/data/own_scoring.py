@@ -29,7 +29,8 @@ def is_scored_by_an_environment(row: dict[str, Any]) -> bool:
 
 
 def require_prompt_settings_to_apply(row: dict[str, Any], config: DataConfig) -> None:
-    if "verifiers" in (environment_of(row) or ()) and (config.system_prompt or config.prompt_template):
+    is_of_verifiers = (environment_of(row) or {}).keys() == {"verifiers", "task_json"}
+    if is_of_verifiers and (config.system_prompt or config.prompt_template):
         raise BadRow(
             "verifiers writes its own prompts, so data.system_prompt and data.prompt_template cannot apply. "
             "Unset them. A taskset has a system_prompt setting of its own."

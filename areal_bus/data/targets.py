@@ -18,7 +18,7 @@ from areal_bus.data.choices import (
 from areal_bus.data.code_tests import CodeTests, tests_of
 from areal_bus.data.columns import ANSWER_KEYS, PROMPT_KEYS, lookup, plain_name, quoted, structured, value_of
 from areal_bus.data.messages import as_messages
-from areal_bus.data.own_scoring import environment_of, gym_scoring
+from areal_bus.data.own_scoring import gym_scoring
 from areal_bus.data.questions import offered_columns
 from areal_bus.data.readings import had_tests_at_first
 from areal_bus.data.references import BadRow, references
@@ -60,8 +60,7 @@ def target_of(
         raise BadRow("it has tests and no answer. Set reward.function to code, or to auto for a mixture.")
     needs_answer = "math" in graders or ("auto" in graders and not tests)
     if key is None:
-        is_played = graders == {"auto"} and environment_of(row) is not None
-        if (needs_answer and not is_played) or config.answer_key:
+        if needs_answer or config.answer_key:
             prompt_key, _ = lookup(row, config.prompt_key or "", *PROMPT_KEYS)
             raise missing_column("answer", row, config.answer_key, taken=prompt_key)
     elif needs_answer and choices and answer not in (None, "") and not names_several(answer, choices):

@@ -5,7 +5,7 @@ from typing import Any
 
 from areal_bus.data.choices import RIGHT_CHOICE, RightChoice
 from areal_bus.data.layouts import Reading
-from areal_bus.data.own_scoring import ENVIRONMENT, GYM
+from areal_bus.data.own_scoring import GYM
 from areal_bus.data.references import references
 
 
@@ -23,7 +23,8 @@ def as_shown(reading: Reading, is_built_in: bool) -> dict[str, Any]:
     shown: dict[str, Any] = {"prompt" if isinstance(prompt.content, str) else "messages": prompt.content}
     if prompt.tools:
         shown["tools"] = prompt.tools
-    shown |= {name: reading.row[name] for name in (GYM, ENVIRONMENT) if name in reading.columns}
+    if reading.scored_by:
+        shown[reading.scored_by] = reading.row[reading.scored_by]
     if tests:
         shown["tests"] = {name: value for name, value in tests._asdict().items() if value}
     elif isinstance(answer, RightChoice):

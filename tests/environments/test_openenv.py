@@ -199,11 +199,29 @@ def test_tasks_are_seeds_and_need_no_prompt_or_reference(tmp_path):
         seeds("workflow:tasks:count=3")
 
 
-def test_a_row_without_a_reference_needs_a_workflow_and_an_environment(tmp_path):
+def test_a_row_without_a_reference_needs_an_environment_and_a_workflow_that_plays_it(tmp_path):
     rows = [{"prompt": "Go.", "environment": {"level": 1}}]
-    own = f"rollout.workflow={config_for(tmp_path, 'None').rollout.workflow}"
-    assert json.loads(from_rows(tmp_path, rows, own)[0].columns_json) == rows[0]
-    with pytest.raises(UserError, match=r"set rollout\.workflow"):
-        from_rows(tmp_path, rows)
+    plays, other = (
+        f"rollout.workflow={config_for(tmp_path, workflow).rollout.workflow}"
+        for workflow in ("OpenEnv('http://127.0.0.1:1')", "lambda episode: 0")
+    )
+    tasks = from_rows(tmp_path, rows, plays)
+    assert json.loads(tasks[0].columns_json) == rows[0]
+    assert next(tasks.as_understood())["environment"] == {"level": 1}
+    for overrides in ([], [other]):
+        with pytest.raises(UserError, match="1: no answer"):
+            from_rows(tmp_path, rows, *overrides)
     with pytest.raises(UserError, match="2: no answer"):
-        from_rows(tmp_path, [*rows, {"prompt": "Go.", "environment": "maze"}], own)
+        from_rows(tmp_path, [*rows, {"prompt": "Go.", "environment": "maze"}], plays)
+    with pytest.raises(UserError, match="verifiers writes its own prompts"):
+        rows = [{"environment": {"verifiers": {}, "task_json": "{}"}}]
+        from_rows(tmp_path, rows, plays, "data.system_prompt=Hello.")
+
+
+def test_elsewhere_a_column_called_environment_is_like_any_other(tmp_path):
+    row = {"answer": "1", "environment": {"verifiers": ["a"]}}
+    tasks = from_rows(tmp_path, [row | {"question": "One?"}], "data.system_prompt=Hello.")
+    assert tasks.unread_columns == ["environment"]
+    assert next(tasks.as_understood()).keys() == {"messages", "answer"}
+    with pytest.raises(UserError, match="no prompt"):
+        from_rows(tmp_path, [row | {"what_to_do": "One?"}])

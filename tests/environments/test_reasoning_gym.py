@@ -134,6 +134,14 @@ def test_an_answer_that_is_a_program_cannot_set_its_score(name, sandbox):
 
 
 @pytest.mark.slow
+def test_countdown_cannot_be_won_by_making_ones_of_letters(sandbox):
+    (row,) = rows_of("countdown")
+    metadata = row["reasoning_gym"]["metadata"]
+    nothing = f"({'+'.join(map(str, metadata['numbers']))}) * (x - x)"
+    assert score(nothing + " + x/x" * metadata["target"], row, sandbox) == 0
+
+
+@pytest.mark.slow
 @pytest.mark.programs("bwrap")
 def test_scorers_run_under_bubblewrap_and_an_endless_answer_scores_0():
     (row,) = rows_of("countdown")

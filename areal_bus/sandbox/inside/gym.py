@@ -20,18 +20,19 @@ _CALL_EVAL = (
     "algorithmic.string_insertion",
     "games.n_queens",
 )
-_CALL_SYMPY = (
-    "countdown",
-    "intermediate_integration",
-    "polynomial_multiplication",
-    "puzzle24",
-    "simple_integration",
-)
 _FORMULA = re.compile(
     r"(?:[\s()+*/^,-]|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
     r"|(?:[A-Za-z]|a?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|[Aa]bs|Rational)\b(?<!\.[A-Za-z]))*+",
     re.ASCII,
 )
+_ARITHMETIC = re.compile(r"[\s\d()+*/-]*", re.ASCII)  # with letters, x/x is a 1 that uses up no number
+_GIVEN_TO_SYMPY = {
+    "countdown": _ARITHMETIC,
+    "puzzle24": _ARITHMETIC,
+    "intermediate_integration": _FORMULA,
+    "polynomial_multiplication": _FORMULA,
+    "simple_integration": _FORMULA,
+}
 
 for module in _CALL_EVAL:
     vars(importlib.import_module(f"reasoning_gym.{module}"))["eval"] = ast.literal_eval
@@ -49,7 +50,7 @@ def run(job: dict[str, Any]) -> None:
 
 
 def _score(name: str, options_json: str, entry: dict[str, Any], answer: str) -> float:
-    if name in _CALL_SYMPY and not _FORMULA.fullmatch(answer):
+    if name in _GIVEN_TO_SYMPY and not _GIVEN_TO_SYMPY[name].fullmatch(answer):
         return 0.0
     if name == "game_of_life_halting":  # its scorer compares bool(text), which gives any answer 1
         return float(answer.lower() == entry["answer"].lower())
