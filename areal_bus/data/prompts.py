@@ -16,7 +16,7 @@ Span = tuple[int, int, int]  # a message's index, and a start and an end within 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 BETWEEN_MESSAGES = "\n\n"  # where no chat template is applied
-_PLAIN_EXAMPLE = '<tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>'
+TOOLS_HEADING = "You can call these tools:"
 TOOL_TEMPLATE = (
     "{prompt}\n\nYou can run Python. To do so, end your message with a ```python code block, and you will be "
     "shown its output. When you know the answer, put it in \\boxed{}."
@@ -61,8 +61,8 @@ def build_prompt(
         return Prompt(text + prefill_text, tools or None, prefill=prefill_text)
     question = instructed if instructed and not config.prompt_template else messages[-1]["content"]
     messages = [*messages[:-1], messages[-1] | {"content": question}]
-    if not config.chat_template:
-        messages = in_plain_format(messages, tools)
+    if tools and not config.chat_template:
+        messages = with_tools_listed(messages, tools)
     spans: list[Span] = []
     if config.system_prompt:
         others = [message for message in messages if message["role"] != "system"]
@@ -82,33 +82,19 @@ def split_prefill(messages: Messages) -> tuple[Messages, Messages]:
     return (messages[:-1], messages[-1:]) if messages[-1]["role"] == "assistant" else (messages, [])
 
 
-def in_plain_format(messages: Messages, tools: Tools | None) -> Messages:
-    """For when no template presents tools, calls and results: they become the messages' text."""
-    if not tools and not any(message.get("tool_calls") for message in messages):
-        return messages
-    plain: Messages = []
-    after_a_result = False
-    for message in with_tools_listed(messages, tools) if tools else messages:
-        is_result, content = message["role"] == "tool", plain_content(message)
-        message = {key: value for key, value in message.items() if key != "tool_calls"}
-        if is_result:
-            message, content = {"role": "user"}, f"<tool_response>\n{content}\n</tool_response>"
-        if after_a_result and message["role"] == "user":
-            content = plain.pop()["content"] + "\n" + content
-        plain.append(message | {"content": content})
-        after_a_result = is_result
-    return plain
-
-
-def with_tools_listed(messages: Messages, tools: Tools, example: str = _PLAIN_EXAMPLE) -> Messages:
+def with_tools_listed(messages: Messages, tools: Tools) -> Messages:
     """For when no template presents the tools: they are listed before the user's first words."""
-    lines = [json.dumps(tool, ensure_ascii=False) for tool in tools]
-    index = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
-    listing = "\n".join(["You can call these tools:", *lines, "To call one, write:", example])
-    if listing in messages[index]["content"]:  # a row's prompt, which was made text when it was read
-        return messages
-    content = listing + BETWEEN_MESSAGES + messages[index]["content"]
+    index = first_question(messages)
+    content = f"{listing(tools)}\n{messages[index]['content']}"
     return [*messages[:index], messages[index] | {"content": content}, *messages[index + 1 :]]
+
+
+def listing(tools: Tools) -> str:
+    return "\n".join([TOOLS_HEADING, *(json.dumps(tool, ensure_ascii=False) for tool in tools), ""])
+
+
+def first_question(messages: Messages) -> int:
+    return next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
 
 
 def tool_name(tool: dict[str, Any]) -> str:
@@ -118,10 +104,8 @@ def tool_name(tool: dict[str, Any]) -> str:
 
 
 def plain_content(message: dict[str, Any]) -> str:
-    """For when no template presents a message's tool calls: they follow its content, in the plain format."""
-    functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
-    written = [{"name": one.get("name"), "arguments": one.get("arguments", {})} for one in functions]
-    calls = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in written]
+    """For when no template presents a message's tool calls: they follow its content, as JSON."""
+    calls = [json.dumps(call, ensure_ascii=False) for call in message.get("tool_calls") or ()]
     return "\n".join(filter(None, [message["content"], *calls]))
 
 

@@ -17,7 +17,6 @@ from areal_bus.rollout.chat_format import ChatFormat
 from areal_bus.rollout.control_tokens import ControlTokens, unescaped
 from areal_bus.rollout.prompt_encoder import PromptEncoder
 from areal_bus.rollout.template import Template
-from areal_bus.rollout.tool_format import ToolFormat
 from areal_bus.rollout.turn_ends import TurnEnds, models_stop_ids
 from areal_bus.system.threads import SerialThread
 
@@ -54,12 +53,10 @@ class Chat:
         self._template = template if config.chat_template else None
         own_stop_ids = models_stop_ids(model, tokenizer)
         self._controls = ControlTokens(tokenizer, template.text if template else "", own_stop_ids)
-        tools = ToolFormat(self._template, getattr(tokenizer, "response_template", None))
-        self._prompts = PromptEncoder(tokenizer, self._controls, template, config.chat_template, tools)
-        self.format = ChatFormat(self._controls, self._prompts, self._template, tools)
+        self._prompts = PromptEncoder(tokenizer, self._controls, template, config.chat_template)
+        response_template = getattr(tokenizer, "response_template", None)
+        self.format = ChatFormat(self._controls, self._prompts, self._template, response_template)
         self._ends = TurnEnds(template, self._controls)
-        if tools.stop_token in self._controls.ids:
-            own_stop_ids |= {self._controls.ids[tools.stop_token]}
         self.stop_ids = (own_stop_ids | self._ends.stop_ids) if self._template else own_stop_ids
         self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
 

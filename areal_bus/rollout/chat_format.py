@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -23,11 +24,34 @@ class Rendered(NamedTuple):
 
 class ChatFormat:
     def __init__(
-        self, controls: ControlTokens, prompts: PromptEncoder, template: Template | None, tools: ToolFormat
+        self,
+        controls: ControlTokens,
+        prompts: PromptEncoder,
+        template: Template | None,
+        response_template: dict[str, Any] | None,
     ) -> None:
-        self._controls, self._prompts, self._template, self._tools = controls, prompts, template, tools
-        self.has_template = template is not None
-        self.is_plain, self.takes_any_call_id = tools.is_plain, tools.takes_any_call_id
+        self._controls, self._prompts, self._template = controls, prompts, template
+        self.has_control_token_across = controls.lies_across
+        self._response_template, self.has_template = response_template, template is not None
+
+    @cached_property
+    def _tools(self) -> ToolFormat:
+        """Found at the first chat, since most runs have none."""
+        return ToolFormat(self._template, self._response_template)
+
+    @property
+    def is_plain(self) -> bool:
+        return self._tools.is_plain
+
+    @property
+    def takes_any_call_id(self) -> bool:
+        return self._tools.takes_any_call_id
+
+    @property
+    def call_stop_ids(self) -> frozenset[int]:
+        """What ends a turn with calls, where another token ends the rest. Not every model lists it."""
+        token = self._tools.stop_token
+        return frozenset([self._controls.ids[token]] if token in self._controls.ids else ())
 
     def render(self, messages: Messages, request: ChatRequest, task: Prompt | None = None) -> Rendered:
         """`request` gives the tools and the choice among them. Raises TemplateError.

@@ -9,6 +9,7 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import Any
 
 import structlog
@@ -56,6 +57,7 @@ class ControlTokens:
             )
         }
         longest_first = sorted(self.ids, key=len, reverse=True)
+        self._longest = max(map(len, self.ids), default=0)
         self.pattern = re.compile(f"(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})(?!{_ESCAPE})")
         self._counted = frozenset(self.ids.values()) - {tokenizer.unk_token_id}
         # Tags such as <think> cannot forge a turn. A question names them to tell the model what to write.
@@ -66,6 +68,11 @@ class ControlTokens:
     def markers(self, text: str) -> list[str]:
         """The text's control tokens, but for tags such as <think> that the model writes within its turn."""
         return [token for token in self.pattern.findall(text) if token not in self._tags]
+
+    def lies_across(self, escaped: str, start: int, end: int) -> bool:
+        """Whether a real control token begins before `end` and ends after `start`."""
+        nearby = self.pattern.finditer(escaped, max(start - self._longest, 0))
+        return any(found.end() > start for found in takewhile(lambda found: found.start() < end, nearby))
 
     def escape(self, text: str, role: str, real: Sequence[Sequence[int]] = ()) -> str:
         """`real` holds the start and end of each part of the text whose control tokens are meant."""

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+from bdb import BdbQuit
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -77,6 +78,8 @@ class FunctionTool:
             if isinstance(result, str):
                 return result
             return json.dumps(to_jsonable_python(result, fallback=_listed), ensure_ascii=False)
+        except BdbQuit:  # the user has quit the debugger of `areal-bus try`
+            raise
         except (Exception, SystemExit) as error:
             return _failure(error)
 

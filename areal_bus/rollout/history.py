@@ -20,6 +20,7 @@ from areal_bus.data.prompts import Messages, Tools
 from areal_bus.rollout.calls import ChatRequest, Message, TooManyCharacters, UnknownReply
 from areal_bus.rollout.chat_format import ChatFormat, Rendered
 from areal_bus.rollout.control_tokens import after_text, unescaped
+from areal_bus.rollout.plain_format import answered_calls
 from areal_bus.rollout.task_prompt import TaskPrompt
 from areal_bus.rollout.template import reasoning_tags
 
@@ -103,16 +104,10 @@ class History:
         return Context(messages, rendered, self._format.encode_prompt(rendered))
 
     def _continued(self, call: Call, rest: str) -> list[int]:
-        ids = call.path[: call.kept_tokens]
-        if (
-            not call.end
-            and rest.startswith(stopped_at := self._format.decode(call.last_ids))
-            and stopped_at.strip()
-        ):
-            ids, rest = (
-                ids + call.last_ids,
-                rest.removeprefix(stopped_at),
-            )  # the client put its stop string back
+        ids, stopped_at = call.path[: call.kept_tokens], self._format.decode(call.last_ids)
+        is_put_back = not call.end and stopped_at.strip() and rest.startswith(stopped_at)  # a stop string
+        if is_put_back and not self._format.has_control_token_across(rest, 0, len(stopped_at)):
+            ids, rest = ids + call.last_ids, rest.removeprefix(stopped_at)
         return ids + self._format.encode_rest(rest)
 
     def _render(self, messages: Messages, request: ChatRequest) -> Rendered:
@@ -173,17 +168,17 @@ class History:
         A reply that is not repeated as a message may still be there as text. Clients continue one that was
         cut off, close one that ended at a stop string, and send reasoning back as part of the content.
         """
-        prompt, from_reply, text = (
-            escaped[: call.prompt.length],
-            escaped[call.prompt.length :],
-            call.text.rstrip(),
-        )
+        prompt, from_reply = escaped[: call.prompt.length], escaped[call.prompt.length :]
+        text = call.text.rstrip()
         exact = (text if call.end else call.text).lstrip()
         if not (is_repeated or unescaped(from_reply).lstrip().startswith(exact)):
             return None
         rest = after_text(from_reply, text)
         if rest is None:
             return self._after_same_calls(call, prompt, from_reply, tools)
+        cut = len(from_reply) - len(rest)
+        if self._format.has_control_token_across(from_reply, cut, cut):  # as "<" begins <|im_end|>
+            return None
         if call.end and rest.lstrip().startswith(call.end):
             return rest.lstrip()
         if call.end and is_repeated and rest and not self._format.has_template:
@@ -238,6 +233,6 @@ def _with_whole_numbers(value: Any) -> Any:
 def _digests(messages: Messages) -> Iterator[int]:
     """For each message, a hash of what it and all before it mean."""
     hasher = xxhash.xxh3_128()
-    for message in messages:
-        hasher.update(_meaning(message).encode())
+    for message, answered in zip(messages, answered_calls(messages), strict=True):
+        hasher.update(f"{_meaning(message)}{answered}".encode())
         yield hasher.intdigest()

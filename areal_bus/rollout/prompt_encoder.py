@@ -5,27 +5,29 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from areal_bus.data.prompts import Messages, Prompt, Tools, split_prefill, tool_name
+from areal_bus.data.prompts import (
+    BETWEEN_MESSAGES,
+    Messages,
+    Prompt,
+    Tools,
+    plain_content,
+    split_prefill,
+    tool_name,
+    with_tools_listed,
+)
 from areal_bus.data.templated import BLANK, MARKER, closes, is_whole_chat, looks_templated
 from areal_bus.rollout.control_tokens import ControlTokens, unescaped
 from areal_bus.rollout.template import Template
-from areal_bus.rollout.tool_format import ToolFormat
 
 _BEGINS_A_DOCUMENT = re.compile(r"<\|endoftext\|>\w")  # it serves as a start token where there is no other
 
 
 class PromptEncoder:
     def __init__(
-        self,
-        tokenizer: Any,
-        controls: ControlTokens,
-        template: Template | None,
-        apply: bool,
-        tools: ToolFormat,
+        self, tokenizer: Any, controls: ControlTokens, template: Template | None, apply: bool
     ) -> None:
         """`apply` says whether the template is to be applied. It also serves to recognise prompts."""
         self._controls, self._template, self._applied = controls, template, template if apply else None
-        self._tools = tools
         self._first_ids, self._last_ids = _added_around_text(tokenizer)
         self._start = "".join(tokenizer.convert_ids_to_tokens(self._first_ids))
         if not self._start and (bos := tokenizer.bos_token):
@@ -38,6 +40,7 @@ class PromptEncoder:
         """The text, its ids, and the prefill with which it ends."""
         messages, prefill = split_prefill(self._escaped(prompt))
         given = prefill[0]["content"] if prefill else ""
+        tools = self._controls.escape_data(prompt.tools)
         only = messages[0]["content"] if len(messages) == 1 else ""
         templated = self.templated(prompt, only)
         is_text = isinstance(prompt.content, str) and not self._begins_with_a_lone_marker(unescaped(only))
@@ -45,10 +48,12 @@ class PromptEncoder:
             if templated:
                 require_named(prompt.tools, templated)
             text, ids = self.with_one_start((templated or only) + given)
+        elif self._applied:
+            text = self._applied.prompt(messages, prefill, tools)
+            ids = self._controls.encode(text)  # the template has added any start token
         else:
-            text = self._tools.prompt(messages, prefill, self._controls.escape_data(prompt.tools))
-            # A template adds any start token.
-            text, ids = (text, self._controls.encode(text)) if self._applied else self.with_one_start(text)
+            messages = with_tools_listed(messages, tools) if tools else messages
+            text, ids = self.with_one_start(BETWEEN_MESSAGES.join(map(plain_content, messages + prefill)))
         return unescaped(text), ids, unescaped(given)
 
     def templated(self, prompt: Prompt, only: str) -> str | None:

@@ -15,6 +15,8 @@ from areal_bus.data.prompts import (
     Messages,
     Tools,
     plain_content,
+    tool_name,
+    with_tools_listed,
 )
 from areal_bus.rewards.reasoning import opens_reasoning
 
@@ -35,6 +37,7 @@ class Template:
     def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
         self._tokenizer, self._arguments = tokenizer, arguments
         self._left_out = lru_cache(1024)(self._find_left_out)
+        self._takes_tools = lru_cache(256)(self._find_takes_tools)
         self._conversions: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
         # Some templates for images read only content parts, and DeepSeek's take arguments only as JSON text.
         for convert, messages, mark in (
@@ -67,11 +70,24 @@ class Template:
         before, after, text = self.before_question.strip(), self.after_question.strip(), text.strip()
         return bool(before and after and text.startswith(before) and text.endswith(after))
 
-    def prompt(self, messages: Messages, prefill: Messages, tools: Tools | None) -> str:
-        """`prefill` holds the assistant's message that is to be continued, if there is one."""
+    def prompt(
+        self,
+        messages: Messages,
+        prefill: Messages,
+        tools: Tools | None,
+        with_tools: Callable[[Messages, Tools], Messages] = with_tools_listed,
+    ) -> str:
+        """`prefill` holds the assistant's message that is to be continued, if there is one.
+
+        `with_tools` puts the tools into the messages, if the template would leave them out.
+        """
         messages = self._adapted(messages)
-        for_every_task = [tool for tool in self._arguments.get("tools") or () if tool not in (tools or ())]
-        options: dict[str, Any] = {"tools": for_every_task + tools} if tools else {}
+        options: dict[str, Any] = {}
+        if tools and self._takes_tools(json.dumps(tools), messages[0]["role"]):
+            options["tools"] = self._beside_every_tasks(tools)
+        elif tools:
+            say_once("the chat template would leave out tools, so they are listed before the question")
+            messages = with_tools(messages, tools)
         opened = self._render(messages, **options)
         if not prefill or not prefill[0]["content"]:
             return opened
@@ -129,6 +145,18 @@ class Template:
             roles = ", ".join(message["role"] for message in messages[told_from:])
             raise TemplateError(f"the model's chat template would leave out some of these messages: {roles}")
         return adapted
+
+    def _beside_every_tasks(self, tools: Tools) -> Tools:
+        return [tool for tool in self._arguments.get("tools") or () if tool not in tools] + tools
+
+    def _find_takes_tools(self, tools_json: str, first_role: str) -> bool:
+        """Some templates write tools only into a system message."""
+        tools, messages = json.loads(tools_json), [ASKED]
+        if first_role in ("system", "developer"):
+            messages.insert(0, {"role": first_role, "content": "a"})
+        with_tools = self.attempt(messages, tools=self._beside_every_tasks(tools))
+        without = self.attempt(messages, tools=None)
+        return all(with_tools.count(name) > without.count(name) for name in map(tool_name, tools))
 
     def _find_left_out(self, shape: Shape, told_from: int) -> frozenset[int]:
         answers_a_call = {} if told_from else {"tool_call_id": CALL_ID}

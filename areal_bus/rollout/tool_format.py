@@ -1,23 +1,15 @@
 """How one model is shown tools, calls and reasoning, found by rendering a call and parsing it back."""
 
-import json
 import os
 import re
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
-from areal_bus.data.prompts import (
-    BETWEEN_MESSAGES,
-    Messages,
-    Tools,
-    in_plain_format,
-    plain_content,
-    tool_name,
-    with_tools_listed,
-)
+from areal_bus.data.prompts import BETWEEN_MESSAGES, Messages, Tools
 from areal_bus.rollout.calls import Message
+from areal_bus.rollout.plain_format import in_plain_format, with_calls_written, with_instructions
 from areal_bus.rollout.reply_formats import CALLS, HERMES, REASONING, Reasoning
 from areal_bus.rollout.reply_parser import REASONING_KEYS, ReplyParser
 from areal_bus.rollout.template import ASKED, CALL_ID, Template, say_once
@@ -44,22 +36,21 @@ class ToolFormat:
             one for one in REASONING if template and (one.opening in template.text or _closes(one, template))
         ]
         self._reasoning = known[0] if known else None
-        self._takes_tools = lru_cache(256)(self._find_takes_tools)
         calls = next((one for one in CALLS if self._reads_back(ReplyParser(self._reasoning, one))), None)
         self.parser = ReplyParser(self._reasoning, calls or HERMES)
         self.is_plain = calls is None
-        if own_response_template:
+        self._reasoning_keys = [key for key in REASONING_KEYS if self._shows({key: _MARK})]
+        # Ours come first: the usual ones trim code in arguments, and take cubic time over blank lines.
+        if own_response_template and (not calls or (self._reasoning_keys and not self._reasoning)):
             with suppress(ValueError):  # it is of a version that this transformers does not know
                 if self._reads_back(own := ReplyParser(self._reasoning, None, own_response_template)):
                     self.parser, self.is_plain = own, False
         self.stop_token = calls.stop_token if calls else ""
         self._call_text = self._written(_calling({"argument": "value"}))
         common = os.path.commonprefix([self._call_text, self._written(_calling({}))])  # noqa: RUF071
-        self._named_opening = re.sub(r"(?<=[ \n:>\]])\{$|<[^>]*$", "", common).rstrip(
-            " "
-        )  # not within a token
+        whole_tokens = re.sub(r"(?<=[ \n:>\]])\{$|<[^>]*$", "", common)
+        self._named_opening = whole_tokens.rstrip(" ")
         self.takes_any_call_id = self.is_plain or bool(self._finished(_calling({}, call_id="call_1")))
-        self._reasoning_keys = [key for key in REASONING_KEYS if self._shows({key: _MARK})]
         self._one_call_a_turn = not self.is_plain and _MARK not in self._finished(_calling({}, _MARK))
         both = {"content": "a"} | dict.fromkeys(self._reasoning_keys, "b")
         self._text_or_reasoning = not self.is_plain and not self._finished(_calling({}) | both)
@@ -72,14 +63,10 @@ class ToolFormat:
                     "the model has no chat template whose tool calls can be read, so tools get a plain format"
                 )
             messages, tools = in_plain_format(messages, tools), None
-        elif tools and not self._takes_tools(json.dumps(tools), messages[0]["role"] == "system"):
-            say_once("the chat template would leave out tools, so they are listed before the question")
-            messages, tools = with_tools_listed(messages, tools, self._example), None
         if not self._template:
-            return BETWEEN_MESSAGES.join(map(plain_content, messages + prefill))
-        return self._template.prompt(
-            _call_by_call(messages) if self._one_call_a_turn else messages, prefill, tools
-        )
+            return BETWEEN_MESSAGES.join(message["content"] for message in messages + prefill)
+        messages = _call_by_call(messages) if self._one_call_a_turn else messages
+        return self._template.prompt(messages, prefill, tools, self._with_instructions)
 
     def with_reasoning(self, message: Message) -> Message:
         """With its reasoning where the template looks for it. The template decides whether to keep it."""
@@ -110,6 +97,9 @@ class ToolFormat:
             return text
         return self._reasoning.closing * is_open + self._after_reasoning(text)
 
+    def _with_instructions(self, messages: Messages, tools: Tools) -> Messages:
+        return with_instructions(messages, tools, self._example)
+
     @cached_property
     def _example(self) -> str:
         """A call as the template writes it, without the end of the turn."""
@@ -126,7 +116,7 @@ class ToolFormat:
 
     def _written(self, message: Message) -> str:
         """What the model writes after a question to make this call, as later prompts hold it."""
-        template, text = self._template, plain_content(message)
+        template, text = self._template, with_calls_written(message)
         if not template:
             return text
         if not self.is_plain:
@@ -162,12 +152,6 @@ class ToolFormat:
     def _shows(self, fields: dict[str, str]) -> bool:
         replies = [{"role": "assistant", "content": "a"}, _calling({})]
         return any(_MARK in self._finished(reply | fields) for reply in replies)
-
-    def _find_takes_tools(self, tools_json: str, has_system: bool) -> bool:
-        assert self._template
-        tools, messages = json.loads(tools_json), [{"role": "system", "content": "a"}] * has_system + [ASKED]
-        with_tools, without = (self._template.attempt(messages, tools=given) for given in (tools, None))
-        return all(with_tools.count(name) > without.count(name) for name in map(tool_name, tools))
 
 
 def _closes(reasoning: Reasoning, template: Template) -> bool:

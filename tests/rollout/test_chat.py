@@ -72,8 +72,7 @@ async def test_tools_go_to_a_template_that_takes_them_and_are_otherwise_listed(t
     assert (await qwen.prompt("Why?", {"tools": tools})).text == qwen.rendered(
         [said("user", "Why?")], tools=tools
     )
-    how = 'To call one, write:\n<tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>'
-    listed = f"You can call these tools:\n{json.dumps(tools[0])}\n{how}\n\nWhy?"
+    listed = f"You can call these tools:\n{json.dumps(tools[0])}\n\nWhy?"
     assert (await qwen.prompt("Why?", {"tools": tools}, chat_template=False)).text == listed
     assert (await ChatModel(tmp_path / "bare", None).prompt("Why?", {"tools": tools})).text == listed
 

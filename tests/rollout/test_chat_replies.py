@@ -169,14 +169,13 @@ def test_older_mistral_templates_list_their_calls_and_take_only_short_ids(tmp_pa
     assert not chat.format.takes_any_call_id
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "gptoss", "llama3_1"])
-def test_a_tokenizers_own_response_template_reads_as_ours_does(speakers, name, tmp_path):
+@pytest.mark.parametrize("name", ["qwen3_6", "glm4moe"])
+def test_a_tokenizers_own_response_template_does_not_trim_the_code_in_an_argument(speakers, name, tmp_path):
     model, speaker = ChatModel(tmp_path, template(name)), speakers[name]
     add_response_schema(model.tokenizer).save_pretrained(tmp_path)
     end = speaker.chat.decode(speaker._end(calls=True))
-    thought = "Hm.</think>" if name == "qwen3_6" else speaker.family.thought.replace("TEXT", "Hm.")
-    for text in (speaker.calls_text([("write", {"count": 1})]), speaker.family.answer.replace("TEXT", "So.")):
-        assert parsed(model.chat(), thought + text, end=end) == parsed(speaker.chat, thought + text, end=end)
+    calls = [("write", {"text": "    return 1\n"})]
+    assert calls_of(parsed(model.chat(), turn_with(speaker, calls), end=end)) == calls
 
 
 def test_a_tokenizers_own_response_template_reads_a_format_that_we_do_not_know(tmp_path):
@@ -204,3 +203,16 @@ def test_where_a_turn_holds_one_call_each_is_followed_by_its_own_result(speakers
     messages = [*QUESTION, said("assistant", "", tool_calls=calls), *results]
     text = speakers[name].chat.format.render(messages, ChatRequest(messages, TOOLS)).escaped
     assert re.findall(r"(?:CALL|RESULT)_.", text) == ["CALL_b", "RESULT_b", "CALL_a", "RESULT_a"]
+
+
+def test_a_tokenizers_own_response_template_reads_reasoning_that_we_do_not_know(tmp_path):
+    model = ChatModel(tmp_path, template("qwen3").replace("think>", "ponder>"))
+    fields = {
+        "content": {},
+        "reasoning_content": {"open": "<ponder>", "close": "</ponder>"},
+        "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True},
+    }
+    model.tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    model.tokenizer.save_pretrained(tmp_path)
+    message = parsed(model.chat(), "<ponder>Hm.</ponder>So.", end="<|im_end|>")
+    assert message == said("assistant", "So.", reasoning_content="Hm.")

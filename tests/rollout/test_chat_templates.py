@@ -11,9 +11,9 @@ ENDS_OF_TURN = {
     "deepseekv3": ["<\uff5cend▁of▁sentence\uff5c>"],
     "deepseekv3_v2": ["<\uff5cend▁of▁sentence\uff5c>"],
     "gemma3": ["<end_of_turn>"],
-    "gemma4_v7": ["<|tool_response>", "<turn|>"],
-    "glm4_7": ["<|user|>", "<|observation|>"],
-    "gptoss": ["<|call|>", "<|return|>"],
+    "gemma4_v7": ["<turn|>"],
+    "glm4_7": ["<|user|>"],
+    "gptoss": ["<|return|>"],
     "inkling": ["<|content_model_end_sampling|>"],
     "llama3_1_v2": ["<|eot_id|>"],
     "mistral": [],
@@ -42,10 +42,7 @@ def all_control_tokens(model):
 
 def test_an_answer_stops_at_the_end_of_its_turn_and_no_sooner(model):
     stops = model.added(sorted(model.chat().stop_ids))
-    ends_calls = [
-        token for token in stops if token in ("<|call|>", "<|observation|>", "<|tool_response>", "<|eom_id|>")
-    ]
-    assert stops == ["</s>", *ENDS_OF_TURN.get(model.name, stops[1 : 2 + len(ends_calls)])]
+    assert stops == ["</s>", *ENDS_OF_TURN.get(model.name, stops[1:2])]
     assert model.added(model.chat(chat_template=False).stop_ids) == ["</s>"]
 
 

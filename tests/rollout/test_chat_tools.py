@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import threading
+from bdb import BdbQuit
 from dataclasses import dataclass
 from functools import partial
 
@@ -203,6 +204,14 @@ async def test_functions_need_no_docstring_or_hints_and_may_be_partial_or_bound(
     assert await FunctionTool(Map().move).call({"place": {"x": "1"}, "steps": "é"}) == '[{"x": 1}, "é"]'
 
 
+async def test_quitting_a_debugger_in_a_tool_is_not_told_to_the_model():
+    def debugged():
+        raise BdbQuit
+
+    with pytest.raises(BdbQuit):
+        await FunctionTool(debugged).call({})
+
+
 @pytest.mark.parametrize(
     ("action", "told"),
     [
@@ -253,16 +262,7 @@ _UNWRAPPED = {"tools": [{"parameters": {"type": "object"}, "name": "add"}]}
         {"prompt": _TEMPLATED, "chat_template": False},
         {"prompt": [said("user", _TEMPLATED), said("assistant", "So")], "prefill": True},
         {"prompt": [said("user", "Why?"), said("assistant", "So")], "prefill": True},
-        {"columns": _UNWRAPPED},
-        {"columns": _UNWRAPPED, "chat_template": False, "prompt_template": "<pad>{prompt}"},
-        {
-            "prompt": [
-                said("developer", "a"),
-                said("user", "b"),
-                said("assistant", "", tool_calls=[_CALL]),
-                said("tool", "1"),
-            ]
-        },
+        {"chat_template": False, "prompt_template": "<pad>{prompt}"},
     ],
 )
 async def test_a_chat_that_starts_from_the_task_gets_the_ids_of_generate_and_goes_on(request, name, row):
@@ -278,6 +278,35 @@ async def test_a_chat_that_starts_from_the_task_gets_the_ids_of_generate_and_goe
     answer, _, (generated, first, second) = await play(model, workflow, "a", "the sum", "c", **row)
     assert answer.error is None and first == generated
     assert second[: len(first) + 7] == first + Speaker(model).spelled("the sum")
-    assert "<pad>" not in model.added(second[len(first) :]) and "Sure <pad>?" in model.tokenizer.decode(
-        second
-    )
+    assert "<pad>" not in model.added(second[len(first) :])
+    assert "Sure <pad>?" in model.tokenizer.decode(second)
+
+
+async def generate_and_chat(episode):
+    await episode.generate()
+    await episode.chat(episode.messages)
+
+
+async def test_a_rows_tools_and_calls_get_the_ids_of_generate_from_a_template_that_has_calls(qwen):
+    prompt = [said("developer", "a"), said("user", "b"), said("assistant", "", tool_calls=[_CALL])]
+    row = {"prompt": [*prompt, said("tool", "1")], "columns": _UNWRAPPED}
+    _, _, (generated, chatted) = await play(qwen, generate_and_chat, "a", "b", **row)
+    assert generated == chatted
+
+
+@pytest.mark.parametrize("chat_template", [True, False])
+async def test_only_a_chat_is_told_how_to_call_a_rows_tools_and_each_is_listed_once(smol, chat_template):
+    def other():
+        """Not in the row."""
+
+    async def workflow(episode):
+        await episode.generate()
+        await episode.use_tools([add, other])
+
+    settings = {"columns": _UNWRAPPED, "chat_template": chat_template, "system_prompt": "End with <pad>."}
+    _, _, contexts = await play(smol, workflow, "a", "b", **settings)
+    generated, chatted = map(smol.tokenizer.decode, contexts)
+    listed = f"You can call these tools:\n{json.dumps(_UNWRAPPED['tools'][0])}\n"
+    assert f"{listed}\nWhy?" in generated and "To call one" not in generated
+    assert [chatted.count(text) for text in (listed, '"add"', '"other"', "</tool_call>\n\nWhy?")] == [1] * 4
+    assert smol.added(contexts[0]) == smol.added(contexts[1])

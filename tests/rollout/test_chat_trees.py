@@ -332,3 +332,37 @@ async def test_sentencepiece_adds_no_space_where_a_stop_string_cut_a_token(tmp_p
     await speaker.conversation.complete(ChatRequest(messages))
     assert reply["content"] == "Go, th"
     assert speaker.chat.decode(speaker.turns[1][0]) == speaker.model.rendered(messages)
+
+
+@pytest.mark.parametrize(
+    ("written", "options"),
+    [("It is<b>", {"stop": ("<",)}), ("It is<b>", {"max_tokens": 6}), ("It is<|im_end|>", {"stop": ("|>",)})],
+)
+async def test_sampled_text_never_takes_the_place_of_the_token_that_ends_its_turn(simple, written, options):
+    simple.start()
+    simple.will_say(raw=[token for letter in written for token in simple.model.ids(letter)])
+    simple.will_say("Yes.")
+    await simple.conversation.complete(ChatRequest(START, **options))
+    messages = [*START, said("assistant", "It is"), START[1]]
+    await simple.conversation.complete(ChatRequest(messages))
+    expected, context = simple.model.ids(simple.model.rendered(messages)), simple.turns[1][0]
+    assert simple.model.added(context) == simple.model.added(expected)
+    assert simple.chat.decode(context) == simple.chat.decode(expected)
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "smollm2"])
+async def test_results_that_have_changed_places_between_calls_are_a_changed_history(tmp_path, name):
+    speaker = Speaker(ChatModel(tmp_path, template(name)), name)
+    calls = [tool_call(key, "add", {"note": f"CALL_{key}"}) for key in "ab"]
+
+    def messages(answered):
+        told = [said("tool", f"RESULT_{number}", tool_call_id=key) for number, key in enumerate(answered)]
+        return [*START, said("assistant", "", tool_calls=calls), *told]
+
+    speaker.will_say("So.")
+    speaker.will_say("Yes.")
+    reply = (await speaker.conversation.complete(ChatRequest(messages("ab"), TOOLS))).message
+    await speaker.conversation.complete(ChatRequest([*messages("ba"), reply, START[1]], TOOLS))
+    seen = speaker.chat.decode(speaker.turns[1][0])
+    pairs = zip(re.findall("CALL_(.)", seen), re.findall("RESULT_(.)", seen), strict=True)
+    assert dict(pairs) == {"b": "0", "a": "1"}

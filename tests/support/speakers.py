@@ -199,7 +199,8 @@ class Speaker:
         )
 
     def _end(self, calls):
-        named = {self.chat.decode([token]): token for token in sorted(self.chat.stop_ids)}
+        stop_ids = self.chat.stop_ids | self.chat.format.call_stop_ids
+        named = {self.chat.decode([token]): token for token in sorted(stop_ids)}
         if calls and self.family.end_of_calls in named:
             return [named[self.family.end_of_calls]]
         ends = [
