@@ -62,7 +62,7 @@ class Head:
         return rows
 
     def _plain(self, hidden_NE: Tensor, ids_N: Tensor) -> Tensor:
-        chunks = list(zip(hidden_NE.split(self._chunk_tokens), ids_N.split(self._chunk_tokens), strict=True))
+        chunks = _chunks(self._chunk_tokens, hidden_NE, ids_N)
         # The backward pass recomputes each chunk's logits, except the last chunk's, which it needs first.
         recomputed = [checkpoint(self._read_logits, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
         return torch.cat([*recomputed, self._read_logits(*chunks[-1])], dim=1)
@@ -76,6 +76,13 @@ class Head:
         if self._entropies:
             rows.append(-(logprobs_CV.exp() * logprobs_CV).sum(-1))
         return torch.stack(rows)
+
+
+def _chunks(size: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """The short chunk comes first, because only the last one's logits are not computed twice."""
+    whole, rest = divmod(len(tensors[0]), size)
+    sizes = [rest] * bool(rest) + [size] * whole
+    return list(zip(*(tensor.split(sizes) for tensor in tensors), strict=True))
 
 
 class _LogitKernels:
@@ -161,7 +168,7 @@ class _FusedHead(torch.autograd.Function):
         dtype = multiplying_dtype(weight_VE)
         hidden_NE, cast_VE = hidden_NE.to(dtype), weight_VE.to(dtype)
         parts, context.logits = [], []
-        for hidden_CE, ids_C in zip(hidden_NE.split(chunk_tokens), ids_N.split(chunk_tokens), strict=True):
+        for hidden_CE, ids_C in _chunks(chunk_tokens, hidden_NE, ids_N):
             if not keeps:
                 context.logits.clear()
             context.logits.append(onednn.product(hidden_CE, cast_VE))
@@ -176,8 +183,7 @@ class _FusedHead(torch.autograd.Function):
         hidden_NE, weight_VE, cast_VE, ids_N, read_NR = context.saved_tensors
         to_hidden_NE, to_weight_VE = torch.empty_like(hidden_NE), None
         by_token = hidden_NE, to_hidden_NE, ids_N, read_NR, gradient_RN.T.contiguous()
-        chunks = list(zip(*(tensor.split(context.chunk_tokens) for tensor in by_token), strict=True))
-        for hidden_CE, to_hidden_CE, *rest in reversed(chunks):
+        for hidden_CE, to_hidden_CE, *rest in reversed(_chunks(context.chunk_tokens, *by_token)):
             logits_CV = context.logits.pop() if context.logits else onednn.product(hidden_CE, cast_VE)
             context.kernels.differentiate(logits_CV, *rest)
             to_hidden_CE.copy_(onednn.product(logits_CV, cast_VE.T))

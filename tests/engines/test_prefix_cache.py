@@ -49,9 +49,9 @@ def config_for(model, dtype="float32", **generator):
     return Config(model=str(model), output="unused", dtype=dtype, **settings)
 
 
-def engine_for(model, **settings):
+def engine_for(model, on_gpu=False, **settings):
     """It is stepped by hand, so that a seed decides the order of events."""
-    return torch_engine.TorchEngine(config_for(model, **settings), model, False, 100, None)
+    return torch_engine.TorchEngine(config_for(model, **settings), model, on_gpu, 100, None)
 
 
 def two_versions(folder, name):
@@ -315,3 +315,14 @@ def test_the_flash_kernel_prefills_after_cached_tokens(tmp_path):
         kernel.calls.clear()
         calls, folders = play(engine, models, 0, lambda _: None, steps=30)
     assert kernel.calls["forward"] > 10 and max(gap(folders, call, False) for call in calls) < 0.15
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float32", 1e-3)])
+@pytest.mark.parametrize("name", ["fused", "fused, with a window", "solo"])
+def test_a_gpu_prefills_after_cached_tokens(tmp_path, name, dtype, tolerance):
+    models = two_versions(tmp_path, name)
+    engine, held = engine_for(models[0], on_gpu=True, dtype=dtype, gpu_memory=0.1), []
+    assert bool(engine._model.flash_kernel) == (dtype == "bfloat16" and name in BATCHED)
+    calls, folders = play(engine, models, 0, lambda _: held.append(retained_bytes(engine._decoder)))
+    assert any(held) and max(gap(folders, call, False) for call in calls) < tolerance

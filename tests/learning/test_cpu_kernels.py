@@ -70,3 +70,21 @@ def test_a_wrong_onednn_is_named_and_not_used(tmp_path, monkeypatch):
     with capture_logs() as logs:
         _, errors = gradient_errors(model_with_uneven_norms(tmp_path, "llama"))
     assert kernels_in(logs, "warning") == ["oneDNN"] and max(errors) < 1e-4
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(5, [5]), (16, [8, 8, 8]), (10, [2, 8, 2])])
+def test_the_head_keeps_a_whole_chunks_logits_and_computes_only_the_rest_again(
+    tiny_model, monkeypatch, tokens, expected
+):
+    learner = Learner(learner_config(tiny_model, logits_chunk_tokens=8), tiny_model, on_gpu=False)
+    weight, product, sizes = learner.pretrained.lm_head.weight, onednn.product, []
+
+    def recording(left, right):
+        if right.shape == weight.shape and right.is_contiguous():
+            sizes.append(len(left))
+        return product(left, right)
+
+    monkeypatch.setattr(onednn, "product", recording)
+    hidden = torch.randn(tokens, weight.shape[1], requires_grad=True)
+    learner.policy.head(hidden, torch.arange(tokens)).sum().backward()
+    assert sizes == expected

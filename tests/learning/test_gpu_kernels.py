@@ -62,7 +62,7 @@ def test_the_flash_kernel_gives_plain_logprobs_and_gradients(flash_kernel, windo
 
 def test_layers_are_compiled_once_for_each_window_and_never_for_a_new_pack(flash_kernel, windowed_model):
     before = compiled_graphs()
-    # One chunk, because a last chunk of a single token has a version of its own.
+    # One chunk, because a chunk of a single token has a version of its own.
     learner = bf16_learner(windowed_model, activation_checkpointing=False, logits_chunk_tokens=512)
     assert learner.kernels == EVERY_KERNEL
     # Two windows, with gradients and without; and the head's two steps.

@@ -1,6 +1,7 @@
 """Training on trees, against plain transformers on each call alone."""
 
 import random
+from contextlib import nullcontext
 from functools import cache
 from itertools import chain
 from typing import get_args
@@ -59,15 +60,15 @@ def by_formula(formula, model):
     )
 
 
-def by_learner(ranks, model, batch, algorithm, budget):
+def by_learner(ranks, model, batch, algorithm, budget, on_gpu=False):
     config = learner_config(model, algorithm=algorithm, micro_batch_tokens=budget, **STEADY)
-    learner = Learner(config, model, False, ranks)
+    learner = Learner(config.model_copy(update={"dtype": "float32"}), model, on_gpu, ranks)
     if (head := learner.policy.value_head) is not None:
         own = head.data if ranks.count == 1 else head.data.to_local()
         own.copy_(FIRST_HEAD.chunk(ranks.count)[ranks.rank])
     metrics = learner.step(batch, STEP)
     return metrics, torch.cat(
-        [gradient_of(learner.pretrained), *([] if head is None else [whole(head.grad)])]
+        [gradient_of(learner.pretrained), *([] if head is None else [whole(head.grad).cpu()])]
     )
 
 
@@ -80,16 +81,23 @@ def assert_follows(formula, model, results):
         assert relative_error(found, gradient) < 1e-3
 
 
-def whole_and_in_pieces(model, algorithm):
+def whole_and_in_pieces(model, algorithm, on_gpu=False):
     batch, _ = batch_and_episodes(model)
     (packed,) = assign_to_ranks(samples_of(batch), IN_PIECES, ranks=1)
     assert 8 < sum(bool(micro_batch[0][0].piece) for micro_batch in packed) < len(packed)
-    return [by_learner(ALONE, model, batch, algorithm, budget) for budget in (WHOLE, IN_PIECES)]
+    return [by_learner(ALONE, model, batch, algorithm, budget, on_gpu) for budget in (WHOLE, IN_PIECES)]
 
 
 @pytest.mark.parametrize("preset", get_args(Preset))
 def test_a_preset_goes_by_episode_whether_or_not_its_trees_are_cut(tiny_model, preset):
     assert_follows(getattr(formulas, preset), tiny_model, whole_and_in_pieces(tiny_model, {"preset": preset}))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", ["gspo", "ppo"])  # these two put a tree's pieces together again
+def test_a_gpu_in_fp32_goes_by_episode_whether_or_not_its_trees_are_cut(tiny_model, preset):
+    results = whole_and_in_pieces(tiny_model, {"preset": preset}, on_gpu=True)
+    assert_follows(getattr(formulas, preset), tiny_model, results)
 
 
 def test_an_answers_weight_and_the_penalty_for_kl_cover_all_its_pieces(tiny_model):
@@ -193,13 +201,15 @@ def test_lora_with_recomputed_layers_trains_a_tree_as_its_calls(tiny_model):
 
 
 @pytest.mark.slow
-def test_the_flash_kernel_trains_a_tree_as_its_calls(tmp_path):
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_flash_kernel_trains_a_tree_as_its_calls(tmp_path, on_gpu):
     kind, shape = FAMILIES["windows"]
     model, groups = make_model(tmp_path, kind, **shape), random_groups(REWARDS, seed=3)
-    with gpu_kernels_on_the_cpu():
-        learner = bf16_learner(model, compile=False)
+    with nullcontext() if on_gpu else gpu_kernels_on_the_cpu():
+        learner = bf16_learner(model, on_gpu, compile=on_gpu)
         learner.step(batch_of(groups))
-    assert "FlashAttention 2" in learner.kernels
+    assert learner.kernels[0].startswith("FlashAttention")
+    assert ("compiled layers" in learner.kernels) == on_gpu
     expected = plain_gradient(trainable_copy(model), groups)
     assert relative_error(gradient_of(learner.pretrained), expected) < ROUNDING
 

@@ -17,6 +17,7 @@ from areal_bus.learning.learner import Learner
 from areal_bus.models.source import find_model
 from areal_bus.records import Answer, Group
 from areal_bus.rollout.tree import EpisodeTree
+from areal_bus.system.devices import keep_freed_memory
 from tests.support.bf16 import gradient_of, relative_error
 from tools.bench.figures import STANDARD_MODEL, ratios, spread
 
@@ -86,7 +87,9 @@ def compare(learner: Learner, name: str, rounds: int) -> None:
 
 def main(rounds: int, overrides: Sequence[str]) -> None:
     config = load_config("quickstart", [*SETTINGS, *overrides])
-    learner = Learner(config, find_model(config.model), torch.cuda.is_available())
+    if not (on_gpu := torch.cuda.is_available()):
+        keep_freed_memory()  # as a run's trainer does
+    learner = Learner(config, find_model(config.model), on_gpu)
     learner.step([Group(answers=[answer_of([([5] * 64, [6] * 64)], 1.0)])])  # the first step is slower
     print(
         f"{len(REWARDS)} episodes of {TURNS} turns. Tokens: prompt {PROMPT}, reply {REPLY}, result {RESULT}."

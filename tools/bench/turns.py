@@ -1,6 +1,6 @@
 """What the engines prefill in episodes of 8 turns, and how much faster the reuse of caches makes them.
 
-usage: python -m tools.bench.turns [--engines torch vllm] [--episodes 16] [--rounds 2] [key=value ...]
+usage: python -m tools.bench.turns [--engines torch vllm] [--episodes 8] [--rounds 1] [key=value ...]
 
 The settings change the quickstart's. Episodes share a system prompt, and a tool's result follows each turn.
 Without the reuse, the torch engine still copies that prompt from an answer that is running.
@@ -84,8 +84,8 @@ async def measure(config: Config, episodes: int, rounds: int) -> tuple[Counter[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", choices=NO_REUSE, default=list(NO_REUSE))
-    parser.add_argument("--episodes", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--episodes", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
     lengths = (
