@@ -22,6 +22,7 @@ from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.notices import recent_warnings
 from areal_bus.rollout.services import open_rollout
 from areal_bus.rollout.stuck.heartbeats import send_heartbeats_while_blocked
 from areal_bus.rollout.stuck.watchdog import Watchdog
@@ -56,7 +57,7 @@ class Generator:
             progress=self.engine.sampled_tokens + self.idle_heartbeats,
             serves_at=self.fetcher.serves_at,
             holds=self.fetcher.holds,
-            warnings=self.watchdog.warnings(),
+            warnings=[*self.watchdog.warnings(), *recent_warnings()],
         )
 
     async def run(self) -> None:

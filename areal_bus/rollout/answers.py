@@ -11,9 +11,10 @@ from areal_bus.events import Score
 from areal_bus.records import Answer
 from areal_bus.rewards.groups import finish_group
 from areal_bus.rewards.marks import LARGEST_REWARD, TOO_LARGE
-from areal_bus.rollout.calls import CallRefused
+from areal_bus.rollout.calls import CallRefused, ContextOverflow
 from areal_bus.rollout.episode import Episode, RolloutServices
 from areal_bus.rollout.grading import AnswerFailed, Requests
+from areal_bus.rollout.notices import warn_once
 from areal_bus.rollout.stuck.watch import WorkflowFailed
 
 
@@ -24,9 +25,9 @@ async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
         play = partial(_play, episode)
         result = await (sampler.watch.run_in_own_task(play) if sampler.watch else play())
         if not sampler.tree.has_sampled:
-            raise CallRefused(
-                sampler.overflow or "the workflow ended before the model had generated anything"
-            )
+            cause = sampler.overflow or episode._conversation.refusal
+            ended = "the workflow ended before the model had generated anything"
+            raise AnswerFailed(f"{ended}. Its last request was refused: {cause}" if cause else ended)
         reward = None if mask_if_truncated and sampler.truncated else result
     except WorkflowFailed as failure:
         error = f"{failure.stack}{failure}"
@@ -50,11 +51,13 @@ async def _play(episode: Episode) -> float:
         result: Any = await episode._services.workflow(episode)
     except AnswerFailed:
         raise
-    except Exception:
+    except Exception as error:
         if sampler.engine_failure or not (sampler.overflow and sampler.tree.has_sampled):
             raise
         # Few agents survive being told that the context is full. That is a truncated answer, not a crash.
-        result = await episode.grade(episode._conversation.latest_text)
+        if not isinstance(error, ContextOverflow):  # it may be the client's word for that, or a bug
+            warn_once("workflow failed after an overflow, so its last reply is graded", type(error).__name__)
+        result = await episode.grade(sampler.latest_text)
     finally:
         if sampler.engine_failure:  # whatever the workflow made of it, it is not the workflow's failure
             raise sampler.engine_failure

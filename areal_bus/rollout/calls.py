@@ -74,6 +74,7 @@ class ChatRequest:
 class ChatReply:
     id: str
     message: Message  # without the text that the request began it with
+    whole_message: Message
     finish: Literal["end", "tool_calls", "stop_string", "length"]
     stop_string: str | None
     prompt_tokens: int

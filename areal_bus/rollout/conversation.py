@@ -62,8 +62,7 @@ class Conversation:
         self._history = History(sampler.chat.format, prompt_json)
         self._attempts: dict[int, list[_Attempt]] = {}
         self.replies = 0  # that are trained on
-        self.latest_path: list[int] = []
-        self.latest_text = ""  # the content of the latest reply that is trained on
+        self.refusal: str | None = None  # why the endpoint refused a request, if it has not replied since
         self._ids = 0
 
     async def complete(self, request: ChatRequest) -> ChatReply:
@@ -217,25 +216,26 @@ class Conversation:
     def _record(self, request: ChatRequest, sampled: _Sampled) -> ChatReply:
         sampler, turn, (context, _, limited_by) = self._sampler, sampled.turn, sampled.prompt
         sampler.require_open()
+        self.refusal = None
         reused, message = sampler.tree.shared_tokens(context.ids), self._with_ids(request, sampled.message)
         if self._is_trained(request):
             path = sampler.record(turn, len(context.ids), turn.is_cut_off and limited_by != "request")
             if turn.is_cut_off and limited_by == "path":
                 sampler.overflowed(self._path_limit(len(path)))
             self.replies += 1
-            self.latest_path, self.latest_text = path, message["content"]
+            sampler.latest_text = message["content"]
         else:
             path = context.ids + turn.completion.ids
         earlier, prefill = request.split_prefill(context.messages)
         kept, reply_id = len(context.ids) + len(sampled.kept_ids), self._new_id()
         call = Call.of(context.rendered, [*earlier, message], path, kept, sampled.kept_text, sampled.end)
         self._history.add(reply_id, call)
-        if prefill:
-            message = message | {"content": message["content"].removeprefix(prefill[0]["content"])}
+        begun = prefill[0]["content"] if prefill else ""
+        rest = message | {"content": message["content"].removeprefix(begun)}
         finish = _finish(turn, message)
         stop_string = turn.stop_string if finish == "stop_string" else None
         tokens = len(context.ids), len(turn.completion.ids), reused, sampled.reasoning_tokens
-        return ChatReply(reply_id, message, finish, stop_string, *tokens)
+        return ChatReply(reply_id, rest, message, finish, stop_string, *tokens)
 
     def _with_ids(self, request: ChatRequest, message: Message) -> Message:
         calls = message.get("tool_calls", [])[: None if request.parallel_tool_calls else 1]

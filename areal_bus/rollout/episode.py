@@ -13,7 +13,7 @@ from areal_bus.data.prompts import Messages, Prompt, Tools
 from areal_bus.engines.protocol import Completion, Engine, Sampling
 from areal_bus.events import Grade, Reply, Score
 from areal_bus.records import Activity, Progress, Task
-from areal_bus.rollout.calls import ChatRequest, ContextOverflow, EpisodeEnded, Message
+from areal_bus.rollout.calls import ChatReply, ChatRequest, ContextOverflow, EpisodeEnded, Message
 from areal_bus.rollout.chat import Chat, Passage
 from areal_bus.rollout.conversation import Conversation
 from areal_bus.rollout.grading import GradingFailed, Requests, Written, users_fields, written_in_chats
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from areal_bus.rollout.endpoint.server import Endpoint
 
 # A task whose turn became a branch goes on from that turn, as do the tasks that it starts.
-_branch: ContextVar["tuple[Episode, Transcript] | None"] = ContextVar("branch", default=None)
+# It holds only a key, because a shared client's connections keep the context in which they were opened.
+_branch: ContextVar[object] = ContextVar("branch", default=None)
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Episode:
             watch,
         )
         self._first_transcript = Transcript(prompt)
+        self._transcripts: dict[object, Transcript] = {}
         self._conversation = Conversation(self._sampler, task.prompt_json)
         self._key: str | None = None
         self._is_closed = False
@@ -125,7 +127,8 @@ class Episode:
         await self._require_open("generate")
         sampler, prompt = self._sampler, self._prompt.ids
         async with self._transcript.generating() as transcript:
-            _branch.set((self, transcript))
+            _branch.set(transcript.key)
+            self._transcripts[transcript.key] = transcript
             limits = self._room(transcript), sampler.config.max_turn_tokens, max_new_tokens
             if (longest := min(limit for limit in limits if limit is not None)) <= 0:
                 sampler.mark_truncated()
@@ -140,6 +143,7 @@ class Episode:
             transcript.ids += turn.completion.ids
             transcript.begin_reply()
             self._ids_by_turn[turn.text] = turn.completion.ids
+            sampler.latest_text = turn.text
             return turn.text
 
     async def tell(self, text: str, role: str = "user") -> bool:
@@ -174,10 +178,7 @@ class Episode:
         self, messages: Messages, tools: Tools | None = None, max_new_tokens: int | None = None
     ) -> Message:
         """The model's reply to a whole chat. `tools` default to the row's. Raises ContextOverflow."""
-        await self._require_open("chat")
-        tools = self.tools if tools is None else tools
-        request = ChatRequest(messages, tools, max_tokens=max_new_tokens)
-        return copy.deepcopy((await self._conversation.complete(request)).message)
+        return (await self._reply(messages, self.tools if tools is None else tools, max_new_tokens)).message
 
     async def use_tools(
         self, functions: Sequence[Callable[..., Any]], messages: Messages | None = None
@@ -186,8 +187,12 @@ class Episode:
 
         The chat starts from the task's prompt, or from `messages`, to which it is then appended.
         """
+
+        async def chat(messages: Messages, tools: Tools) -> Message:
+            return (await self._reply(messages, tools)).whole_message
+
         messages = self.messages if messages is None else messages
-        return await run_tool_loop(self.chat, messages, functions, self.tools, self.max_turns)
+        return await run_tool_loop(chat, messages, functions, self.tools, self.max_turns)
 
     async def grade(self, response: str, columns: Mapping[str, Any] | None = None) -> float:
         """The reward of a response. The reward gets `columns` as if they were the row's."""
@@ -211,13 +216,18 @@ class Episode:
 
     @property
     def _transcript(self) -> Transcript:
-        branch = _branch.get()
-        return branch[1] if branch and branch[0] is self else self._first_transcript
+        return self._transcripts.get(_branch.get(), self._first_transcript)
 
     @property
     def _endpoint(self) -> "Endpoint":
         assert self._services.endpoint, "this process has no endpoint"
         return self._services.endpoint
+
+    async def _reply(self, messages: Messages, tools: Tools, max_tokens: int | None = None) -> ChatReply:
+        """A copy, which the workflow may change."""
+        await self._require_open("chat")
+        request = ChatRequest(messages, tools, max_tokens=max_tokens)
+        return copy.deepcopy(await self._conversation.complete(request))
 
     async def _require_open(self, method: str) -> None:
         try:

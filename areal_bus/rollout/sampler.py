@@ -1,6 +1,7 @@
 """One episode's calls of the engine: their limits, their seeds, and the tree that records them."""
 
 import asyncio
+import threading
 from collections import Counter
 from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
@@ -59,7 +60,9 @@ class Sampler:
         self.tree = EpisodeTree()
         self.engine_failure: Exception | None = None
         self.overflow: str | None = None  # why the episode has ended for lack of room
-        self._latest_is_truncated = self._closed = False
+        self.latest_text = ""  # of the latest reply that is trained on
+        self._latest_is_truncated = False
+        self._closed = threading.Event()  # the engine's caches keep it, and must not keep the episode
         self.first_prompt = 0  # its tokens, once a call has begun
         self._calls_at: Counter[int] = Counter()
         self._running: set[asyncio.Task[object]] = set()
@@ -96,7 +99,7 @@ class Sampler:
             stop_ids=self.sampling.stop_ids | stop_ids,
             seed=self._next_seed(len(context) - self.first_prompt),
             should_stop=partial(ends_with_stop, self.chat.decode, stop) if stop else None,
-            episode_has_ended=lambda: self._closed,
+            episode_has_ended=(lambda: True) if self.config.is_single_turn else self._closed.is_set,
         )
         task = asyncio.current_task()
         assert task
@@ -129,12 +132,12 @@ class Sampler:
         return self.watch.waiting() if self.watch and not goes_nowhere else nullcontext()
 
     def require_open(self, what: str = "The model") -> None:
-        if self._closed:
+        if self._closed.is_set():
             raise EpisodeEnded(f"{what} was called after its workflow had returned.")
 
     def close(self) -> None:
         """A turn that the workflow left running would only waste the engine's time."""
-        self._closed = True
+        self._closed.set()
         for task in self._running:
             task.cancel()
 

@@ -28,8 +28,9 @@ async def run_tool_loop(
             reply = await chat(messages, tools)
         except ContextOverflow:  # which has marked the answer as truncated
             break
-        answer = reply["content"]
-        _append(messages, reply)
+        prefill = messages.pop() if messages[-1]["role"] == "assistant" else {}  # the reply begins with it
+        answer = reply["content"].removeprefix(prefill.get("content") or "")
+        messages.append(reply)
         if not reply.get("tool_calls") or turn == max_turns:
             break
         messages += await asyncio.gather(*(_result(by_name, call) for call in reply["tool_calls"]))
@@ -48,16 +49,6 @@ def _by_name(functions: Sequence[Callable[..., Any]], described: Tools) -> dict[
             f'The row describes the tool "{missing[0]}", but use_tools got no function of that name.'
         )
     return by_name
-
-
-def _append(messages: Messages, reply: Message) -> None:
-    """A prefill and the reply that continues it are one message."""
-    if messages[-1]["role"] == "assistant":
-        begun = messages.pop().get("content") or ""
-        # A reply comes whole if its start has been read as reasoning, or has been trimmed.
-        if not reply.get("reasoning_content") and reply["content"] != begun.strip():
-            reply = reply | {"content": begun + reply["content"]}
-    messages.append(reply)
 
 
 async def _result(by_name: dict[str, FunctionTool], call: dict[str, Any]) -> Message:

@@ -17,6 +17,7 @@ class Transcript:
     is_out_of_room: bool = False
 
     def __post_init__(self) -> None:
+        self.key = object()
         self._lock = asyncio.Lock()
         self._generating: asyncio.Task[object] | None = None
 

@@ -1,6 +1,7 @@
 """`rollout.command` with real processes and the real endpoint, and an engine that always says the same."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -21,6 +22,7 @@ from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.command.limits import CommandLimits
 from areal_bus.rollout.command.scratch import scratch_home
 from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.sampler import Sampler
 from areal_bus.rollout.services import open_rollout
 from areal_bus.system.kept_command import kept_command
 from tests.support.graders import running_pool
@@ -30,6 +32,7 @@ from tests.support.runs import write_rows
 pytestmark = pytest.mark.slow
 AGENT = Path(__file__).parents[1] / "support" / "agent.py"
 COMMAND = f"rollout.command={json.dumps([sys.executable, '-S', str(AGENT)])}"
+HIDING = "import contextlib\nwith contextlib.suppress(RuntimeError): "
 
 
 class Player:
@@ -45,7 +48,7 @@ class Player:
         return default_config([COMMAND, f"rollout.scratch_root={self.root}", *settings])
 
     async def generate(self, prompt, sampling):
-        self.calls += 1
+        self.calls, self.sampling = self.calls + 1, sampling
         self.called.set()
         await self.gate.wait()
         if self.failure:
@@ -120,6 +123,8 @@ async def test_a_command_gets_its_row_and_only_our_address_and_its_stdout_is_gra
         ("call(); 1 / 0", "exited with status 1. Its stderr ends: ZeroDivisionError: division by zero"),
         ("call(); sys.stderr.write('x' * 9_000_000 + '\\nlast'); sys.exit(3)", "3. Its stderr ends: last"),
         ("call(); os.kill(os.getpid(), 9)", "was ended by signal 9 (Killed)."),
+        (f"{HIDING}call(response_format={{'type': 'json_object'}})", "instead, or ask for a tool call."),
+        (f"{HIDING}call(foo=1)\ncall(); sys.exit(3)", "rollout.command exited with status 3."),
         ("print(42)", "ended with no reply from the model to train on."),
         ("call([{'role': 'user', 'content': 'x' * 2000}])", "rollout.max_prompt_tokens is 1024."),
         ("call()\nwhile True: print('y' * 9999)", "printed more than 1048576 bytes to stdout."),
@@ -170,6 +175,17 @@ async def test_endless_calls_and_a_crash_on_overflow_are_truncated_answers(playe
 
 async def test_a_command_may_make_exactly_as_many_calls_as_the_limit(player):
     assert not (await player.play("call(); call()", "rollout.command_max_calls=2")).truncated
+
+
+async def test_nothing_of_an_episode_stays_in_memory_even_if_the_engine_keeps_its_callback(player):
+    def samplers():
+        gc.collect()
+        return sum(type(thing) is Sampler for thing in gc.get_objects())
+
+    async with player.opened(player.config()):
+        before = samplers()
+        await player.answers("call(); call(n=2); call(foo=1)")
+        assert player.sampling.episode_has_ended() and samplers() <= before
 
 
 async def test_an_engines_failure_stops_the_command_and_is_not_blamed_on_it(player):

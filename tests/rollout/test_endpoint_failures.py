@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from collections import defaultdict
 from copy import deepcopy
 
 import aiohttp
@@ -11,7 +12,7 @@ import openai
 import pytest
 from structlog.testing import capture_logs
 
-from areal_bus.rollout import conversation
+from areal_bus.rollout import conversation, notices
 from areal_bus.rollout.calls import CallRefused
 from areal_bus.rollout.endpoint.chat_completions import ChatCompletions
 from areal_bus.rollout.endpoint.exchange import Stored
@@ -19,7 +20,7 @@ from areal_bus.rollout.endpoint.messages import Messages
 from areal_bus.rollout.endpoint.responses import Responses
 from areal_bus.rollout.endpoint.routes import MOST_BYTES
 from areal_bus.rollout.endpoint.server import open_endpoint
-from areal_bus.rollout.requests import fields
+from areal_bus.rollout.requests.fields import MOST_VALUES, Fields
 from tests.support.chats import ChatModel, said
 from tests.support.endpoints import END, Served, serving
 
@@ -36,7 +37,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def warnings(monkeypatch):
-    monkeypatch.setattr(fields, "_warned", set())
+    monkeypatch.setattr(notices, "_said", defaultdict(dict))
     with capture_logs() as logs:
         yield logs
 
@@ -60,11 +61,18 @@ def calling(arguments):
     }
 
 
+CALL = {"type": "function_call", "call_id": "c", "name": "f"}
+RESULT = {"type": "tool_result", "tool_use_id": "c"}
 REFUSED = [
     (CHAT, {"messages": []}, "no messages"),
     (CHAT, {"messages": [said("user", None)]}, "messages[0].content is required"),
     (CHAT, {"messages": [said("user", [{"type": "image_url"}])]}, 'content[0].type is "image_url"'),
-    (CHAT, {"messages": HI * 10_001}, "the limit is 10,000"),
+    (CHAT, {"messages": HI * 4097}, "the limit is 4,096"),
+    (CHAT, {"messages": [said("user", [{"type": "text", "text": ""}] * 4000)] * 9}, "100,000 JSON values"),
+    (CHAT, {"messages": calling(json.dumps({"a": [0] * 60_000}))["messages"] * 2}, "100,000 JSON values"),
+    (CHAT, {"tools": [{"name": f"f{n}"} for n in range(513)]}, "513 tools, and the limit is 512"),
+    (RESPONSES, {"input": [CALL] * 513 + HI}, "513 calls in one message"),
+    (MESSAGES, {"messages": [said("user", [RESULT] * 2049)] * 2}, "limit of 4,096 messages"),
     (CHAT, calling('{"a": '), "arguments is not valid JSON"),
     (CHAT, calling('{"a": NaN}'), "arguments is not valid JSON"),
     (CHAT, calling('{"a": 1e999}'), "arguments"),
@@ -123,6 +131,28 @@ async def test_what_cannot_be_served_gets_its_apis_own_error_and_the_episode_goe
     assert (served.trained, served.answer.truncated) == (["fine"], False)
 
 
+@pytest.mark.parametrize("text", ['[{,"', "\\", '\\"', 'a\\\\",'])
+def test_only_values_count_towards_their_limit_whatever_the_strings_hold(text):
+    def body(values):
+        return json.dumps({text: text * MOST_VALUES, "list": [text] * (values - 2)}).encode()
+
+    assert len(Fields.of_a_request(body(MOST_VALUES)).raw("list")) == MOST_VALUES - 2
+    with pytest.raises(CallRefused, match="JSON values"):
+        Fields.of_a_request(body(MOST_VALUES + 1))
+
+
+async def test_heartbeats_carry_the_first_few_warnings_of_each_kind_for_a_while(model, warnings, monkeypatch):
+    async with serving(model, "a") as served:
+        for number in range(5):
+            await served.post(CHAT, GOOD[CHAT] | {f"field{number}": 1})
+        await create(served, CHAT, temperature=0)
+    overridden, *refused = notices.recent_warnings()
+    assert "set temperature" in overridden and len(warnings) == 6
+    assert [f"refused: field{2 - n} is" in text for n, text in enumerate(refused)] == [True] * 3
+    monkeypatch.setattr(notices, "SHOWN_S", 0)
+    assert not notices.recent_warnings()
+
+
 def test_a_value_of_any_type_in_any_place_is_read_or_refused():
     text = [{"type": "text", "text": "a"}]
     tool = {"name": "f", "description": "d", "parameters": {}, "input_schema": {}}
@@ -158,13 +188,13 @@ def test_a_value_of_any_type_in_any_place_is_read_or_refused():
                 yield from places(child)
 
     for api, request in requests.items():
-        api(fields.Fields(deepcopy(request)), Stored())
+        api(Fields(deepcopy(request)), Stored())
         refused = 0
         for holder, key in list(places(request)):
             original = holder[key]
             for holder[key] in (None, True, -1, 0.5, "", "x", [], [[]], [None], {}, {"type": []}):
                 try:
-                    read = api(fields.Fields(request), Stored()).request
+                    read = api(Fields(request), Stored()).request
                 except CallRefused:
                     refused += 1
                 else:

@@ -1,8 +1,12 @@
 """Episodes in this process, with a real tokenizer and real graders, and an engine that follows a script."""
 
 import asyncio
+import contextvars
+import gc
 import json
 import shutil
+import weakref
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -12,8 +16,10 @@ from transformers import AutoTokenizer
 from areal_bus.bus import codec
 from areal_bus.config.load import default_config
 from areal_bus.engines.protocol import Completion
-from areal_bus.events import Generate
+from areal_bus.events import Generate, Score
 from areal_bus.records import Task
+from areal_bus.rollout import notices
+from areal_bus.rollout.calls import ContextOverflow
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
@@ -143,6 +149,37 @@ async def test_a_trl_reward_sees_the_whole_group_whatever_becomes_of_its_answers
         services = scripted.services(config, ["x" * 100 + "<end>"] * 4, grade=through_the_codec)
         errors = [answer.error for answer in await scripted.answers(services, 4)]
     assert all("the bus's limit" in error and "rollout.group_size" in error for error in errors)
+
+
+async def test_a_context_that_outlives_its_episode_does_not_keep_it_in_memory(scripted):
+    kept = []
+
+    async def opens_a_connection(episode):
+        await episode.generate()
+        kept.extend([contextvars.copy_context(), weakref.ref(episode)])
+        return 0
+
+    assert await scripted.play(opens_a_connection, "a<end>") == ("a<end>", None)
+    await asyncio.sleep(0)
+    gc.collect()
+    assert kept[1]() is None
+
+
+async def test_a_crash_after_an_overflow_is_named_and_the_last_turn_is_graded(scripted, monkeypatch):
+    async def crashes(episode):
+        await episode.generate()
+        with pytest.raises(ContextOverflow):
+            await episode.chat([{"role": "user", "content": "x" * 999}])
+        return 1 / 0
+
+    async def grade(request):
+        return Score(key=request.key, reward=len(request.response))
+
+    monkeypatch.setattr(notices, "_said", defaultdict(dict))
+    services = scripted.services(scripted.config(workflow="my.py:own"), ["xyz<end>"], crashes, grade)
+    (answer,) = await scripted.answers(services)
+    assert (answer.reward, answer.truncated) == (3, True)
+    assert notices.recent_warnings()[0].endswith("ZeroDivisionError")
 
 
 @pytest.mark.parametrize("method", ["tell", "append"])

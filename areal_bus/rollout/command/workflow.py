@@ -20,6 +20,7 @@ from areal_bus.rollout.command.scratch import scratch_folder, scratch_home, scra
 from areal_bus.rollout.command.variables import episode_variables, shared_variables
 from areal_bus.rollout.episode import Episode, Workflow
 from areal_bus.rollout.grading import AnswerFailed
+from areal_bus.rollout.notices import warn_once
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.system.encoding import to_system
 from areal_bus.system.kept_command import KeptCommand, kept_command
@@ -92,6 +93,7 @@ class CommandWorkflow:
             most = config.rollout.command_max_calls
             fault = f"made more than {most} calls (rollout.command_max_calls)"
             sampler.overflowed(f"The command {fault}.")
+            warn_once(f"command {fault}, so its answer is truncated.")
         elif command.stdout.overflowed.is_set():
             fault = f"printed more than {MAX_STDOUT_BYTES} bytes to stdout"
         return command, fault or _how_it_failed(command.status)
@@ -139,13 +141,16 @@ def _response(episode: Episode, command: KeptCommand, fault: str | None) -> str:
     if fault and not sampler.overflow:
         raise _failure(episode, fault, command.stderr.text)
     # Few agents survive being told that the context is full. That is a truncated answer, not a crash.
-    return stdout or episode._conversation.latest_text if fault else stdout
+    return stdout or sampler.latest_text if fault else stdout
 
 
 def _failure(episode: Episode, fault: str, stderr: str, cause: str | None = None) -> AnswerFailed:
     """Its last line must say it all, because logs and `status` show only that."""
     lines = stderr.strip().splitlines()
     cause = cause or (lines and f"Its stderr ends: {lines[-1].strip()[:300]}") or ""
+    if refusal := episode._conversation.refusal:
+        cause = f"Its last request was refused: {refusal} {cause}"
     summary = f"rollout.command {fault}. {cause}".strip()
-    log.warning(summary, answer=episode._sampler.name)
+    log.info(summary, answer=episode._sampler.name)
+    warn_once("answer failed", summary)
     return AnswerFailed("\n".join([*lines, summary]))

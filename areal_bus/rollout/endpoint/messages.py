@@ -8,8 +8,9 @@ from areal_bus.data.prompts import Messages as ChatMessages
 from areal_bus.data.prompts import Tools
 from areal_bus.rollout.calls import ChatReply, ChatRequest, Message, UnknownReply
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
+from areal_bus.rollout.notices import warn_once
 from areal_bus.rollout.requests.chats import assistant_message, checked, read_stop, read_tool, tool_call
-from areal_bus.rollout.requests.fields import Fields, OtherFields, warn_once
+from areal_bus.rollout.requests.fields import Fields, OtherFields
 from areal_bus.rollout.requests.json_output import read_output_schema
 
 _OTHERS = OtherFields(
@@ -69,7 +70,7 @@ class Messages:
         )
         self.streams, self._in_thread = bool(body.get("stream", bool)), bool(body.raw("thread"))
         if body.child("context_management").raw("edits"):
-            warn_once("an agent's requests set context_management, but the model sees all that they send")
+            warn_once("requests set context_management, but the model sees all that they send")
         output.check_the_rest(_OUTPUT)
         body.check_the_rest(_OTHERS)
         self.request = checked(request)

@@ -8,8 +8,9 @@ from areal_bus.data.prompts import Messages
 from areal_bus.rollout.calls import ChatReply, ChatRequest, Message, UnknownReply
 from areal_bus.rollout.endpoint.chat_completions import OPENAI_HARMLESS
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
+from areal_bus.rollout.notices import warn_once
 from areal_bus.rollout.requests.chats import checked, read_openai_tools, tool_call
-from areal_bus.rollout.requests.fields import Fields, OtherFields, warn_once
+from areal_bus.rollout.requests.fields import Fields, OtherFields
 from areal_bus.rollout.requests.json_output import read_output_schema
 
 _OTHERS = OtherFields(
@@ -51,7 +52,7 @@ class Responses:
         if "message.output_text.logprobs" in (body.get("include", list) or ()):
             body.refuse("include", "asks for logprobs, which this endpoint does not give")
         if body.one_of("truncation", ("auto", "disabled"), default="disabled") == "auto":
-            warn_once("an agent's requests set truncation to auto, but an input that is too long is refused")
+            warn_once("requests set truncation to auto, but an input that is too long is refused")
         reasoning.check_the_rest(_REASONING)
         text.check_the_rest(_TEXT)
         body.check_the_rest(_OTHERS)

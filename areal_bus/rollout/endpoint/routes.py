@@ -12,7 +12,8 @@ from areal_bus.rollout.endpoint.errors import HttpRefusal, anthropic_error, open
 from areal_bus.rollout.endpoint.exchange import Exchange, Json, Stored
 from areal_bus.rollout.endpoint.messages import Messages
 from areal_bus.rollout.endpoint.responses import Responses
-from areal_bus.rollout.requests.fields import Fields, parse_json, warn_once
+from areal_bus.rollout.notices import warn_once
+from areal_bus.rollout.requests.fields import Fields
 from areal_bus.rollout.sampler import EngineFailed
 
 log = structlog.get_logger()
@@ -29,7 +30,6 @@ _COUNTS: dict[str, type[Exchange]] = {
     "/messages/count_tokens": Messages,
 }
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-_MOST_WARNINGS = 50  # refusals quote their requests, so there is no end of different ones
 _FAILURES = (Exception, EngineFailed)
 
 
@@ -49,7 +49,7 @@ async def respond(request: web.Request, caller: Caller | None) -> web.StreamResp
             )
         return await _route(request, caller)
     except _FAILURES as error:
-        status, body = _error(request, error)
+        status, body = _error(request, caller, error)
         # The same request would fail in the same way, even for a status that the SDKs retry.
         return web.json_response(body, status=status, headers={"x-should-retry": "false"})
 
@@ -83,7 +83,7 @@ async def _body(request: web.Request) -> Fields:
     if (request.content_length or 0) > MOST_BYTES:
         raise too_large
     try:
-        return Fields(parse_json(await request.read(), "The request"))
+        return Fields.of_a_request(await request.read())
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError) as error:
@@ -111,13 +111,13 @@ async def _complete(request: web.Request, caller: Caller, exchange: Exchange) ->
         except _FAILURES as error:
             if not stream.prepared or isinstance(error, ConnectionError):
                 raise
-            await send(exchange.error_event(_error(request, error)[1]))
+            await send(exchange.error_event(_error(request, caller, error)[1]))
     except ConnectionError:  # the client has gone
         pass
     return stream
 
 
-def _error(request: web.Request, error: BaseException) -> tuple[int, Json]:
+def _error(request: web.Request, caller: Caller | None, error: BaseException) -> tuple[int, Json]:
     if isinstance(error, EngineFailed):  # the generator hears of it when the episode ends
         error = HttpRefusal(500, f"The engine has failed: {error.__cause__}")
     elif isinstance(error, EpisodeEnded):
@@ -125,8 +125,12 @@ def _error(request: web.Request, error: BaseException) -> tuple[int, Json]:
     elif not isinstance(error, CallRefused | HttpRefusal):
         log.error("the endpoint failed on a request", path=request.path, exc_info=error)
         error = HttpRefusal(500, f"The endpoint failed: {error!r:.500}")
-    elif not isinstance(error, ContextOverflow):  # an agent may hide it
-        warn_once(f"the endpoint refused a request: {error}", _MOST_WARNINGS)
+    elif isinstance(error, ContextOverflow):  # it is normal, and its numbers differ every time
+        warn_once("request had no room", str(error), most=1)
+    else:
+        warn_once("request was refused", str(error))
+        if caller:
+            caller.conversation.refusal = str(error)
     is_anthropic = _route_name(request).startswith("/messages") or "anthropic-version" in request.headers
     return (anthropic_error if is_anthropic else openai_error)(error)
 

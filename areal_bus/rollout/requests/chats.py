@@ -5,8 +5,10 @@ from typing import Any
 
 from areal_bus.data.prompts import Messages, Tools
 from areal_bus.rollout.calls import CallRefused, ChatRequest, Message
-from areal_bus.rollout.requests.fields import Fields, plain_json, warn_once
+from areal_bus.rollout.notices import warn_once
+from areal_bus.rollout.requests.fields import MOST_ITEMS, Fields, JsonReader, plain_json
 
+MOST_TOOLS = 512  # in a request, and calls in a message
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 256  # after each token, as many tokens are decoded as it has bytes
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -15,7 +17,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 def from_workflow(request: ChatRequest) -> ChatRequest:
     """Raises CallRefused, as the same request would over HTTP."""
     given = {"messages": request.messages, "tools": request.tools, "max_new_tokens": request.max_tokens}
-    body = Fields({name: plain_json(value, name) for name, value in given.items()})
+    reader = JsonReader()
+    body = Fields({name: plain_json(value, name, reader) for name, value in given.items()}, reader=reader)
     body.count("max_new_tokens")
     return checked(replace(request, messages=read_messages(body), tools=read_tools(body)))
 
@@ -83,7 +86,7 @@ def read_tools(body: Fields) -> Tools:
 
 def read_tool(given: Fields, schema_key: str) -> dict[str, Any]:
     if given.get("strict", bool):
-        warn_once("an agent's tools set strict, but the model's arguments are not held to their schema")
+        warn_once("tools set strict, but the model's arguments are not held to their schema")
     function = {
         "name": given.require("name", str) or given.refuse("name", "must not be empty"),
         "description": given.get("description", str) or "",
@@ -93,7 +96,7 @@ def read_tool(given: Fields, schema_key: str) -> dict[str, Any]:
         function["return"] = returned
     for key in ("input_examples", "output_schema"):
         if given.raw(key):
-            warn_once(f"an agent's tools set {key}, which the model is not shown")
+            warn_once(f"tools set {key}, which the model is not shown")
     return {"type": "function", "function": function}
 
 
@@ -134,6 +137,12 @@ def checked(request: ChatRequest) -> ChatRequest:
     names = {tool["function"]["name"] for tool in request.tools}
     if not request.messages:
         raise CallRefused("The request has no messages.")
+    calls = max(len(message.get("tool_calls", ())) for message in request.messages)
+    for count, what in ((len(request.tools), "tools"), (calls, "calls in one message")):
+        if count > MOST_TOOLS:
+            raise CallRefused(f"The request has {count:,} {what}, and the limit is {MOST_TOOLS}.")
+    if len(request.messages) > MOST_ITEMS:  # Anthropic's messages may each hold several
+        raise CallRefused(f"The request has more than the limit of {MOST_ITEMS:,} messages and tool results.")
     if request.messages[-1].get("tool_calls"):
         raise CallRefused("The last message calls tools, so their results must follow it.")
     if len(names) < len(request.tools):

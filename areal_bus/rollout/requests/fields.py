@@ -6,16 +6,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar, cast
 
-import structlog
 from pydantic_core import from_json
 
 from areal_bus.rollout.calls import CallRefused
+from areal_bus.rollout.notices import warn_once
 
-log = structlog.get_logger()
 T = TypeVar("T")
 
 MOST_DEPTH = 64  # templates walk schemas and arguments by recursion
-MOST_ITEMS = 10_000  # in any one list of messages, parts, calls or tools
+# More than these would hold up the event loop or the tokenizer, and so every other episode.
+MOST_VALUES = 100_000  # of JSON in one request
+MOST_ITEMS = 4096  # in any one list of messages or parts
 _KINDS = {
     str: "a string",
     int: "an integer",
@@ -24,34 +25,45 @@ _KINDS = {
     list: "a list",
     dict: "an object",
 }
-_warned: set[str] = set()
-
-
-def warn_once(message: str, most_warnings: float = math.inf) -> None:
-    if message not in _warned and len(_warned) < most_warnings:
-        _warned.add(message)
-        log.warning(message)
 
 
 def warn_of_override(name: str) -> None:
-    warn_once(f"an agent's requests set {name}, which is not applied: the run decides how the model samples")
+    warn_once(f"requests set {name}, which is not applied: the run decides how the model samples")
 
 
-def parse_json(text: bytes | str, name: str) -> Any:
-    """Unlike `json.loads`, it refuses NaN and lone surrogates, and cannot exhaust the stack."""
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        raise CallRefused(f"{name} is not valid JSON: {error}.") from None
+class JsonReader:
+    """For one request. Its limit also counts JSON within strings, such as a call's arguments."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def parse(self, text: bytes, name: str) -> Any:
+        """Unlike `json.loads`, it refuses NaN and lone surrogates, and cannot exhaust the stack."""
+        self._values += _count_values(text)
+        if self._values > MOST_VALUES:
+            raise CallRefused(f"The request holds more than the limit of {MOST_VALUES:,} JSON values.")
+        try:
+            return from_json(text, allow_inf_nan=False)
+        except ValueError as error:
+            raise CallRefused(f"{name} is not valid JSON: {error}.") from None
 
 
-def plain_json(value: Any, name: str) -> Any:
+def _count_values(text: bytes) -> int:
+    """Without parsing, which may take seconds. Each value follows a bracket or a comma outside a string."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MOST_VALUES:  # a key has two, as has a string
+        return MOST_VALUES + 1
+    structure = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(structure.count, (b"[", b"{", b",")))
+
+
+def plain_json(value: Any, name: str, reader: JsonReader) -> Any:
     """A copy of a Python value, as it would arrive over HTTP."""
     try:
         text = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise CallRefused(f"{name} cannot be written as JSON: {error}.", name) from None
-    return _checked(parse_json(text, name), name)
+    return _checked(reader.parse(text, name), name)
 
 
 def _checked(value: T, name: str) -> T:
@@ -82,12 +94,18 @@ class OtherFields:
 class Fields:
     """A JSON object. A field that is null counts as missing."""
 
-    def __init__(self, values: object, path: str = "") -> None:
+    def __init__(self, values: object, path: str = "", reader: JsonReader | None = None) -> None:
         if type(values) is not dict:
             raise CallRefused(f"{path or 'The request'} must be an object.", path or None)
         self.values: dict[str, Any] = values
         self.path = path
+        self._reader = reader or JsonReader()
         self._read: set[str] = set()
+
+    @classmethod
+    def of_a_request(cls, body: bytes) -> "Fields":
+        reader = JsonReader()
+        return cls(reader.parse(body, "The request"), reader=reader)
 
     def raw(self, key: str) -> Any:
         self._read.add(key)
@@ -123,18 +141,18 @@ class Fields:
         """As `data`, but it may be written as a string. Missing or blank, it is empty."""
         if type(text := self.raw(key)) is not str:
             return self.data(key) or {}
-        value = parse_json(text.strip() or "{}", self._name(key))
+        value = self._reader.parse(text.strip().encode() or b"{}", self._name(key))
         return _checked(Fields(value, self._name(key)).values, self._name(key))
 
     def child(self, key: str) -> "Fields":
         """Empty if it is missing."""
-        return Fields(self.get(key, dict) or {}, self._name(key))
+        return Fields(self.get(key, dict) or {}, self._name(key), self._reader)
 
-    def children(self, key: str) -> list["Fields"]:
+    def children(self, key: str, most: int = MOST_ITEMS) -> list["Fields"]:
         items, name = self.get(key, list) or [], self._name(key)
-        if len(items) > MOST_ITEMS:
-            self.refuse(key, f"has {len(items):,} items, and the limit is {MOST_ITEMS:,}")
-        return [Fields(item, f"{name}[{index}]") for index, item in enumerate(items)]
+        if len(items) > most:
+            self.refuse(key, f"has {len(items):,} items, and the limit is {most:,}")
+        return [Fields(item, f"{name}[{index}]", self._reader) for index, item in enumerate(items)]
 
     def text(self, key: str, part_types: Collection[str] = ("text",), between: str = "\n") -> str:
         """A string, or a list of parts that are all text."""
@@ -155,7 +173,7 @@ class Fields:
             if key in others.overridden:
                 warn_of_override(self._name(key))
             elif key not in others.neutral:
-                self.refuse(key, "is not supported by this endpoint")
+                self.refuse(key, "is not supported by this endpoint, so the agent must leave it out")
             elif value != others.neutral[key]:
                 self.refuse(
                     key, f"is not supported by this endpoint, except as {json.dumps(others.neutral[key])}"
