@@ -22,6 +22,7 @@ from areal_bus.data.columns import PROMPT_KEYS, lookup, quoted, structured, valu
 from areal_bus.data.dataset import DataSet
 from areal_bus.data.layouts import find_target
 from areal_bus.data.messages import as_messages
+from areal_bus.data.own_scoring import gym_scoring
 from areal_bus.data.prompts import split_prefill
 from areal_bus.data.questions import RESTORED
 from areal_bus.data.references import BadRow
@@ -139,7 +140,7 @@ def _job(row: Row, config: Config, graders: frozenset[str], fits: Counter[str], 
         raw_prompt_ids=_ids(columns, "prompt_ids"),
         raw_response_ids=_ids(columns, "completion_ids", "response_ids"),
     )
-    return _Job(row.columns, request, given or columns, bool(tests))
+    return _Job(row.columns, request, given or columns, bool(tests or gym_scoring(columns)))
 
 
 def _ids(columns: dict[str, Any], *names: str) -> bytes:

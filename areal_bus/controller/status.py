@@ -24,7 +24,8 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
         run.usage.has_a_whole_step and is_at_work and (run.state == "finished" or not stuck_ranks(run))
     )
     missing = run.training.missing_checkpoint() if run.state == "stopped" else None
-    stuck_episodes = any(worker.warnings for worker in run.workers.of("generator"))
+    said = (warning for worker in run.workers.of("generator") for warning in worker.warnings)
+    stuck_episodes = any(not warning.startswith("an agent's") for warning in said)  # see rollout/notices.py
     return Status(
         output=config.output,
         state=run.state,

@@ -216,3 +216,13 @@ def test_a_tokenizers_own_response_template_reads_reasoning_that_we_do_not_know(
     model.tokenizer.save_pretrained(tmp_path)
     message = parsed(model.chat(), "<ponder>Hm.</ponder>So.", end="<|im_end|>")
     assert message == said("assistant", "So.", reasoning_content="Hm.")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "glm4moe", "gemma4"])
+async def test_the_token_that_follows_calls_ends_a_chats_turn_and_no_other(speakers, name):
+    speaker = speakers[name]
+    end = speaker.model.ids(speaker.family.end_of_calls)
+    speaker.start()
+    speaker.will_say(raw=speaker.model.ids(speaker.calls_text([("write", {"count": 1})])) + end)
+    reply = await speaker.conversation.complete(ChatRequest(QUESTION, TOOLS))
+    assert reply.finish == "tool_calls" and speaker.chat.stop_ids.isdisjoint(end)

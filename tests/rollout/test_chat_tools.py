@@ -163,6 +163,14 @@ async def test_a_prefill_and_its_continuation_are_one_turn(qwen):
     ) == 1
 
 
+async def test_a_prefill_may_begin_a_call(qwen):
+    messages = [said("user", "Why?"), said("assistant", '<tool_call>\n{"name": "add", "arguments": ')]
+    turns = '{"first": 1}}\n</tool_call>', "1"
+    answer, _, contexts = await play(qwen, lambda episode: episode.use_tools([add], messages), *turns)
+    assert (messages[1]["content"], messages[2]["content"], answer.branches) == ("", "1", [])
+    assert qwen.tokenizer.decode(contexts[1]).partition("Why?")[2].count("<tool_call>") == 1
+
+
 @pytest.mark.parametrize(
     ("functions", "error"),
     [
