@@ -33,4 +33,4 @@ def test_the_wheel_holds_every_module_and_recipe_and_trains(run, tmp_path):
 def test_the_light_roles_and_the_command_line_import_no_model_library():
     imports = "import sys, areal_bus.cli.app, areal_bus_roles.controller, areal_bus_roles.reward"
     loaded = subprocess.check_output([sys.executable, "-c", f"{imports}; print(*sys.modules)"], text=True)
-    assert not {"torch", "transformers", "vllm"} & set(loaded.split())
+    assert not {"torch", "transformers", "vllm", "aiohttp", "reasoning_gym"} & set(loaded.split())

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import difflib
+import functools
 import itertools
 import json
 import random
@@ -33,7 +34,7 @@ def generate(name: str, options: dict[str, Any], size: int, seed: int, held_out:
     """A question's own text decides whether it is held out, so no question is in both kinds of set."""
     made = misses = 0
     for entry in _entries(name, options, size, seed * _SEED_STRIDE % 2**31):
-        if isinstance(entry, Exception) or _is_held_out(entry["question"]) != held_out:
+        if isinstance(entry, Exception) or entry["answer"] == "" or _is_held_out(entry) != held_out:
             misses += 1
             if misses == _MOST_MISSES:
                 why = f"fails with {entry!r}" if isinstance(entry, Exception) else "has too few questions"
@@ -46,15 +47,13 @@ def generate(name: str, options: dict[str, Any], size: int, seed: int, held_out:
             return
 
 
-def _is_held_out(question: str) -> bool:
-    return xxhash.xxh32_intdigest(question.encode()) % _HELD_OUT_ONE_IN == 0
+def _is_held_out(entry: dict[str, Any]) -> bool:
+    return xxhash.xxh32_intdigest(entry["question"].encode()) % _HELD_OUT_ONE_IN == 0
 
 
 def _entries(name: str, options: dict[str, Any], chunk: int, first_seed: int) -> Iterator[Any]:
     """Without end. Some generators give up on a few seeds, and then the entry is their error."""
-    import reasoning_gym
-
-    reasoning_gym.arithmetic.time_intervals.date = _FixedDate  # or a run could not resume on another day
+    reasoning_gym = _library()
     _require_known(name, options, reasoning_gym.factory.DATASETS)
     for seed in itertools.count(first_seed, chunk):
         _seed_globals(seed)
@@ -68,6 +67,24 @@ def _entries(name: str, options: dict[str, Any], chunk: int, first_seed: int) ->
                 yield dataset[index]
             except Exception as error:
                 yield error
+
+
+@functools.cache
+def _library() -> Any:
+    import reasoning_gym
+
+    reasoning_gym.arithmetic.time_intervals.date = _FixedDate  # or a run could not resume on another day
+    rule = reasoning_gym.cognition.number_sequences.PatternRule
+    apply = rule.apply
+
+    def apply_to_a_small_term(self: Any, sequence: list[int], position: int) -> Any:
+        """The generator discards a sequence that passes 1,000, but first it may square it for hours."""
+        if abs(sequence[position]) > 1000:
+            raise OverflowError
+        return apply(self, sequence, position)
+
+    rule.apply = apply_to_a_small_term
+    return reasoning_gym
 
 
 def _seed_globals(seed: int) -> None:

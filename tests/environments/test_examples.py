@@ -26,6 +26,7 @@ def test_an_example_trains(name, command, tmp_path, tiny_model, monkeypatch):
     if name == "verifiers":  # it starts a program for each episode, and test_verifiers.py plays another split
         monkeypatch.setenv("HOME", str(tmp_path))
         small.append("data.eval=null")
+    small.append("reward.processes=1")  # each would import reasoning-gym
     config = f"examples/environments/{name}.yaml"
     command("train", config, *small, "staleness.max=0", "keep.rollouts=all", prepare=(fork_roles,)).succeed()
     answers = read_rows(command("rollouts", f"runs/{name}").succeed())

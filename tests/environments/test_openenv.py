@@ -185,6 +185,14 @@ def test_a_missing_library_names_its_extra(library, name, tmp_path):
         tasks_of(config_for(tmp_path, f"{name}('some:thing', python={sys.executable!r})"))
 
 
+@pytest.mark.parametrize(
+    ("server", "error"), [("localhost:8000", "should be http://"), ("absent.py:app", "no such file")]
+)
+def test_a_server_that_is_misnamed_is_refused_before_the_run(server, error, tmp_path):
+    with pytest.raises(UserError, match=error):
+        tasks_of(config_for(tmp_path, f"OpenEnv({server!r})"))
+
+
 def test_tasks_are_seeds_and_need_no_prompt_or_reference(tmp_path):
     config = config_for(tmp_path, "OpenEnv('http://127.0.0.1:1')")  # which is not called
 

@@ -1,6 +1,7 @@
 """Tasks from the real reasoning-gym, and its scorers in a real sandbox."""
 
 import json
+import random
 import sys
 from contextlib import closing
 
@@ -20,6 +21,7 @@ from tests.support.graders import running_pool
 
 # Where a generator has no reference, its metadata may have one right answer.
 EXAMPLES = ("possible_answer", "example_answer", "example_correct_answer")
+pytestmark = pytest.mark.xdist_group("reasoning_gym")  # so that the library is imported once
 
 
 @pytest.fixture(scope="module")
@@ -98,13 +100,29 @@ def test_held_out_questions_are_never_trained_on_even_if_there_are_few():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["list_functions", "word_ladder"])  # global random numbers; a set's order
-def test_another_process_reads_the_same_tasks(name, monkeypatch):
-    def fingerprint(hash_seed):
-        monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
-        return data_set(f"reasoning_gym:{name}:size=10").fingerprint
+def test_another_process_reads_the_same_tasks(monkeypatch):
+    def tasks(seed):
+        monkeypatch.setenv("PYTHONHASHSEED", str(seed))  # word_ladder goes through a set
+        random.seed(seed)  # and list_functions draws global random numbers
+        return data_set("reasoning_gym:word_ladder:size=3").fingerprint, rows_of("list_functions", 10)
 
-    assert fingerprint("1") == fingerprint("2")
+    assert tasks(1) == tasks(2)
+
+
+@pytest.mark.slow
+def test_a_task_that_only_an_empty_answer_solves_is_not_drawn():
+    assert all(row["answer"] for row in rows_of("ab", 1000))  # the library has three among these
+
+
+@pytest.mark.slow
+def test_number_sequence_gives_up_early_on_a_rule_that_explodes():
+    rows_of("number_sequence")
+    from reasoning_gym.cognition.number_sequences import Operation, PatternRule
+
+    square = PatternRule([Operation.SQUARE], [0])
+    assert square.apply([1000], 0) == 10**6
+    with pytest.raises(OverflowError):
+        square.apply([1001], 0)
 
 
 @pytest.mark.slow

@@ -68,6 +68,7 @@ async def test_its_own_tasks_turns_and_rewards_are_used_and_a_failure_costs_one_
         (answer,) = await player.play(tasks[0], saying("what?", "7"))
         assert (answer.reward, answer.error, answer.branches) == (0.75, None, [])
         assert "Be brief." in player.prompts[0] and "Say 7." in player.prompts[0]
+        assert "bash" not in player.prompts[0]
         failed, crashed, wrong = await player.play(tasks[1], saying("eight", "crash", "7"), 3)
         assert "invalid literal" in failed.error and "died" in crashed.error
         assert (failed.reward, crashed.reward, wrong.reward) == (None, None, 0.125)
@@ -120,12 +121,14 @@ if __name__ == "__main__":
 
 async def test_its_tools_are_called_and_running_out_of_tokens_is_no_error(taskset, tmp_path):
     (tmp_path / "vault.py").write_text(TOOL_TASKSET)
-    config = config_for(tmp_path, f"Verifiers('{tmp_path}/vault.py')")
+    here = {"agent": {"runtime": {"type": "subprocess"}}}  # which must not bring verifiers' default, a shell
+    config = config_for(tmp_path, f"Verifiers('{tmp_path}/vault.py', settings={here})")
     task = tasks_of(config)[0]
     call = '<tool_call>\n{"name": "vault_open", "arguments": {"door": 3}}\n</tool_call>'
     async with playing(config) as player:
         (answer,) = await player.play(task, saying(call, "21"))
         assert (answer.reward, answer.error) == (1, None)
         assert "Look behind a door." in player.prompts[0] and "coins: 21" in player.prompts[1]
+        assert "bash" not in player.prompts[0]
         (answer,) = await player.play(task, saying("x" * (1990 - len(call)) + call))
         assert (answer.reward, answer.truncated, answer.error) == (0, True, None)

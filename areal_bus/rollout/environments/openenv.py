@@ -44,8 +44,8 @@ class OpenEnv:
         act: Callable[[str], Data] | None = None,
     ) -> None:
         self._is_url = "://" in server
-        if not self._is_url and ":" not in server:
-            raise ValueError(f'"{server}" should be a URL, FILE.py:NAME or module:NAME')
+        if not (self._is_url or re.fullmatch(r".+:[^\W\d][\w.]*", server)):
+            raise ValueError(f'"{server}" should be http://HOST:PORT, FILE.py:NAME or module:NAME')
         if self._is_url and python:
             raise ValueError("python= is for an app that we serve, and this server is a URL")
         self._server, self._python, self._show, self._act = server, python, show or _as_text, act
@@ -53,7 +53,7 @@ class OpenEnv:
     def tasks(self, held_out: bool, size: int | None = None, seed: int = 0) -> Iterator[Data]:
         """For `workflow:tasks`: a row for each of `size` seeds of `reset`, from `seed` on."""
         if not self._is_url:
-            python_with("openenv", self._python)  # so that a run is refused before it starts
+            self._command()  # so that a run is refused before it starts
         first = seed + (_FIRST_HELD_OUT_SEED if held_out else 0)
         return (
             {ENVIRONMENT: {"seed": first + index}} for index in range(size or (100 if held_out else 1000))
@@ -162,18 +162,23 @@ class OpenEnv:
             cause = f"{type(error).__name__}: {error}"
             raise UserError(f"{self._server}: no OpenEnv server answers ({cause}). {advice}") from None
 
-    async def _serve(self, on_ready: Callable[[], None]) -> None:
-        python = await asyncio.to_thread(python_with, "openenv", self._python)
+    def _command(self) -> tuple[list[str], dict[str, str]]:
+        """What serves the app, and its variables."""
         place, _, name = self._server.rpartition(":")
         folder = Path.cwd()
         if place.endswith(".py"):
             if not Path(place).is_file():
                 raise UserError(f"{place}: no such file.")
             folder, place = Path(place).resolve().parent, Path(place).stem
+        command = [python_with("openenv", self._python), "-m", "uvicorn", f"{place}:{name}"]
+        return command, search_path(folder) | _NO_TELEMETRY
+
+    async def _serve(self, on_ready: Callable[[], None]) -> None:
+        command, variables = await asyncio.to_thread(self._command)
         listener = self._listener.fileno()
         async with running(
-            [python, "-m", "uvicorn", f"{place}:{name}", "--fd", str(listener), "--log-level", "warning"],
-            search_path(folder) | _NO_TELEMETRY,
+            [*command, "--fd", str(listener), "--log-level", "warning"],
+            variables,
             stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,
             pass_fds=[listener],

@@ -43,13 +43,15 @@ def load(taskset: str, settings: Data, options: Data) -> Any:
     roles = agent_config_fields(loaders.resolve_env_config(copy.deepcopy(settings)))
     for name, role in roles.items():
         given = settings.setdefault(name, {})
-        if "runtime" in given or runtime_is_local(role.runtime):
+        is_chosen = "runtime" in given
+        if not (is_chosen or runtime_is_local(role.runtime)):
+            given["runtime"] = {"type": "subprocess"}
+        elif role.runtime.type != "subprocess":
             continue
-        given["runtime"] = {"type": "subprocess"}
         harness = role.harness.id if role.harness else loaders.default_harness_id(taskset)
         if not role.harness and harness == "bash":  # its default would give the model a shell here
             given["harness"] = {"id": "null"}
-        elif loaders.harness_class(harness).EXECUTES_CODE:
+        elif loaders.harness_class(harness).EXECUTES_CODE and not is_chosen:
             choice = {name: {"runtime": {"type": "docker"}}}
             raise ValueError(
                 f'the harness "{harness}" runs the model\'s code, so say where: settings={choice}, or '
