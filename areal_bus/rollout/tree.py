@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 
-import numpy as np
-
 from areal_bus.engines.protocol import Completion
 from areal_bus.records import NOT_SAMPLED, Answer, Branch, pack_ids
+
+_CHUNK = 64  # ids that are compared at once
 
 
 @dataclass
@@ -69,12 +69,21 @@ class EpisodeTree:
 
     def _closest(self, context: list[int]) -> tuple[int, int]:
         """The path that shares most, and how much. Of equals, one that ends there, or else the earliest."""
-        shared = [_shared_length(path.ids, context) for path in self._paths]
+        shared = [_shared_length(self._paths[0].ids, context, 0)]
+        for path in self._paths[1:]:  # only its own tokens are read, or long episodes would hold up the loop
+            if (with_parent := shared[path.parent]) < path.shared:
+                shared.append(with_parent)
+            else:
+                shared.append(_shared_length(path.ids, context, path.shared))
         index = max(range(len(shared)), key=lambda n: (shared[n], shared[n] == len(self._paths[n].ids)))
         return index, shared[index]
 
 
-def _shared_length(path: list[int], context: list[int]) -> int:
-    length = min(len(path), len(context))
-    path, context = path[:length], context[:length]
-    return length if path == context else int(np.not_equal(path, context).argmax())
+def _shared_length(path: list[int], context: list[int], known: int) -> int:
+    """They are known to share their first `known` ids."""
+    end = min(len(path), len(context))
+    while known + _CHUNK <= end and path[known : known + _CHUNK] == context[known : known + _CHUNK]:
+        known += _CHUNK
+    while known < end and path[known] == context[known]:
+        known += 1
+    return known

@@ -29,7 +29,8 @@ def test_a_call_extends_the_path_that_it_repeats_and_branches_where_it_differs()
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_each_sampled_token_is_stored_once_after_its_own_context_and_no_given_token_twice(seed):
+def test_each_sampled_token_is_stored_once_after_its_own_context_and_no_given_token_twice(seed, monkeypatch):
+    monkeypatch.setattr("areal_bus.rollout.tree._CHUNK", 1 + seed % 4)
     rng, tree, seen, sampled = random.Random(seed), EpisodeTree(), [[]], []
 
     def tokens(least):
