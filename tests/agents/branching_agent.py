@@ -13,7 +13,7 @@ TOOL = {"type": "function", "function": {"name": "count_stock", "parameters": {"
 def ask(*messages):
     request = Request(
         f"{os.environ['OPENAI_BASE_URL']}/chat/completions",
-        json.dumps({"model": "policy", "messages": messages, "tools": [TOOL]}).encode(),
+        json.dumps({"model": "policy", "messages": messages, "tools": [TOOL], "temperature": 0}).encode(),
         {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}", "Content-Type": "application/json"},
     )
     with urlopen(request) as response:

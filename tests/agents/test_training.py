@@ -28,7 +28,8 @@ def test_train_records_an_agents_branches_exactly_and_trains_each_token_once(com
         f"reward.function={AGENT}:arbitrary",
     ]
     settings += ["dtype=float32", "rollout.max_new_tokens=256", "staleness.max=1", "train.steps=3"]
-    command("train", run.config, *settings, prepare=(fork_roles,)).succeed()
+    (training := command("train", run.config, *settings, prepare=(fork_roles,))).succeed()
+    assert training.err.count("an agent's requests set temperature, which is not applied") == 1
 
     rows, weights = read_rows(Call("rollouts", run.folder.path).succeed()), run.folder.numbered("weights")
     assert [row["fate"] for row in rows] == ["trained"] * 24, rows[0]["error"]

@@ -1,5 +1,7 @@
 """On an agent's PYTHONPATH, this notes each host that it tries to reach, and lets it reach only loopback."""
 
+import atexit
+import gc
 import os
 import sys
 from pathlib import Path
@@ -20,3 +22,5 @@ def only_loopback(event, arguments):
 
 
 sys.addaudithook(only_loopback)
+gc.disable()  # collecting takes a third of the time in which these libraries are imported and exit
+atexit.register(gc.freeze)
