@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from areal_bus.config.rollout import RolloutConfig
 from areal_bus.data.dataset import DataSet
 from areal_bus.engines.protocol import Completion
 from areal_bus.events import Generate, Grade, Score
+from areal_bus.rollout import notices
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.command.limits import CommandLimits
 from areal_bus.rollout.command.scratch import scratch_home
@@ -167,8 +169,12 @@ async def test_time_in_the_engine_does_not_count_towards_the_limit(player):
         ("call(); call([{'role': 'user', 'content': 'x' * 99}])", "rollout.max_new_tokens=20", 1),
     ],
 )
-async def test_endless_calls_and_a_crash_on_overflow_are_truncated_answers(player, does, setting, calls):
+async def test_endless_calls_and_a_crash_on_overflow_are_truncated_answers(
+    player, does, setting, calls, monkeypatch
+):
+    monkeypatch.setattr(notices, "_said", defaultdict(dict))
     answer = await player.play(does, setting)
+    assert setting.partition("=")[0] in notices.recent_warnings()[0]
     assert (answer.truncated, answer.error, answer.reward) == (True, None, 1)
     assert (player.calls, player.graded[0].response) == (calls, "ac")
 
@@ -186,6 +192,19 @@ async def test_nothing_of_an_episode_stays_in_memory_even_if_the_engine_keeps_it
         before = samplers()
         await player.answers("call(); call(n=2); call(foo=1)")
         assert player.sampling.episode_has_ended() and samplers() <= before
+
+
+async def test_a_refusal_that_a_workflow_hides_is_in_its_answers_error_too(player):
+    (file := player.folder / "hiding.py").write_text(
+        "import aiohttp\n"
+        "async def hide(episode):\n"
+        "    async with aiohttp.ClientSession(headers={'x-api-key': episode.api_key}) as session:\n"
+        "        await session.post(episode.base_url + '/responses', json={'input': 'a', 'foo': 1})\n"
+        "    return 0\n"
+    )
+    player.root.mkdir()
+    answer = await player.play("", "rollout.command=null", f"rollout.workflow={file}:hide")
+    assert "refused: foo is not supported" in answer.error
 
 
 async def test_an_engines_failure_stops_the_command_and_is_not_blamed_on_it(player):
