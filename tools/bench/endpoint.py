@@ -3,6 +3,7 @@
 usage: python -m tools.bench.endpoint [--episodes 256] [--turn-tokens 16] [--rounds 1] [--no-model]
 
 The client is a real AsyncOpenAI in the generator's own process, so its work counts against the endpoint.
+It runs with its default transport, and with the aiohttp transport that its README advises for concurrency.
 With --no-model the engine replies at once, which leaves what each call costs outside the engine.
 """
 
@@ -108,6 +109,7 @@ async def measure(episodes: int, turn_tokens: int, rounds: int, no_model: bool) 
         "model": STANDARD_MODEL,
         "generator.engine": "torch",
         "generator.max_concurrent": episodes,
+        "rollout.workflow": "tools.bench.endpoint:native",
         "rollout.max_turn_tokens": turn_tokens,
         "rollout.max_new_tokens": TURNS * (turn_tokens + 32),
     }
@@ -115,18 +117,22 @@ async def measure(episodes: int, turn_tokens: int, rounds: int, no_model: bool) 
     model, tasks = find_model(config.model), DataSet(config.data.train, config)
     chat = Chat(model, config.data)
     instant_ids = (await chat.passage(" word" * turn_tokens)).ids if no_model else None
+    new_client = partial(openai.AsyncOpenAI, api_key="each episode has its own")
     async with (
         open_engine(config, model, instant_ids) as engine,
         open_endpoint() as endpoint,
-        openai.AsyncOpenAI(base_url=endpoint.base_url, api_key="each episode has its own") as client,
+        new_client(base_url=endpoint.base_url) as client,
+        new_client(base_url=endpoint.base_url, http_client=openai.DefaultAioHttpClient()) as on_aiohttp,
     ):
         context = context_tokens(config, model)
         services = RolloutServices(config, engine, chat, native, context, no_grader, endpoint=endpoint)
         arms = {
             "native": services,
-            "endpoint": replace(services, workflow=partial(through_the_endpoint, client)),
+            "default transport": replace(services, workflow=partial(through_the_endpoint, client)),
+            "aiohttp transport": replace(services, workflow=partial(through_the_endpoint, on_aiohttp)),
         }
-        await play(arms["endpoint"], tasks, GROUP_SIZE)  # to warm up
+        for arm in arms.values():
+            await play(arm, tasks, GROUP_SIZE)  # to warm up
         found: dict[str, list[Played]] = {name: [] for name in arms}
         for number in range(rounds):
             for name in sorted(arms, reverse=number % 2 == 1):
@@ -148,7 +154,9 @@ def main() -> None:
     for name, rounds in found.items():
         call_ms = [1000 * one.seconds / (options.episodes * TURNS) for one in rounds]
         print(f"{name}: {spread(speeds[name], 0)} tokens a second, {spread(call_ms)} ms a call")
-    print(f"endpoint / native: {ratios(speeds['endpoint'], speeds['native'])}")
+    native_speeds = speeds.pop("native")
+    for name, own in speeds.items():
+        print(f"{name} / native: {ratios(own, native_speeds)}")
 
 
 if __name__ == "__main__":
