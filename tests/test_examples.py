@@ -15,6 +15,13 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from areal_bus import load_config
+from areal_bus.data.dataset import DataSet
+from areal_bus.events import Generate, Score
+from areal_bus.rollout.episode import RolloutServices
+from areal_bus.rollout.groups import roll_out
+from tests.support.chats import ChatModel
+from tests.support.endpoints import END, ScriptedEngine
 from tests.support.forking import fork_roles
 from tests.support.models import make_tokenizer
 from tests.support.runs import read_rows
@@ -73,17 +80,52 @@ def test_a_page_quotes_an_example_as_it_is(page, language, file):
     assert blocks(ROOT / "docs" / page, language)[0] in (EXAMPLES / file).read_text()
 
 
-def test_no_held_out_question_is_trained_on():
+@pytest.mark.parametrize(
+    ("files", "sizes"),
+    [
+        (("questions.jsonl", "held_out.jsonl"), (64, 16)),
+        (("calculator/train.jsonl", "calculator/held_out.jsonl"), (96, 48)),
+    ],
+)
+def test_no_held_out_question_is_trained_on(files, sizes):
     train, held_out = (
-        {row["question"] for row in read_rows((EXAMPLES / file).read_text())}
-        for file in ("questions.jsonl", "held_out.jsonl")
+        {row["question"] for row in read_rows((EXAMPLES / file).read_text())} for file in files
     )
-    assert (len(train), len(held_out), train & held_out) == (64, 16, set())
+    assert (len(train), len(held_out), train & held_out) == (*sizes, set())
 
 
 def test_the_example_advantage_is_the_distance_from_each_groups_median():
     above_the_median = example("advantage.py", "above_the_median")
     assert above_the_median([[0.0, 0.25, 1.0], [0.5, 0.5]]) == [[-0.25, 0.0, 0.75], [0.0, 0.0]]
+
+
+async def test_the_calculator_example_trains_on_a_call_and_grades_the_reply_to_its_result(tmp_path):
+    with chdir(ROOT):
+        longer = [
+            "rollout.max_prompt_tokens=2000",
+            "rollout.max_new_tokens=400",
+            "rollout.max_turn_tokens=99",
+        ]
+        config = load_config("examples/calculator/config.yaml", longer)  # a token is a letter here
+        task = DataSet(config.data.train, config)[0]
+    row, model = json.loads(task.columns_json), ChatModel(tmp_path)
+    a, b = map(int, re.findall(r"\d+", row["question"]))
+    call = f'<tool_call>{{"name": "multiply", "arguments": {{"a": {a}, "b": {b}}}}}</tool_call>'
+
+    async def grade(request):
+        return Score(key=request.key, reward=float(request.response == "Done."))
+
+    engine, workflow = (
+        ScriptedEngine(model, [call, "Done."]),
+        example("calculator/workflow.py", "with_a_calculator"),
+    )
+    services = RolloutServices(config, engine, model.chat(), workflow, 4000, grade)
+    (answer,) = (
+        await roll_out(services, Generate(lease="g0", task=task, answers=1, evaluation=False))
+    ).group.answers
+    assert (answer.reward, answer.branches) == (1, [])
+    assert model.tokenizer.decode(answer.ids[answer.versions == 0]) == f"{call}{END}Done.{END}"
+    assert f"<tool_response>\n{row['answer']}\n" in model.tokenizer.decode(answer.ids)
 
 
 @pytest.mark.slow

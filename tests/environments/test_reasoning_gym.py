@@ -183,10 +183,10 @@ async def test_the_default_reward_uses_the_scorer_also_for_rows_that_were_saved(
             assert [(await pool.grade(request)).reward for request in requests] == [1, 0.05, 0]
 
 
-def test_with_no_sandbox_grading_is_refused_and_no_answer_is_scored(command, tmp_path, monkeypatch):
+def test_with_no_sandbox_grading_is_refused_and_no_answer_is_scored(command, tmp_path):
     scoring = {"name": "countdown", "options": {}, "metadata": {"numbers": [1, 2], "target": 3}}
     row = {"question": "Make 3.", "answer": "1 + 2", "reasoning_gym": scoring, "response": "2 + 1"}
     (tmp_path / "answers.jsonl").write_text(json.dumps(row))
-    monkeypatch.setenv("PATH", str(tmp_path))  # which has no bwrap
-    grading = command("grade", "answers.jsonl", "sandbox.kind=bubblewrap")
+    without_bwrap = {"PATH": str(tmp_path)}
+    grading = command("grade", "answers.jsonl", "sandbox.kind=bubblewrap", environment=without_bwrap)
     assert "there is no sandbox" in grading.refuse() and not grading.out

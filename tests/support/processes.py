@@ -131,12 +131,12 @@ def sabotage(owner, method):
 
 def _run(arguments, out, err, environment, prepare, host, fork_graders):
     os.setsid()
-    if host:
-        host.enter()
     if fork_graders:
         fork_children(GRADERS)
     os.environ.clear()
     os.environ.update(environment)
+    if host:  # only now, since the server has the PATH of whichever test started it
+        host.enter()
     os.chdir(out.parent)
     os.dup2(os.open(out, os.O_WRONLY | os.O_APPEND), 1)
     os.dup2(os.open(err, os.O_WRONLY | os.O_APPEND), 2)
