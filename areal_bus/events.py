@@ -23,7 +23,7 @@ from areal_bus.records import (
     Task,
 )
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 class Event(Record):
@@ -254,6 +254,7 @@ class Grade(Request):
 
     response: str
     columns_json: str = "{}"
+    task_source: str = ""  # its name in a mix, which may have a reward of its own
     reasoning_opened: bool = False  # by the prompt
     run_as_python: bool = False  # `response` is a program, and its output is wanted
     # For users' own rewards only.

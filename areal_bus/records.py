@@ -52,6 +52,7 @@ FLOAT32 = np.dtype("<f4")
 Precision = Literal["auto", "float32", "bfloat16"]
 JsonObject = dict[str, Any]
 Logged = dict[str, bool | FiniteFloat | str]  # what rewards report beside their scores, by REWARD/NAME
+REASON = "reason"  # the NAME under which a reward says why it gave its score
 
 
 class Record(BaseModel):
@@ -64,6 +65,7 @@ class Task(Record):
     row: int  # counted from 0 over the data set's rows
     prompt_json: str  # chat messages, or text that needs no template
     columns_json: str  # JSON, because rows hold values that msgpack cannot, such as huge integers
+    source: str = Field(default="", exclude_if=operator.not_)  # its name in a mix
 
 
 class Progress(Record):
@@ -205,6 +207,16 @@ class Answer(Record):
         return next(iter(self.parts.values()), self.reward) if self.accuracy is None else self.accuracy
 
     @property
+    def figures(self) -> dict[str, float]:
+        """Each reward's score, and every number that a reward or the workflow gave beside its own."""
+        named = self.parts | self.logged
+        return {name: float(value) for name, value in named.items() if not isinstance(value, str)}
+
+    @property
+    def reason(self) -> str | None:
+        return reason_in(self.logged)
+
+    @property
     def trainable(self) -> bool:
         return self.reward is not None and self.sampled_versions.size > 0
 
@@ -212,6 +224,7 @@ class Answer(Record):
 class Group(Record):
     raw_prompt_ids: bytes = b""
     answers: list[Answer] = Field(default_factory=list)
+    source: str = Field(default="", exclude_if=operator.not_)  # its task's
 
     @property
     def prompt_ids(self) -> NDArray[np.int32]:
@@ -238,6 +251,18 @@ class Rollout(Record):
     epoch: int
     fate: Fate
     group: Group
+
+
+def reason_in(logged: Logged) -> str | None:
+    """Why an answer got its reward. Of several reasons, each starts a line with the name of its reward."""
+    reasons = {
+        name.removesuffix(f"/{REASON}"): text
+        for name, text in logged.items()
+        if name.endswith(f"/{REASON}") and isinstance(text, str) and text
+    }
+    if len(reasons) > 1:
+        return "\n".join(f"{name}: {text}" for name, text in reasons.items())
+    return next(iter(reasons.values()), None)
 
 
 def pack_ids(ids: Sequence[int]) -> bytes:

@@ -36,7 +36,7 @@ async def evaluate(inputs: Inputs) -> None:
             answers = (await roll_out(services, work)).group.answers
             if error := next((answer.error for answer in answers if answer.error), None):
                 log.warning("grading failed", row=eval_task.row, error=error.strip().splitlines()[-1])
-            if result := evaluations.record(eval_task, [answer.score for answer in answers]):
+            if result := evaluations.record_answers(eval_task, answers):
                 del result["step"]
                 print_json(result | {"setup": inputs.eval_setup(eval_task.set)})
 

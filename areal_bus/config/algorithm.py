@@ -41,6 +41,13 @@ class Algorithm(NamedTuple):
     value_weight: float = 0.5
     value_clip: float = 0.2
     value_lr: float = 1e-4
+    reward_weight: float = 1.0
+    teacher_weight: float = 0.0
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the answers come from the rows, and not from the model."""
+        return self.loss == "sft"
 
     @property
     def has_values(self) -> bool:
@@ -52,7 +59,9 @@ class Algorithm(NamedTuple):
         return self.correction == "decoupled" and self.proximal == "recompute"
 
 
-Preset = Literal["areal", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo", "staleness_ppo"]
+Preset = Literal[
+    "areal", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo", "staleness_ppo", "distill", "sft"
+]
 PRESETS: dict[Preset, Algorithm] = {
     "areal": Algorithm(advantage="batch", reward_bias=-0.5, reward_scale=10.0),
     "grpo": Algorithm(average="answer"),
@@ -63,13 +72,15 @@ PRESETS: dict[Preset, Algorithm] = {
     "rloo": Algorithm(advantage="leave_one_out", normalise=False, ratio="answer", average="answer"),
     "ppo": Algorithm(advantage="gae"),
     "staleness_ppo": Algorithm(advantage="gae", clip_decay=0.95, entropy_bonus=0.01),
+    "distill": Algorithm(reward_weight=0.0, teacher_weight=1.0),
+    "sft": Algorithm(loss="sft", reward_weight=0.0),
 }
 
 
 class AlgorithmConfig(Section):
     preset: Preset = "grpo"
-    """The algorithm: `areal`, `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `ppo` or `staleness_ppo`.
-    It gives a value to each option in this section that is left `null`."""
+    """The algorithm: `areal`, `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `ppo`, `staleness_ppo`,
+    `distill` or `sft`. It gives a value to each option in this section that is left `null`."""
     reward_bias: float | None = None
     """A constant that is added to each reward, before scaling."""
     reward_scale: PositiveFloat | None = None
@@ -126,6 +137,10 @@ class AlgorithmConfig(Section):
     """The range of PPO's value clipping, around the value at the start of the step."""
     value_lr: NonNegativeFloat | None = None
     """The value head's learning rate, at its peak."""
+    reward_weight: NonNegativeFloat | None = None
+    """The weight of the reward's advantage. It is 0 in `distill`: set it there to learn from both."""
+    teacher_weight: NonNegativeFloat | None = None
+    """The weight of the teacher's log-probability minus the student's, added to each token's advantage."""
 
     @property
     def resolved(self) -> Algorithm:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
-from areal_bus.config.base import Count, Section, Text
+from areal_bus.config.base import Count, Proportion, Section, Text
 from areal_bus.config.command import as_words, require_a_program, script_of
 from areal_bus.system.devices import cores
 from areal_bus.system.encoding import to_system
@@ -24,6 +24,8 @@ class RolloutConfig(Section):
     """The most tokens in a prompt. Tasks with longer prompts are skipped, and counted."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The sampling temperature. The trainer uses it too, when it computes log-probabilities."""
+    top_p: Proportion = 1.0
+    """Top-p (nucleus) sampling. The trainer truncates its own distribution to match. 1 keeps all tokens."""
     workflow: Text = "single_turn"
     """How an episode runs: `single_turn`, `retry`, `python_tool`, or your `FILE.py:NAME` or `module:NAME`."""
     max_turns: Count = 3
@@ -94,7 +96,7 @@ class RolloutConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _refuse_truncated_sampling(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (keys := given.keys() & {"top_p", "top_k", "min_p"}):
+        if isinstance(given, dict) and (keys := given.keys() & {"top_k", "min_p"}):
             raise ValueError(
                 f"rollout.{min(keys)} is refused: the trainer scores tokens under the whole distribution, "
                 "so truncated sampling would bias every ratio. Lower rollout.temperature, or set eval.top_p"

@@ -8,7 +8,10 @@ from areal_bus import extensions
 from areal_bus.config.algorithm import AlgorithmConfig
 from areal_bus.config.base import Arguments, Beta, Count, Proportion, Section, Sources, Text, Whole, one_of
 from areal_bus.config.cluster import ClusterConfig
+from areal_bus.config.data import DataConfig as DataConfig
+from areal_bus.config.reward import RewardConfig as RewardConfig
 from areal_bus.config.rollout import RolloutConfig
+from areal_bus.config.teacher import TeacherConfig
 from areal_bus.records import BYTES_PER_TOKEN, Precision
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
@@ -18,45 +21,6 @@ CONTROLLER_ONLY = (
     *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
 )
 Stragglers = Literal["wait", "drop", "keep"]
-
-
-class DataConfig(Section):
-    train: Sources
-    """Training tasks: a file, folder, glob, Hugging Face name, `builtin:word_problems/train`,
-    `reasoning_gym:NAME` or `workflow:tasks`, or a list."""
-    eval: Sources | dict[str, Sources] | None = None
-    """Held-out tasks, named like `data.train`. Give several sets as `{name: set}`, or `null` for none."""
-    prompt_key: Text | None = None
-    """The column with the question or the chat messages. `null` looks for the usual column names."""
-    answer_key: Text | None = None
-    """The column with the reference, the correct answer. `null` looks for the usual column names."""
-    tests_key: Text | None = None
-    """The column with a code task's tests. `null` looks for the usual column names."""
-    choice_answers: Literal["auto", "label", "text", "from_0", "from_1"] = "auto"
-    """How a reference names the right choice: by its `label`, its `text`, or its number `from_0` or `from_1`.
-    `auto` takes the way that fits the file."""
-    not_in_prompt: list[Text] = Field(default_factory=list)
-    """Columns such as `context`, `choices` or `image` that are no part of the question, despite the name."""
-    bad_rows: Literal["refuse", "skip"] = "refuse"
-    """A row that cannot be used stops the run before it starts (`refuse`), or is left out (`skip`)."""
-    system_prompt: Text | None = None
-    """A system message for every task. It replaces any that the task already has."""
-    prompt_template: Text | None = None
-    """Text to put around each question. `{prompt}` is the question, and `{COLUMN}` any other column."""
-    chat_template: bool = True
-    """Whether to apply the model's chat template, if it has one, to prompts not yet formatted with it."""
-    chat_template_args: Arguments = Field(default_factory=dict)
-    """Arguments for the chat template, such as `{enable_thinking: false}`."""
-    prefill: bool = False
-    """Whether a chat may end with the start of the assistant's turn, which the model then continues."""
-    decimal_comma: bool | None = None
-    """Whether `3,5` in a CSV file means 3.5. `null` assumes so if semicolons separate the columns."""
-    shuffle: bool = True
-    """Whether to shuffle the training tasks for each epoch. The order depends on `seed`."""
-
-    @property
-    def eval_sets(self) -> dict[str, str | list[str]]:
-        return self.eval if isinstance(self.eval, dict) else {"eval": self.eval} if self.eval else {}
 
 
 class EvalConfig(Section):
@@ -70,29 +34,6 @@ class EvalConfig(Section):
     """Top-p (nucleus) sampling in evaluations. 1 samples from all tokens."""
     max_new_tokens: Count | None = None
     """The most tokens in an evaluation's answer. `null` uses `rollout.max_new_tokens`."""
-
-
-class RewardConfig(Section):
-    function: Sources | Annotated[dict[Text, float], Field(min_length=1)] = "auto"
-    """What scores an answer: `math`, `code`, `auto` (either, as each row needs), or your own function as
-    `FILE.py:NAME` or `module:NAME`. For a weighted sum, give `{function: weight}`."""
-    truncated: Literal["grade", "wrong", "mask"] = "grade"
-    """An answer cut off at the length limit is graded (`grade`), gets 0 (`wrong`) or is left out (`mask`)."""
-    workers: Count = 1
-    """Reward workers to start. `areal-bus launch` starts at least one on each node that generates."""
-    processes: Count | None = None
-    """Grading processes in each reward worker. `null` starts one for every four cores, from 1 to 16."""
-    timeout_s: PositiveFloat = 10.0
-    """Seconds allowed for grading one answer. After that the grader is killed, and the answer left out."""
-    memory_mb: Annotated[int, Field(ge=64)] | None = 8192
-    """The most resident memory, in MB, for a grader and the processes that it starts. Beyond that it is
-    killed, and the answer left out. `null` sets no limit."""
-
-    @property
-    def weights(self) -> dict[str, float]:
-        if isinstance(self.function, dict):
-            return self.function
-        return dict.fromkeys([self.function] if isinstance(self.function, str) else self.function, 1.0)
 
 
 class SandboxConfig(Section):
@@ -225,6 +166,8 @@ class KeptCheckpoints(Section):
 class KeepConfig(Section):
     rollouts: Count | Literal["all"] = 20
     """How many of the latest steps keep their answers in the run folder, or `all`."""
+    evaluations: Count | Literal["all"] = "all"
+    """How many of the latest evaluations keep their answers, or `all`. The first always keeps its own."""
     weights: Count | Literal["all"] = 2
     """How many of the latest versions of the weights stay in the run folder, or `all`."""
     checkpoints: KeptCheckpoints = KeptCheckpoints()
@@ -292,6 +235,7 @@ class Config(Section):
     buffer: BufferConfig = BufferConfig()
     generator: GeneratorConfig = GeneratorConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    teacher: TeacherConfig = TeacherConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     weights: WeightsConfig = WeightsConfig()

@@ -9,6 +9,7 @@ import structlog
 
 from areal_bus import events
 from areal_bus.controller.divergence import diverged
+from areal_bus.controller.eval_results import EvalResults
 from areal_bus.controller.gradings import Gradings
 from areal_bus.controller.publishing import Publisher
 from areal_bus.controller.retention import Retention
@@ -66,6 +67,7 @@ class Coordinator:
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
         self.workers: Workers[Work] = Workers(clock, config.bus.lease_s, config.bus.stall_s)
         self.evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
+        self._eval_results = EvalResults(inputs, self.evaluations, storage)
         group_size, attempts = config.rollout.group_size, config.recovery.max_attempts
         self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size, attempts)
         self.gradings = Gradings(self.dispatcher, (config.buffer.memory_mb << 20) // 2)
@@ -245,10 +247,7 @@ class Coordinator:
                 if reason := self._drops.note(group, discarded):
                     self.stop(reason)
             case EvalTask():
-                if result := self.evaluations.record(work, [answer.score for answer in group.answers]):
-                    result["setup"] = self.inputs.eval_setup(work.set)
-                    log.info("evaluated", **result)
-                    self.journal.write(partial(self.ledger.finish_evaluation, result))
+                if result := self._eval_results.record(work, group, discarded):
                     self.versions.checkpoints.note_evaluation(result)
                     self.publisher.announce()
             case Grading():

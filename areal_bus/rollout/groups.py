@@ -58,5 +58,6 @@ def _sampling(services: RolloutServices, evaluation: bool, prompt: Passage) -> S
     if evaluation:
         longest, temperature, top_p = config.eval_max_new_tokens, config.eval_temperature, config.eval.top_p
     else:
-        longest, temperature, top_p = config.rollout.max_new_tokens, config.rollout.temperature, 1.0
+        rollout = config.rollout
+        longest, temperature, top_p = rollout.max_new_tokens, rollout.temperature, rollout.top_p
     return Sampling(longest, temperature, services.chat.stop_ids_for(prompt), config.seed, top_p)

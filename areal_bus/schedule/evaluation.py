@@ -2,10 +2,12 @@
 
 import math
 import statistics
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from areal_bus.records import Answer
 
 FULL_MARKS = 1.0  # the reward at which an answer counts for pass@k
 
@@ -25,6 +27,7 @@ class EvalTask(NamedTuple):
 class _OpenSet:
     unassigned: deque[EvalTask]
     rewards: dict[int, Sequence[float | None]] = field(default_factory=dict)  # by row
+    figures: dict[int, list[dict[str, float]]] = field(default_factory=dict)  # by row, for each answer
 
 
 class Evaluations:
@@ -62,6 +65,15 @@ class Evaluations:
         again = eval_task._replace(attempt=eval_task.attempt + 1)
         self._open[eval_task.version, eval_task.set].unassigned.append(again)
 
+    def record_answers(self, eval_task: EvalTask, answers: Sequence[Answer]) -> dict[str, Any] | None:
+        """As `record`, and the line also has the mean of each reward and of each figure."""
+        self._open[eval_task.version, eval_task.set].figures[eval_task.row] = [
+            {"reward_mean": answer.reward} | {f"reward/{name}": x for name, x in answer.figures.items()}
+            for answer in answers
+            if answer.reward is not None
+        ]
+        return self.record(eval_task, [answer.score for answer in answers])
+
     def record(self, eval_task: EvalTask, rewards: Sequence[float | None]) -> dict[str, Any] | None:
         """The set's line for eval.jsonl, if this was its last task."""
         key = eval_task.version, eval_task.set
@@ -69,13 +81,17 @@ class Evaluations:
         if len(self._open[key].rewards) < self._rows[eval_task.set]:
             return None
         by_task: dict[int, list[float | None]] = {}
+        figures: defaultdict[int, list[dict[str, float]]] = defaultdict(list)
         rows: Counter[int] = Counter()
-        for row, row_rewards in sorted(self._open.pop(key).rewards.items()):
+        finished = self._open.pop(key)
+        for row, row_rewards in sorted(finished.rewards.items()):
             task = self._repeats[eval_task.set].get(row, row)
             by_task.setdefault(task, []).extend(row_rewards)
+            figures[task] += finished.figures.get(row, [])
             rows[task] += 1
         k = self.samples * min(rows.values())
-        return {"step": eval_task.version, "set": eval_task.set, **score(list(by_task.values()), k), "k": k}
+        line = {"step": eval_task.version, "set": eval_task.set, **score(list(by_task.values()), k), "k": k}
+        return line | _means(map(_means, figures.values()))
 
     def tasks_left(self) -> int:
         current = self.version
@@ -102,6 +118,15 @@ def score(
         "skipped_tasks": len(graded) - len(means),
         "grading_errors": sum(reward is None for rewards in rewards_by_task for reward in rewards),
     }
+
+
+def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's mean, over the rows that have it."""
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return {name: statistics.fmean(found) for name, found in values.items()}
 
 
 def _pass_at(k: int, rewards: Sequence[float]) -> float:

@@ -37,9 +37,8 @@ class GroupFigures(NamedTuple):
             if answer.reward is None or not (by_version := _tokens_by_version(answer.versions)):
                 continue
             rewards.append(answer.reward)
-            for name, value in (answer.parts | answer.logged).items():
-                if not isinstance(value, str):
-                    parts[name].append(value)
+            for name, value in answer.figures.items():
+                parts[name].append(value)
             tokens.update(by_version)
             longest, interrupted = max(longest, sum(by_version.values())), interrupted + (len(by_version) > 1)
             logprob_sum += float(answer.logprobs.sum())  # a token that was not sampled has logprob 0

@@ -15,7 +15,7 @@ from areal_bus.config.load import default_config
         ("algorithm.clip_floor=0.2", "needs algorithm.clip_decay"),
         ("algorithm={weight_cap: 3, weight_mask: 2}", "below algorithm.weight_mask"),
         ("algorithm.loss=gspo", "should be ppo, cispo or FILE.py:NAME"),
-        ("rollout.top_p=0.9", "top_p is refused"),
+            ("rollout.min_p=0.1", "min_p is refused"),
         ("rollout.top_k=50", "top_k is refused"),
         ("lora.alpha=8", "need lora.rank"),
         ("train.final_lr_share=0.1", "needs a train.lr_decay"),
