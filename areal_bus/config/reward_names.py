@@ -4,14 +4,20 @@ from areal_bus.config.schema import RewardConfig
 from areal_bus.errors import UserError
 from areal_bus.users_code import is_users
 
-BUILT_IN = ("auto", "math", "code")
+BUILT_IN = ("auto", "math", "code")  # they compare with the row's reference or tests
+MODEL_REWARDS = ("judge", "classifier")  # they ask another model, and need nothing of the row
+
+
+def needs_the_prompt(config: RewardConfig) -> bool:
+    return any(spec not in BUILT_IN for spec in config.weights)
 
 
 def built_in_graders(config: RewardConfig) -> frozenset[str]:
+    """Those that need a reference or tests."""
     for spec in config.weights:
-        if not is_users(spec) and spec not in BUILT_IN:
+        if not is_users(spec) and spec not in BUILT_IN + MODEL_REWARDS:
             raise UserError(
-                f'reward.function is "{spec}", but should be {", ".join(BUILT_IN)}, '
+                f'reward.function is "{spec}", but should be {", ".join(BUILT_IN + MODEL_REWARDS)}, '
                 "FILE.py:NAME or module:NAME."
             )
     return frozenset(config.weights.keys() & BUILT_IN)

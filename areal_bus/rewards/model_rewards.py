@@ -1,0 +1,13 @@
+"""The rewards that ask another model. Each is called as a user's function is."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from areal_bus.config.schema import Config
+
+
+def create(spec: str, config: Config) -> Callable[..., Any]:
+    """`spec` is one of MODEL_REWARDS. Its file is imported only now, and only in a grader."""
+    function: Callable[..., Any] = importlib.import_module(f"areal_bus.rewards.{spec}").create(config.reward)
+    return function
