@@ -100,7 +100,8 @@ class Learner:
             pretrained = load_pretrained(self._original, "auto")
         else:
             pretrained = load_pretrained(self._original, torch.float32).to(self._device)
-        temperature, chunk = self._config.rollout.temperature, self._config.train.logits_chunk_tokens
+        temperature = 1.0 if self._algorithm.is_supervised else self._config.rollout.temperature
+        chunk = self._config.train.logits_chunk_tokens
         model = CausalModel(pretrained)
         if model.longrope.is_long(context_tokens(self._config, self._original)):
             model.always_runs_long_pass = self.ranks.count > 1
