@@ -1,18 +1,23 @@
 """The settings for which tasks a run takes, and how their rows are read."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from areal_bus.config.base import Arguments, Section, Sources, Text
+from areal_bus.config.mix import Schedule, Source, checked, long_form, schedule_of
+
+_OF_AN_EVAL_SET = "eval/"  # starts the source's name of an evaluation set that has settings of its own
 
 
 class DataConfig(Section):
-    train: Sources
+    train: Sources | dict[str, Source]
     """Training tasks: a file, folder, glob, Hugging Face name, `builtin:word_problems/train`,
-    `reasoning_gym:NAME` or `workflow:tasks`, or a list."""
-    eval: Sources | dict[str, Sources] | None = None
-    """Held-out tasks, named like `data.train`. Give several sets as `{name: set}`, or `null` for none."""
+    `reasoning_gym:NAME` or `workflow:tasks`, or a list. For a weighted mix, give
+    `{name: {path: ..., weight: ...}}`. Each source may have its own prompts, `reward` and `workflow`."""
+    eval: Sources | dict[str, Source] | None = None
+    """Held-out tasks, named like `data.train`. Give several sets as `{name: set}`, or `null` for none. A set
+    may have its own settings like a source of a mix, and inherits those of the source with its name."""
     prompt_key: Text | None = None
     """The column with the question or the chat messages. `null` looks for the usual column names."""
     answer_key: Text | None = None
@@ -43,4 +48,46 @@ class DataConfig(Section):
 
     @property
     def eval_sets(self) -> dict[str, str | list[str]]:
-        return self.eval if isinstance(self.eval, dict) else {"eval": self.eval} if self.eval else {}
+        if isinstance(self.eval, dict):
+            return {name: long_form(source)["path"] for name, source in self.eval.items()}
+        return {"eval": self.eval} if self.eval else {}
+
+    @property
+    def mix(self) -> dict[str, Schedule]:
+        """The weights of each training source. Empty if `train` is no mix."""
+        sources = self.train if isinstance(self.train, dict) else {}
+        return {name: schedule_of(source) for name, source in sources.items()}
+
+    @property
+    def source_names(self) -> list[str]:
+        """Each value but "" that `Task.source` may have."""
+        trained = self.train if isinstance(self.train, dict) else ()
+        return list(filter(None, dict.fromkeys([*trained, *map(self.source_of_eval_set, self.eval_sets)])))
+
+    def source_of_eval_set(self, name: str) -> str:
+        if isinstance(self.eval, dict) and long_form(self.eval[name]).keys() != {"path"}:
+            return _OF_AN_EVAL_SET + name
+        return name if isinstance(self.train, dict) and name in self.train else ""
+
+    def settings_of(self, source: str) -> dict[str, dict[str, Any]]:
+        """What was given for a source, by its place in the config. Later ones override earlier ones."""
+        name = source.removeprefix(_OF_AN_EVAL_SET)
+        given = {"train": self.train, "eval": self.eval if name != source else None}
+        return {
+            f"data.{key}.{name}": long_form(sources[name])
+            for key, sources in given.items()
+            if isinstance(sources, dict) and name in sources
+        }
+
+    def path_of(self, source: str) -> str | list[str]:
+        path: str | list[str] = [*self.settings_of(source).values()][-1]["path"]
+        return path
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_sources(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        reading = [name for name in cls.model_fields if name not in ("train", "eval")]
+        named = [key for key in ("train", "eval") if isinstance(given.get(key), dict)]
+        return given | {key: checked(f"data.{key}", given[key], reading) for key in named}
