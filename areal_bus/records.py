@@ -66,6 +66,7 @@ class Task(Record):
     prompt_json: str  # chat messages, or text that needs no template
     columns_json: str  # JSON, because rows hold values that msgpack cannot, such as huge integers
     source: str = Field(default="", exclude_if=operator.not_)  # its name in a mix
+    ungraded: bool = Field(default=False, exclude_if=operator.not_)  # it has no reference, and needs none
 
 
 class Progress(Record):
@@ -109,6 +110,7 @@ class Answer(Record):
     truncated: bool
     reward: FiniteFloat | None  # None when grading failed, which is not the same as a wrong answer
     error: str | None = None  # with no reward and no error, it was masked for being truncated
+    ungraded: bool = Field(default=False, exclude_if=operator.not_)  # no reward applies, so its 0 is no score
     parts: dict[str, FiniteFloat] = Field(default_factory=dict)  # each reward's score, if there are several
     accuracy: FiniteFloat | None = Field(default=None, exclude_if=lambda value: value is None)
     logged: Logged = Field(default_factory=dict, exclude_if=operator.not_)
@@ -202,7 +204,7 @@ class Answer(Record):
     @property
     def score(self) -> float | None:
         """What an evaluation counts: the accuracy if a reward gave one, or else the first reward."""
-        if self.reward is None:
+        if self.reward is None or self.ungraded:
             return None
         return next(iter(self.parts.values()), self.reward) if self.accuracy is None else self.accuracy
 

@@ -73,8 +73,9 @@ PRESETS: dict[Preset, Algorithm] = {
     "ppo": Algorithm(advantage="gae"),
     "staleness_ppo": Algorithm(advantage="gae", clip_decay=0.95, entropy_bonus=0.01),
     "distill": Algorithm(reward_weight=0.0, teacher_weight=1.0),
-    "sft": Algorithm(loss="sft", reward_weight=0.0),
+    "sft": Algorithm(loss="sft", correction="naive", reward_weight=0.0),
 }
+_SUPERVISED_OPTIONS = {"average", "kl_penalty", "entropy_bonus"}
 
 
 class AlgorithmConfig(Section):
@@ -152,6 +153,10 @@ class AlgorithmConfig(Section):
     @model_validator(mode="after")
     def _refuse_options_with_no_effect(self) -> Self:
         chosen = self.resolved
+        if self.preset == "sft" and (unused := self._given().keys() - _SUPERVISED_OPTIONS):
+            raise ValueError(f"algorithm.{min(unused)} would have no effect under algorithm.preset=sft")
+        if not (chosen.reward_weight or chosen.teacher_weight or chosen.is_supervised):
+            raise ValueError("algorithm.reward_weight and algorithm.teacher_weight are both 0: raise one")
         for names, has_effect, needed in (
             (
                 "proximal weight_per weight_cap weight_mask",
@@ -160,11 +165,18 @@ class AlgorithmConfig(Section):
             ),
             ("gamma gae_lambda value_weight value_clip value_lr", chosen.has_values, "advantage=gae"),
             ("normalise", ":" not in chosen.advantage, "advantage to be a built-in one"),
+            (
+                "reward_bias reward_scale overlong_penalty advantage normalise",
+                chosen.reward_weight > 0,
+                "reward_weight above 0",
+            ),
             ("clip_floor", chosen.clip_decay < 1, "clip_decay below 1"),
             ("overlong_share", chosen.overlong_penalty > 0, "overlong_penalty above 0"),
         ):
             if not has_effect and (given := self._given().keys() & names.split()):
                 raise ValueError(f"algorithm.{min(given)} would have no effect: it needs algorithm.{needed}")
+        if not chosen.reward_weight and (chosen.refill or chosen.has_values):
+            raise ValueError("algorithm.refill and advantage=gae need algorithm.reward_weight above 0")
         if chosen.weight_cap and chosen.weight_mask and chosen.weight_cap >= chosen.weight_mask:
             raise ValueError(
                 "algorithm.weight_cap would have no effect: it must be below algorithm.weight_mask"

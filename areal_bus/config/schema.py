@@ -284,6 +284,12 @@ class Config(Section):
             raise ValueError("train.final_lr_share needs a train.lr_decay")
         if self.algorithm.resolved.refill and self.rollout.group_size == 1:
             raise ValueError("algorithm.refill would drop every group of one; raise rollout.group_size")
+        if self.algorithm.resolved.teacher_weight and not self.teacher.model:
+            raise ValueError("distillation needs a teacher: set teacher.model")
+        if self.teacher.model and not self.algorithm.resolved.teacher_weight:
+            raise ValueError(
+                "teacher.model would have no effect: set algorithm.preset=distill or algorithm.teacher_weight"
+            )
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
         if self.generator.int8 and (

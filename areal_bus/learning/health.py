@@ -12,6 +12,7 @@ from areal_bus.learning.tokens import Tokens
 _MEANS = (
     "clip_share",
     "kl",
+    "teacher_kl",
     "value_loss",
     "logprob_gap",
     "logprob_gap_at_lag_0",
@@ -25,12 +26,14 @@ class Health:
 
     def __init__(self, device: torch.device) -> None:
         self._totals = {name: torch.zeros(2, dtype=torch.float64, device=device) for name in _MEANS}
+        self._tokens = 0
 
     @torch.no_grad()
     def add(self, tokens: Tokens, figures: Mapping[str, Tensor]) -> None:
         if tokens.is_filler:
             return
-        if tokens.before_N is not None:
+        self._tokens += len(tokens.ids_N)
+        if tokens.before_N is not None and "clip_share" in figures:  # a supervised loss has no ratios
             drift_N = (tokens.before_N - tokens.behaviour_N).double()
             weight_N, fresh_N = drift_N.exp(), tokens.lags_N == 0
             figures = {
@@ -47,7 +50,7 @@ class Health:
 
     def report(self, ranks: Ranks) -> dict[str, float]:
         """A figure that covers no token is NaN."""
-        totals = ranks.sum(torch.cat(list(self._totals.values())).tolist())
+        tokens, *totals = ranks.sum([self._tokens, *torch.cat(list(self._totals.values())).tolist()])
         means = {
             name: total / count if count else math.nan
             for name, total, count in zip(_MEANS, totals[::2], totals[1::2], strict=True)
@@ -56,5 +59,5 @@ class Health:
         return means | {
             "weight_std": math.sqrt(abs(square - mean * mean)),
             "weight_ess": mean * mean / square if square else math.nan,
-            "trained_tokens": int(totals[1]),
+            "trained_tokens": int(tokens),
         }

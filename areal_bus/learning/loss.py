@@ -8,6 +8,7 @@ from torch import Tensor
 
 from areal_bus import users_code
 from areal_bus.config.algorithm import Algorithm, Ratio
+from areal_bus.config.teacher import TEACHER_LOGPROBS
 from areal_bus.errors import UserError
 from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.pieces import join_pieces
@@ -41,7 +42,12 @@ def cispo(terms: Terms) -> Tensor:
     return -terms.ratio.clamp(terms.low, terms.high).detach() * terms.advantage * terms.logprobs
 
 
-_BUILT_IN = {"ppo": ppo, "cispo": cispo}
+def sft(terms: Terms) -> Tensor:
+    return -terms.logprobs
+
+
+_BUILT_IN = {"ppo": ppo, "cispo": cispo, "sft": sft}
+_LOWEST_TEACHER_LOGPROB = -100.0  # a token that the teacher rules out would make the advantage infinite
 
 
 def _users_loss(name: str) -> Callable[[Terms], Tensor]:
@@ -60,7 +66,7 @@ class Loss:
         """Whether an answer whose advantage is 0 has no gradient, and so can be skipped."""
         algorithm = self._algorithm
         other_terms = algorithm.entropy_bonus or algorithm.kl_penalty or algorithm.has_values
-        return algorithm.loss in _BUILT_IN and not other_terms
+        return algorithm.loss in ("ppo", "cispo") and not (other_terms or algorithm.teacher_weight)
 
     @property
     def needs_whole_answers(self) -> bool:
@@ -82,7 +88,9 @@ class Loss:
             clipped_N = known.clipped_N
         else:
             loss_N, clipped_N = self._policy_loss(logprobs_N, tokens)
-        figures = {"clip_share": clipped_N}
+        figures = {} if algorithm.is_supervised else {"clip_share": clipped_N}
+        if algorithm.teacher_weight:
+            figures["teacher_kl"] = logprobs_N.detach() - _teacher_logprobs(tokens)
         if outputs.entropies_N is not None:
             loss_N = loss_N - algorithm.entropy_bonus * outputs.entropies_N
         if tokens.reference_N is not None:
@@ -142,6 +150,9 @@ class Loss:
         own_N = (logprobs_N - logprobs_N.detach()) * (tokens.lengths_N if algorithm.ratio == "answer" else 1)
         ratio_N = _ratio(logprobs_N.detach() - proximal_N, algorithm.ratio, tokens) * own_N.exp()
         clip_scale_N = (algorithm.clip_decay**lags_N).clamp(min=algorithm.clip_floor)
+        advantage_N = algorithm.reward_weight * tokens.advantages_N
+        if algorithm.teacher_weight:  # its policy gradient is that of each token's reverse KL divergence
+            advantage_N = advantage_N + algorithm.teacher_weight * (_teacher_logprobs(tokens) - proximal_N)
         return Terms(
             logprobs=logprobs_N,
             proximal_logprobs=proximal_N,
@@ -149,7 +160,7 @@ class Loss:
             ratio=ratio_N,
             low=1 - algorithm.clip * clip_scale_N,
             high=1 + (algorithm.clip_high or algorithm.clip) * clip_scale_N,
-            advantage=tokens.advantages_N,
+            advantage=advantage_N,
             lag=lags_N,
             answer=tokens.answers_N,
         )
@@ -160,6 +171,10 @@ class Loss:
         if limit := algorithm.weight_mask:
             weight_N = weight_N.masked_fill((weight_N > limit) | (weight_N < 1 / limit), 0)
         return weight_N.clamp(max=algorithm.weight_cap) if algorithm.weight_cap else weight_N
+
+
+def _teacher_logprobs(tokens: SampledTokens) -> Tensor:
+    return tokens.array_N(TEACHER_LOGPROBS).clamp(min=_LOWEST_TEACHER_LOGPROB)
 
 
 def _ratio(log_ratio_N: Tensor, per: Ratio, tokens: SampledTokens) -> Tensor:

@@ -10,13 +10,14 @@ import numpy as np
 from areal_bus.config.reward_names import short_names
 from areal_bus.config.schema import RewardConfig
 from areal_bus.events import Mark, Score
-from areal_bus.records import Logged
+from areal_bus.records import REASON, Logged
 from areal_bus.users_code import is_users
 
 # Its square, summed over a batch's tokens, still fits in float32.
 LARGEST_REWARD = 1e15
 TOO_LARGE = f"beyond the limit of -{LARGEST_REWARD:g} to {LARGEST_REWARD:g}"
 _LONGEST_LOGGED_TEXT = 500
+_LONGEST_REASON = 4000
 _LARGEST_LOGGED_NUMBER = 1e38  # a model's guess may be logged, and the sum of larger ones could overflow
 
 
@@ -93,7 +94,9 @@ def _number(value: Any) -> float | None:
 def _storable(values: Mapping[str, Any]) -> Logged:
     stored: Logged = {}
     for name, value in values.items():
-        if isinstance(value, bool | np.bool_):
+        if name == REASON and isinstance(value, str):
+            stored[REASON] = value if len(value) <= _LONGEST_REASON else f"{value[: _LONGEST_REASON - 3]}..."
+        elif isinstance(value, bool | np.bool_):
             stored[str(name)] = bool(value)
         elif (number := _number(value)) is not None and abs(number) < _LARGEST_LOGGED_NUMBER:
             stored[str(name)] = number

@@ -1,16 +1,15 @@
 """From episodes to their graded answers."""
 
-import math
 import traceback
 from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
 
-from areal_bus.events import Score
+from areal_bus.events import Mark, Score
 from areal_bus.records import Answer
 from areal_bus.rewards.groups import finish_group
-from areal_bus.rewards.marks import LARGEST_REWARD, TOO_LARGE
+from areal_bus.rewards.marks import BadResult, mark_of
 from areal_bus.rollout.calls import CallRefused, ContextOverflow
 from areal_bus.rollout.episode import Episode, RolloutServices
 from areal_bus.rollout.grading import AnswerFailed, Requests
@@ -20,7 +19,7 @@ from areal_bus.rollout.stuck.watch import WorkflowFailed
 
 async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
     """A failure in grading, in the chat template or in a user's workflow costs this answer and no more."""
-    reward, error, sampler = None, None, episode._sampler
+    mark, error, sampler = Mark(score=None), None, episode._sampler
     try:
         play = partial(_play, episode)
         result = await (sampler.watch.run_in_own_task(play) if sampler.watch else play())
@@ -28,7 +27,7 @@ async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
             cause = sampler.overflow or episode._conversation.refusal
             ended = "the workflow ended before the model had generated anything"
             raise AnswerFailed(f"{ended}. Its last request was refused: {cause}" if cause else ended)
-        reward = None if mask_if_truncated and sampler.truncated else result
+        mark = result
     except WorkflowFailed as failure:
         error = f"{failure.stack}{failure}"
     except (AnswerFailed, TemplateError) as failure:
@@ -41,11 +40,19 @@ async def run_episode(episode: Episode, mask_if_truncated: bool) -> Answer:
         episode._close()
     if sampler.engine_failure:
         raise sampler.engine_failure
+    reward = None if mask_if_truncated and sampler.truncated else mark.score
     answer = sampler.tree.answer(reward, sampler.truncated, error)
-    return _with_findings(answer, episode._graded[1]) if episode._graded else answer
+    if episode._graded:
+        answer = _with_findings(answer, episode._graded[1])
+    own = {
+        "logged": answer.logged | {f"workflow/{name}": value for name, value in mark.logged.items()},
+        "accuracy": answer.accuracy if mark.accuracy is None else mark.accuracy,
+        "ungraded": episode._task.ungraded and not reward,  # unless the workflow gave a reward of its own
+    }
+    return answer.model_copy(update=own)
 
 
-async def _play(episode: Episode) -> float:
+async def _play(episode: Episode) -> Mark:
     sampler = episode._sampler
     try:
         result: Any = await episode._services.workflow(episode)
@@ -61,11 +68,10 @@ async def _play(episode: Episode) -> float:
     finally:
         if sampler.engine_failure:  # whatever the workflow made of it, it is not the workflow's failure
             raise sampler.engine_failure
-    if not hasattr(result, "__float__") or not math.isfinite(result):
-        raise TypeError(f"the workflow returned {result!r:.200}, not a finite reward")
-    if abs(float(result)) > LARGEST_REWARD:
-        raise ValueError(f"the workflow returned {float(result):g}, which is {TOO_LARGE}")
-    return float(result)
+    try:
+        return mark_of(result, {}, may_abstain=False)
+    except BadResult as error:
+        raise TypeError(f"the workflow {error}") from None
 
 
 async def grade_together(

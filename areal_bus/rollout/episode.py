@@ -196,6 +196,8 @@ class Episode:
 
     async def grade(self, response: str, columns: Mapping[str, Any] | None = None) -> float:
         """The reward of a response. The reward gets `columns` as if they were the row's."""
+        if self._task.ungraded:
+            return 0.0
         counts_as_0 = self._sampler.truncated and self._services.config.reward.truncated != "grade"
         with self._sampler.waiting():
             request = await self._grade_request(response, columns)
@@ -273,7 +275,7 @@ class Episode:
             fields |= await users_fields(services.chat, response, written, services.progress)
             fields["in_group"] = services.config.rollout.is_single_turn
         row = json.dumps(self.row | dict(columns)) if columns else self._task.columns_json
-        return self._requests.make(response, columns_json=row, **fields)
+        return self._requests.make(response, columns_json=row, task_source=self._task.source, **fields)
 
 
-Workflow = Callable[[Episode], Awaitable[float]]
+Workflow = Callable[[Episode], Awaitable[float | Mapping[str, Any]]]

@@ -14,6 +14,11 @@ from areal_bus.rollout.sampler import Limits
 
 
 async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
+    done = await _sample(services, work)
+    return done.model_copy(update={"group": done.group.model_copy(update={"source": work.task.source})})
+
+
+async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
     config, context = services.config, services.context_tokens
     prompt = await services.chat.prompt(work.task)
     if not prompt or not prompt.ids:

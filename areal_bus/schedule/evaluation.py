@@ -70,7 +70,7 @@ class Evaluations:
         self._open[eval_task.version, eval_task.set].figures[eval_task.row] = [
             {"reward_mean": answer.reward} | {f"reward/{name}": x for name, x in answer.figures.items()}
             for answer in answers
-            if answer.reward is not None
+            if answer.reward is not None and not answer.ungraded
         ]
         return self.record(eval_task, [answer.score for answer in answers])
 

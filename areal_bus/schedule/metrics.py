@@ -27,6 +27,8 @@ class GroupFigures(NamedTuple):
     logprob_sum: float
     branches: int = 0
     longest_path: int = 0  # by `Answer.length`, unless that is `longest`
+    source: str = ""
+    ungraded: bool = False  # then `rewards` only counts the answers
 
     @classmethod
     def of(cls, group: Group) -> Self:
@@ -48,7 +50,9 @@ class GroupFigures(NamedTuple):
         errors = sum(bool(answer.error) for answer in group.answers)
         counts = len(group.answers), truncated, errors
         tree = branches, 0 if longest_path == longest else longest_path
-        return cls(*counts, rewards, parts, sorted(tokens.items()), longest, interrupted, logprob_sum, *tree)
+        lengths = sorted(tokens.items()), longest
+        kind = group.source, any(answer.ungraded for answer in group.answers)
+        return cls(*counts, rewards, parts, *lengths, interrupted, logprob_sum, *tree, *kind)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -68,23 +72,21 @@ class GroupFigures(NamedTuple):
 def batch_metrics(step: int, groups: Sequence[tuple[Fate, GroupFigures]]) -> dict[str, Any]:
     batch = [group for fate, group in groups if fate == "trained"]
     everything = [group for _, group in groups]
-    graded = [group.rewards for group in everything if group.rewards]
-    by_lag, parts = Counter[int](), defaultdict[str, list[float]](list)
+    graded = [group.rewards for group in everything if group.rewards and not group.ungraded]
+    by_lag = Counter[int]()
     for group in batch:
         by_lag.update({step - 1 - version: count for version, count in group.tokens_by_version})
-        for name, values in group.parts.items():
-            parts[f"reward/{name}"] += values
     tokens, samples = by_lag.total(), sum(len(group.rewards) for group in batch)
-    return {name: _mean(scores) for name, scores in parts.items()} | {
+    logprob_sum = sum(group.logprob_sum for group in batch)
+    metrics = _reward_means(batch) | {
         "samples": samples,
         "response_tokens": tokens,
         "length_max": max(group.longest for group in batch),
         "path_length_max": max(group.longest_path or group.longest for group in batch),
         "paths_mean": 1 + sum(group.branches for group in batch) / samples,
-        "reward_mean": _mean(reward for group in batch for reward in group.rewards),
         "reward_unfiltered": _mean(reward for rewards in graded for reward in rewards),
-        "no_signal_share": statistics.fmean(map(all_equal, graded)),
-        "entropy": -sum(group.logprob_sum for group in batch) / tokens,
+        "no_signal_share": _mean(map(all_equal, graded)),
+        "entropy": -logprob_sum / tokens if logprob_sum or graded else None,  # supervised answers have none
         "staleness_max": max(by_lag),
         "staleness_mean": sum(lag * count for lag, count in by_lag.items()) / tokens,
         "tokens_by_lag": {str(lag): count for lag, count in sorted(by_lag.items())},
@@ -95,11 +97,38 @@ def batch_metrics(step: int, groups: Sequence[tuple[Fate, GroupFigures]]) -> dic
         "grading_errors": sum(group.errors for group in everything),
         "dropped": dict(Counter(fate for fate, _ in groups if fate != "trained")),
     }
+    for source in sorted({group.source for group in everything} - {""}):
+        own = _source_metrics([(fate, group) for fate, group in groups if group.source == source], len(batch))
+        metrics |= {f"source/{source}/{name}": value for name, value in own.items()}
+    return metrics
 
 
-def _mean(values: Iterable[float]) -> float:
+def _source_metrics(groups: Sequence[tuple[Fate, GroupFigures]], batch_size: int) -> dict[str, float | None]:
+    batch = [group for fate, group in groups if fate == "trained"]
+    samples, answers = sum(len(group.rewards) for group in batch), sum(group.answers for _, group in groups)
+    tokens = sum(count for group in batch for _, count in group.tokens_by_version)
+    return _reward_means(batch) | {
+        "share": len(batch) / batch_size,
+        "length_mean": tokens / samples if samples else None,
+        "truncated_share": sum(group.truncated for _, group in groups) / answers if answers else None,
+        "grading_errors": sum(group.errors for _, group in groups),
+        "dropped": len(groups) - len(batch),
+    }
+
+
+def _reward_means(batch: Sequence[GroupFigures]) -> dict[str, float | None]:
+    parts = defaultdict[str, list[float]](list)
+    for group in batch:
+        for name, values in group.parts.items():
+            parts[f"reward/{name}"] += values
+    parts["reward_mean"] = [reward for group in batch if not group.ungraded for reward in group.rewards]
+    return {name: _mean(values) for name, values in parts.items()}
+
+
+def _mean(values: Iterable[float]) -> float | None:
     """Scaled by a power of two, which loses nothing, so that no sum overflows."""
-    return math.ldexp(statistics.fmean(math.ldexp(value, -32) for value in values), 32)
+    scaled = [math.ldexp(value, -32) for value in values]
+    return math.ldexp(statistics.fmean(scaled), 32) if scaled else None
 
 
 def _tokens_by_version(versions: np.ndarray[Any, Any]) -> dict[int, int]:

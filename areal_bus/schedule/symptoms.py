@@ -51,8 +51,10 @@ class Symptoms:
         batch = config.train.batch_size
         enough = min(max(batch, _FEWEST_GROUPS), batch * config.train.steps)
         self._cut_off, self._equal = _Streak(enough), _Streak(enough)
+        algorithm = config.algorithm.resolved
+        self._learns_from_rewards_alone = not (algorithm.teacher_weight or algorithm.is_supervised)
         # Other baselines learn from differences between groups too.
-        is_per_group = config.algorithm.resolved.advantage in ("group", "leave_one_out")
+        is_per_group = algorithm.advantage in ("group", "leave_one_out")
         self._compares_groups = not is_per_group or config.rollout.group_size == 1
         self._last_rewards: list[float] = []
         self._solved_groups = 0  # in a row
@@ -68,7 +70,7 @@ class Symptoms:
         if group.answers:
             self._cut_off.add(all(answer.truncated for answer in group.answers))
             self._update("cut off", self._cut_off.is_long, self._cut_off_warning)
-        if rewards := group.rewards:
+        if self._learns_from_rewards_alone and (rewards := group.rewards):
             self._equal.add(all_equal(rewards + self._last_rewards if self._compares_groups else rewards))
             self._last_rewards = rewards
             self._solved_groups = self._solved_groups + 1 if min(rewards) >= FULL_MARKS else 0

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import statistics
-from functools import cache
+from functools import cache, partial
 from typing import get_args
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from areal_bus import UserError
 from areal_bus.config.algorithm import Preset
 from areal_bus.config.schema import Config
+from areal_bus.config.teacher import TEACHER_LOGPROBS
 from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.loss import Loss
@@ -22,7 +23,7 @@ from areal_bus.learning.tokens import Tokens
 from areal_bus.records import Answer, Group, pack_ids
 from areal_bus.weights.tensors import whole
 from tests.support import formulas
-from tests.support.batches import learner_config, make_batch, samples_of, trainable_copy
+from tests.support.batches import learner_config, make_batch, samples_of, trainable_copy, with_a_teacher
 from tests.support.engines import running_engine
 from tests.support.formulas import clipped, token_mean, z
 from tests.support.models import END, OTHER_END, make_model, make_tokenizer, plain_logprobs, plain_model
@@ -40,7 +41,7 @@ FIRST_HEAD = torch.linspace(-0.05, 0.05, 65)
 
 @cache
 def batch_and_its_answers(model):
-    batch = make_batch(model, REWARDS, versions=VERSIONS, seed=3)
+    batch = with_a_teacher(make_batch(model, REWARDS, versions=VERSIONS, seed=3))
     return batch, formulas.answers_of(batch, plain_model(model), FIRST_HEAD, STEP)
 
 
@@ -71,13 +72,37 @@ def assert_follows(formula, model, algorithm):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_presets_loss_and_gradient_equal_its_formula(tiny_model, preset):
     metrics = assert_follows(getattr(formulas, preset), tiny_model, {"preset": preset})
-    assert metrics["clip_share"] > 0 or preset == "cispo"
+    if preset == "sft":
+        assert metrics["clip_share"] is metrics["logprob_gap"] is metrics["weight_mean"] is None
+    else:
+        assert metrics["clip_share"] > 0 or preset == "cispo"
+
+
+def test_a_teacher_and_a_reward_add_up_by_their_weights(tiny_model):
+    weights = {"reward_weight": 0.7, "teacher_weight": 0.2}
+    assert_follows(partial(formulas.distill, **weights), tiny_model, {"preset": "distill"} | weights)
+
+
+def test_teacher_kl_is_the_students_logprob_less_the_teachers_and_a_masked_token_does_no_harm(tiny_model):
+    (group,) = make_batch(tiny_model, [[0.0]], lag_noise=0)
+    (answer,) = group.answers
+    for teacher, kl in (
+        (answer.logprobs - 0.25, 0.25),
+        ([-np.inf] * answer.ids.size, 100 + answer.logprobs.mean()),
+    ):
+        learner = Learner(learner_config(tiny_model, algorithm={"preset": "distill"}), tiny_model, False)
+        scored = group.model_copy(update={"answers": [answer.with_array(TEACHER_LOGPROBS, teacher)]})
+        metrics = learner.step([scored])
+        assert metrics["teacher_kl"] == pytest.approx(kl, abs=1e-4)
+        assert metrics["grad_norm"] > 0 == metrics["skipped_updates"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset not in ("dapo", "staleness_ppo")])
+@pytest.mark.parametrize(
+    "preset", [p for p in PRESETS if p not in ("dapo", "staleness_ppo", "distill", "sft")]
+)
 async def test_a_preset_makes_a_tiny_model_learn(tiny_model, tmp_path, preset):
-    """Each batch is one version stale. tests/roles has the other two presets, in whole runs."""
+    """Each batch is one version stale. tests/roles has the other presets, in whole runs."""
     settings = {"rollout": {"max_new_tokens": 8}, "train": {"minibatches": 2, "lr": 2e-3}}
     config = Config(
         model=str(tiny_model),

@@ -19,7 +19,7 @@ from areal_bus.records import Answer, Group
 from areal_bus.weights.tensors import whole
 from tests.models.test_longrope import SWITCH, config_for, longrope_model, token_by_token
 from tests.support import formulas, trees
-from tests.support.batches import learner_config, samples_of, trainable_copy
+from tests.support.batches import learner_config, samples_of, trainable_copy, with_a_teacher
 from tests.support.bf16 import ROUNDING, WINDOWS, bf16_learner, gradient_of, relative_error
 from tests.support.formulas import clipped, token_mean, z
 from tests.support.gpu_kernels import gpu_kernels_on_the_cpu
@@ -40,7 +40,8 @@ def batch_of(groups):
 
 @cache
 def batch_and_episodes(model):
-    return trees.batch_and_episodes(random_groups(REWARDS, seed=1), plain_model(model), FIRST_HEAD)
+    batch, episodes = trees.batch_and_episodes(random_groups(REWARDS, seed=1), plain_model(model), FIRST_HEAD)
+    return with_a_teacher(batch), episodes
 
 
 def by_formula(formula, model):

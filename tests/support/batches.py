@@ -8,18 +8,23 @@ from transformers import AutoModelForCausalLM
 
 from areal_bus import Config
 from areal_bus.config.algorithm import Algorithm
+from areal_bus.config.teacher import TEACHER_LOGPROBS
 from areal_bus.learning.advantages import Advantages
 from areal_bus.records import Answer, Group, pack_ids
+from tests.support.formulas import teacher_logprobs
 from tests.support.models import END, TOKENS, plain_logprobs, plain_model
 
 
 def learner_config(model, temperature=1.0, algorithm=None, lora=None, **train):
+    algorithm = algorithm or {"average": "token"}
+    distils = algorithm.get("preset") == "distill"
     return Config(
         model=str(model),
         output="unused",
         data={"train": "unused"},
         rollout={"temperature": temperature, "max_new_tokens": 21},
-        algorithm=algorithm or {"average": "token"},
+        algorithm=algorithm,
+        teacher={"model": "unused"} if distils else {},
         lora=lora or {},
         train=train,
     )
@@ -39,6 +44,13 @@ def make_batch(model, rewards_by_group, temperature=1.0, lag_noise=0.3, seed=0, 
             answers.append(Answer.of(ids, stale, its_versions, reward))
         batch.append(Group(raw_prompt_ids=pack_ids(prompt), answers=answers))
     return batch
+
+
+def with_a_teacher(batch):
+    def scored(answer):
+        return answer.with_array(TEACHER_LOGPROBS, teacher_logprobs(answer.ids).tolist())
+
+    return [group.model_copy(update={"answers": list(map(scored, group.answers))}) for group in batch]
 
 
 def trainable_copy(model):

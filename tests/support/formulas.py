@@ -8,6 +8,11 @@ import torch
 LONGEST = 21
 
 
+def teacher_logprobs(ids):
+    """A made-up teacher, whose logprob depends on the token alone."""
+    return -torch.tensor(ids) / 8
+
+
 @torch.no_grad()
 def answers_of(batch, model, head, step):
     """What is known of each answer before the step."""
@@ -23,6 +28,7 @@ def answers_of(batch, model, head, step):
                     ids=answer.ids,
                     proximal=proximal,
                     behaviour=behaviour,
+                    teacher=teacher_logprobs(answer.ids),
                     w=(proximal - behaviour).exp(),
                     old_value=old_value,
                     lag=step - 1 - torch.tensor(answer.versions),
@@ -152,3 +158,14 @@ def ppo(answers, epsilon=lambda a: 0.2):
 def staleness_ppo(answers):
     bonus = 0.01 * token_mean(a.entropy for a in answers)
     return ppo(answers, lambda a: 0.2 * (0.95**a.lag).clip(min=0.1)) - bonus
+
+
+def distill(answers, reward_weight=0.0, teacher_weight=1.0):
+    def advantage(a):
+        return reward_weight * z(a.reward, a.peers) + teacher_weight * (a.teacher - a.proximal)
+
+    return -token_mean(a.w * clipped(a.u, advantage(a)) for a in answers)
+
+
+def sft(answers):
+    return -token_mean(a.logprobs for a in answers)

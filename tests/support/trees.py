@@ -96,6 +96,7 @@ def batch_and_episodes(groups, model, head):
                     calls=calls,
                     proximal=proximal,
                     behaviour=behaviour,
+                    teacher=formulas.teacher_logprobs([token for call in calls for token in call.ids]),
                     w=(proximal - behaviour).exp(),
                     old_value=old_value,
                     gae=_gae(calls, old_value.tolist(), reward),
