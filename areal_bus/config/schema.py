@@ -11,6 +11,7 @@ from areal_bus.config.cluster import ClusterConfig
 from areal_bus.config.data import DataConfig as DataConfig
 from areal_bus.config.reward import RewardConfig as RewardConfig
 from areal_bus.config.rollout import RolloutConfig
+from areal_bus.config.source_configs import WithSources
 from areal_bus.config.teacher import TeacherConfig
 from areal_bus.records import BYTES_PER_TOKEN, Precision
 
@@ -213,7 +214,7 @@ class RecoveryConfig(Section):
     """After this many seconds without a step, the controller logs what the run is waiting for."""
 
 
-class Config(Section):
+class Config(WithSources):
     model: Text
     """The model to train: a Hugging Face hub name or a folder."""
     model_revision: Text | None = None

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from areal_bus.config.reward_names import short_names
+from areal_bus.config.reward_names import BUILT_IN, short_names
 from areal_bus.config.schema import RewardConfig
 from areal_bus.events import Mark, Score
 from areal_bus.records import REASON, Logged
-from areal_bus.users_code import is_users
 
 # Its square, summed over a batch's tokens, still fits in float32.
 LARGEST_REWARD = 1e15
@@ -73,7 +72,7 @@ def total(config: RewardConfig, key: str, marks: Mapping[str, Mark]) -> Score:
             return Score(key=key, error=f"{name} gave {mark.score:g}, which with its weight is {TOO_LARGE}")
         reward += weighted
         # A built-in reward that comes first is the accuracy already, so no later `acc` replaces it.
-        if mark.accuracy is not None or not (parts or is_users(spec)):
+        if mark.accuracy is not None or (not parts and spec in BUILT_IN):
             accuracies.append(mark.accuracy)
         parts[name] = mark.score
     if not parts:

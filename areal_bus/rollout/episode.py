@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from areal_bus.config.reward_names import MODEL_REWARDS, needs_the_prompt
 from areal_bus.config.schema import Config
 from areal_bus.data.prompts import Messages, Prompt, Tools
 from areal_bus.engines.protocol import Completion, Engine, Sampling
@@ -268,11 +269,14 @@ class Episode:
         # A chat's replies come with their reasoning taken out.
         replies = 0 if response in self._ids_by_turn else self._conversation.replies
         fields: dict[str, Any] = {"reasoning_opened": transcript.last_passage.in_reasoning and not replies}
-        if any(map(is_users, services.config.reward.weights)):
+        if needs_the_prompt(reward := services.config.reward):
             written = Written(self._prompt, transcript.ids, self._ids_by_turn.get(response), transcript.turns)
             if replies:
                 written = written_in_chats(self._prompt, self._sampler.tree, replies)
             fields |= await users_fields(services.chat, response, written, services.progress)
+            if reward.weights.keys() & MODEL_REWARDS:
+                chat = {"prompt_json": self._task.prompt_json}
+                fields["details"] = fields["details"].model_copy(update=chat)
             fields["in_group"] = services.config.rollout.is_single_turn
         row = json.dumps(self.row | dict(columns)) if columns else self._task.columns_json
         return self._requests.make(response, columns_json=row, task_source=self._task.source, **fields)
