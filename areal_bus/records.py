@@ -25,6 +25,7 @@ Fate = Literal[
     "expired",
     "killed_workers",
     "prompt_too_long",
+    "response_too_long",
     "prompt_refused",
     "grading_failed",
     "masked",

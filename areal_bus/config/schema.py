@@ -252,6 +252,10 @@ class Config(WithSources):
         return self.buffer.size or batches * self.train.batch_size
 
     @property
+    def answers_per_task(self) -> int:
+        return 1 if self.algorithm.resolved.is_supervised else self.rollout.group_size
+
+    @property
     def eval_temperature(self) -> float:
         return self.rollout.temperature if self.eval.temperature is None else self.eval.temperature
 
@@ -279,7 +283,7 @@ class Config(WithSources):
             )
         if self.buffer_size < self.train.batch_size:
             raise ValueError(f"buffer.size must hold a batch: at least {self.train.batch_size}")
-        if self.train.minibatches > self.train.batch_size * self.rollout.group_size:
+        if self.train.minibatches > self.train.batch_size * self.answers_per_task:
             raise ValueError("train.minibatches exceeds the answers in a batch; lower it")
         if self.train.final_lr_share and self.train.lr_decay == "none":
             raise ValueError("train.final_lr_share needs a train.lr_decay")

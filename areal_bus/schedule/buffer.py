@@ -7,6 +7,7 @@ version, so no operation's cost grows with the size of the buffer.
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple, Self
 
 from areal_bus.config.schema import Config, Stragglers
@@ -19,11 +20,14 @@ class Rules:
     max_lag: int | None
     stragglers: Stragglers
     size: int
+    in_order: bool = False  # batches take the tasks in their order, whichever come back first
 
     @classmethod
     def of(cls, config: Config) -> Self:
         train, staleness = config.train, config.staleness
-        return cls(train.steps, train.batch_size, staleness.max, staleness.stragglers, config.buffer_size)
+        in_order = config.algorithm.resolved.is_supervised  # where lag means nothing
+        stragglers = "keep" if in_order else staleness.stragglers
+        return cls(train.steps, train.batch_size, staleness.max, stragglers, config.buffer_size, in_order)
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,12 @@ class Buffer:
         rules, step = self.rules, self.released + 1
         if len(self.ready) < rules.batch_size or not self._stragglers_can_wait(step):
             return None
-        batch = [slot for _, slot in zip(range(rules.batch_size), self.ready.oldest_first(), strict=False)]
+        ready = self.ready.oldest_first()
+        if rules.in_order:
+            ready = sorted(ready, key=lambda slot: slot.position)
+        batch = list(islice(ready, rules.batch_size))
+        if rules.in_order and self._awaits_one_before(batch[-1].position):
+            return None
         for slot in batch:
             self.ready.remove(slot)
         self.released = step
@@ -166,6 +175,11 @@ class Buffer:
         rules = self.rules
         last_step = rules.steps if rules.max_lag is None else min(rules.steps, version + rules.max_lag + 1)
         return min((last_step - self.released) * rules.batch_size, rules.size)
+
+    def _awaits_one_before(self, position: int) -> bool:
+        # A resume with a smaller buffer may leave no room for a retry, and waiting for it would never end.
+        retries = self._retries if self.running or self.has_room(self.released) else ()
+        return any(slot.position < position for slot in (*self.running.oldest_first(), *retries))
 
     def _stragglers_can_wait(self, step: int) -> bool:
         rules = self.rules

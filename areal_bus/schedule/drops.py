@@ -6,6 +6,7 @@ from areal_bus.records import Fate, Group
 
 _FIRST_TRIES = 16  # groups, after which a reward that has never worked is taken to be broken
 _ADVICE: dict[Fate, str] = {
+    "response_too_long": "Raise rollout.max_new_tokens.",
     "prompt_too_long": "Raise rollout.max_prompt_tokens.",
     "masked": "Every answer was cut off. Raise rollout.max_new_tokens, or change reward.truncated.",
     "no_signal": "The tasks are too easy or too hard for the model. Change them, or algorithm.refill.",

@@ -28,6 +28,7 @@ class _OpenSet:
     unassigned: deque[EvalTask]
     rewards: dict[int, Sequence[float | None]] = field(default_factory=dict)  # by row
     figures: dict[int, list[dict[str, float]]] = field(default_factory=dict)  # by row, for each answer
+    losses: dict[int, tuple[float, int]] = field(default_factory=dict)  # by row: the sum, and its tokens
 
 
 class Evaluations:
@@ -67,10 +68,17 @@ class Evaluations:
 
     def record_answers(self, eval_task: EvalTask, answers: Sequence[Answer]) -> dict[str, Any] | None:
         """As `record`, and the line also has the mean of each reward and of each figure."""
-        self._open[eval_task.version, eval_task.set].figures[eval_task.row] = [
+        progress = self._open[eval_task.version, eval_task.set]
+        if answers and answers[0].ungraded and "loss" in answers[0].logged:  # the row's own replies
+            progress.losses[eval_task.row] = (
+                -float(answers[0].logprobs.sum()),
+                answers[0].sampled_versions.size,
+            )
+        answers = [answer for answer in answers if not answer.ungraded]
+        progress.figures[eval_task.row] = [
             {"reward_mean": answer.reward} | {f"reward/{name}": x for name, x in answer.figures.items()}
             for answer in answers
-            if answer.reward is not None and not answer.ungraded
+            if answer.reward is not None
         ]
         return self.record(eval_task, [answer.score for answer in answers])
 
@@ -83,14 +91,24 @@ class Evaluations:
         by_task: dict[int, list[float | None]] = {}
         figures: defaultdict[int, list[dict[str, float]]] = defaultdict(list)
         rows: Counter[int] = Counter()
-        finished = self._open.pop(key)
+        finished, repeats = self._open.pop(key), self._repeats[eval_task.set]
         for row, row_rewards in sorted(finished.rewards.items()):
-            task = self._repeats[eval_task.set].get(row, row)
+            task = repeats.get(row, row)
             by_task.setdefault(task, []).extend(row_rewards)
             figures[task] += finished.figures.get(row, [])
             rows[task] += 1
         k = self.samples * min(rows.values())
-        line = {"step": eval_task.version, "set": eval_task.set, **score(list(by_task.values()), k), "k": k}
+        line: dict[str, Any] = {
+            "step": eval_task.version,
+            "set": eval_task.set,
+            **score(list(by_task.values()), k),
+            "k": k,
+        }
+        if finished.losses:
+            total, tokens = map(sum, zip(*finished.losses.values(), strict=True))
+            scored = {repeats.get(row, row) for row in finished.losses}
+            line |= {"loss": total / tokens, "loss_tasks": len(scored)}
+            line["skipped_tasks"] -= sum(not by_task[task] for task in scored)
         return line | _means(map(_means, figures.values()))
 
     def tasks_left(self) -> int:
