@@ -40,16 +40,22 @@ class Watchdog:
         self._guard = BlockingGuard(self._loop, config.bus, while_blocked)
         self._watches: WeakValueDictionary[int, Watch] = WeakValueDictionary()
         self._given_up: deque[tuple[float, str]] = deque(maxlen=_MOST_NAMED + 1)
+        self._is_running = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        if self._is_running:  # for another of a mix's workflows, which is closed last
+            yield
+            return
         loop = asyncio.get_running_loop()
         loop.set_task_factory(_create_task)
         loop.set_default_executor(ThreadPool())
         async with self._guard.running():
+            self._is_running = True
             try:
                 yield
             finally:
+                self._is_running = False
                 await _end_the_last_tasks()
                 loop.set_task_factory(None)
 
