@@ -6,6 +6,8 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+import structlog
+
 from areal_bus.config.load import read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
@@ -16,10 +18,12 @@ from areal_bus.controller.rewinding import forget_missing_weights, leave_stopped
 from areal_bus.errors import UserError
 from areal_bus.store.damage import MISSING, Damaged
 from areal_bus.store.data_record import DataRecord, read_data_record, write_data_record
+from areal_bus.store.evaluations import stored_evaluations
 from areal_bus.store.files import atomic_folder, write_atomically
 from areal_bus.store.folder import FORMAT, Parent, RunFolder, RunInfo
 from areal_bus.store.space import naming_a_full_disk
 
+log = structlog.get_logger()
 _TRIES = 5
 
 
@@ -60,6 +64,7 @@ def _branch(parent: RunFolder, config: Config, step: int | None) -> int:
             with naming_a_full_disk(target.parent), atomic_folder(target) as unfinished:
                 new = RunFolder(unfinished)
                 _copy_state(parent, new, ledger, step)
+                _copy_evaluations(parent, new, ledger, step)
                 new.write_info(info.model_copy(update=own))
                 write_data_record(new, data)
                 write_atomically(new.config, commented(config))
@@ -101,17 +106,33 @@ def _copy_state(parent: RunFolder, new: RunFolder, ledger: Ledger, step: int) ->
     if not step:
         return
     for source in (*parent.checkpoint(step).rglob("*"), *parent.weights(step).rglob("*")):
-        if source.is_file():  # without its mode, because the parent may have been made read-only
-            copy = new.path / source.relative_to(parent.path)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):
-                shutil.copyfile(source, copy)
+        _copy_file(source, parent, new)
     parts = Parts(new, ledger)
     if damage := parts.checkpoint(step).damage():
         source = parent.path / damage.path.relative_to(new.path)
         raise Damaged(source, f"{'is damaged' if source.exists() else MISSING}, so branch from another step")
     if new.weights(step).exists() and parts.versions()[step].damage():
         shutil.rmtree(new.weights(step))  # the trainer writes them again from the checkpoint
+
+
+def _copy_evaluations(parent: RunFolder, new: RunFolder, ledger: Ledger, step: int) -> None:
+    for stored in stored_evaluations(parent, ledger.history().evaluations):
+        if stored.step <= step:
+            _copy_file(stored.path, parent, new)
+    for part in Parts(new, ledger).evaluations():
+        if part.damage():
+            source = parent.path / part.path.relative_to(new.path)
+            log.warning(f"{source} is damaged, so the branch lacks that evaluation's answers")
+            part.path.unlink()
+
+
+def _copy_file(source: Path, parent: RunFolder, new: RunFolder) -> None:
+    """Without its mode, because the parent may have been made read-only."""
+    if source.is_file():
+        copy = new.path / source.relative_to(parent.path)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(source, copy)
 
 
 def _go_back(ledger: Ledger, step: int, data: DataRecord) -> None:

@@ -14,6 +14,7 @@ from areal_bus.controller.row_checksum import matches_checksum
 from areal_bus.errors import UserError
 from areal_bus.store.checkpoints import verify_checkpoint
 from areal_bus.store.damage import MISSING, Damaged
+from areal_bus.store.evaluations import read_evaluation, stored_evaluations
 from areal_bus.store.folder import Kind, RunFolder
 from areal_bus.store.history import StepRecord, read_history
 from areal_bus.store.lines import stored_rows
@@ -24,7 +25,7 @@ from areal_bus.weights.manifest import MANIFEST, verify_published
 
 
 class Part(NamedTuple):
-    """A checkpoint, a version, a batch, a waiting group or the final model."""
+    """A checkpoint, a version, a batch, a waiting group, an evaluation's answers or the final model."""
 
     path: Path
     check: Callable[[bool], object]  # takes whether to read the contents, and raises Damaged
@@ -189,12 +190,22 @@ class Parts:
             if group.place
         ]
 
+    def evaluations(self) -> list[Part]:
+        """Newest first. A missing one is no damage: it was pruned, or an earlier release kept none."""
+
+        def check(path: Path, deep: bool) -> None:
+            if deep:
+                next(read_evaluation(path), None)
+
+        stored = stored_evaluations(self._folder, self._history.evaluations)
+        return [Part(found.path, partial(check, found.path), is_needed=False) for found in reversed(stored)]
+
     def newest_first(self) -> list[Part]:
         numbered = [
             pair for kind in (self.checkpoints, self.versions, self.batches) for pair in kind().items()
         ]
         numbered.sort(key=lambda pair: -pair[0])
-        return [part for _, part in (*self.waiting_groups(), *numbered)]
+        return [part for _, part in (*self.waiting_groups(), *numbered)] + self.evaluations()
 
 
 def final_model(folder: RunFolder) -> Part:

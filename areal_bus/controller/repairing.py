@@ -95,7 +95,9 @@ class Repair:
         while step < parts.released and step + 1 in usable:
             step += 1
         damaged = [*bad_checkpoints.values(), *bad_versions.values(), *bad_batches.values()]
-        return Plan(step, checkpoints, damaged, bad_groups)
+        if bad_answers := list(filter(self._is_damaged, parts.evaluations())):
+            self._say("An evaluation whose answers are set aside keeps its line in eval.jsonl.")
+        return Plan(step, checkpoints, damaged + bad_answers, bad_groups)
 
     def _mend_the_ledger(self, plan: Plan | None) -> None:
         """Without a plan, it is built again."""
@@ -132,7 +134,7 @@ class Repair:
         folder = self._folder
         self._aside.move(*(part.path for part in plan.damaged))
         self._aside.copy(*{part.path for _, part in plan.damaged_groups})  # they hold sound groups too
-        for kind in ("checkpoints", "weights", "rollouts"):
+        for kind in ("checkpoints", "weights", "rollouts", "evaluations"):
             self._aside.move(*(path for step, path in folder.numbered(kind).items() if step > plan.step))
         if goes_back:
             self._aside.move(folder.final, folder.trackers)

@@ -2,6 +2,7 @@
 
 a delivered group   -> waiting/N.msgpack     -> the ledger -> Ack
 a released batch    -> the ledger            -> rollouts/STEP.msgpack, copied from waiting/ -> BatchReady
+an evaluated group  -> a temporary file      -> evaluations/STEP/, once its set is whole -> the ledger
 a saved checkpoint  -> the ledger            -> read back and verified -> older files are deleted
 """
 
@@ -9,7 +10,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from areal_bus.controller.journal import Action, Journal, one_by_one
 from areal_bus.controller.ledger import HeldGroup, Ledger
@@ -18,12 +19,14 @@ from areal_bus.schedule.buffer import Release
 from areal_bus.schedule.metrics import GroupFigures
 from areal_bus.store.checkpoints import verify_checkpoint
 from areal_bus.store.damage import Damaged
+from areal_bus.store.evaluations import EvaluatedGroup, EvaluationWriter, prune_evaluations
 from areal_bus.store.folder import Kind, RunFolder
 from areal_bus.store.rollouts import pack_rollout, write_packed
 from areal_bus.store.waiting import Place, WaitingGroups, pack_group, read_waiting
 from areal_bus.system.threads import SerialThread, for_ever
 
 Transact = Callable[[Iterable[Action]], None]
+T = TypeVar("T")
 _NO_GROUP = pack_group(Group())
 
 
@@ -42,10 +45,11 @@ class Storage:
         self.ledger, self.journal, self.folder = ledger, journal, ledger.folder
         self._waiting = WaitingGroups(self.folder)
         self._groups = start(partial(self._while_ours, self._waiting.transact))
-        self._batches, self._checks, self._deleting = (
-            start(partial(self._while_ours, one_by_one)) for _ in range(3)
+        self._batches, self._checks, self._deleting, self._evaluated = (
+            start(partial(self._while_ours, one_by_one)) for _ in range(4)
         )
-        self.journals = journal, self._groups, self._batches, self._checks, self._deleting
+        self.journals = journal, self._groups, self._batches, self._checks, self._deleting, self._evaluated
+        self._writers: dict[tuple[int, str], EvaluationWriter] = {}  # for the thread of `_evaluated` alone
         self._newest_file = 0  # groups that the ledger has yet to hear of lie in this one or a later one
         self._unwritten_bytes, self._max_bytes = 0, max_bytes
         self._has_room = asyncio.Event()
@@ -64,19 +68,33 @@ class Storage:
             await self._has_room.wait()
 
     def store_group(self, group: Group, then: Callable[[GroupFigures, Place], None]) -> None:
-        size = len(group.raw_prompt_ids) + sum(
-            len(answer.raw_prompt_ids) + len(answer.raw_ids) * (3 + len(answer.raw_arrays))
-            for answer in group.answers
-        )
-        self._unwritten_bytes += size
+        def write() -> tuple[GroupFigures, Place]:
+            return GroupFigures.of(group), self._waiting.append(pack_group(group))
 
         def stored(result: tuple[GroupFigures, Place]) -> None:
-            self._unwritten_bytes -= size
-            self._has_room.set()
             then(*result)
             self._newest_file = result[1].file
 
-        self._groups.call(lambda: (GroupFigures.of(group), self._waiting.append(pack_group(group))), stored)
+        self._write_counted(self._groups, group, write, stored)
+
+    def store_evaluated(
+        self, step: int, name: str, rows: int, evaluated: EvaluatedGroup, then: Action
+    ) -> None:
+        """When `then` runs for the last of a set's `rows`, the set's file is on disk."""
+
+        def write() -> None:
+            if (step, name) not in self._writers:
+                self._writers[step, name] = EvaluationWriter(self.folder, step, name, rows)
+            self._writers[step, name].add(evaluated)
+            if self._writers[step, name].is_complete:
+                del self._writers[step, name]
+
+        self._write_counted(self._evaluated, evaluated.group, write, lambda _: then())
+
+    def prune_evaluations(self, name: str, latest: int) -> None:
+        """Only once the ledger has the evaluation that takes their place."""
+        prune = partial(prune_evaluations, self.folder, name, latest)
+        self.journal.write(then=partial(self._evaluated.write, prune))
 
     def release(self, release: Release) -> None:
         self._groups.write(self._waiting.end_file)
@@ -129,6 +147,23 @@ class Storage:
     def _while_ours(self, transact: Transact, changes: Iterable[Action]) -> None:
         self.folder.lock.require_ours()
         transact(changes)
+
+    def _write_counted(
+        self, journal: Journal, group: Group, write: Callable[[], T], then: Callable[[T], object]
+    ) -> None:
+        """The group takes up `room` until it is written."""
+        size = len(group.raw_prompt_ids) + sum(
+            len(answer.raw_prompt_ids) + len(answer.raw_ids) * (3 + len(answer.raw_arrays))
+            for answer in group.answers
+        )
+        self._unwritten_bytes += size
+
+        def written(result: T) -> None:
+            self._unwritten_bytes -= size
+            self._has_room.set()
+            then(result)
+
+        journal.call(write, written)
 
     def _write_batch(self, step: int, groups: list[HeldGroup]) -> None:
         def written(checksum: str) -> None:

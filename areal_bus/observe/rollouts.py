@@ -1,39 +1,80 @@
 """A run's stored answers, as plain rows."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from areal_bus.records import NOT_SAMPLED, Answer
+from areal_bus.bus.summaries import has_several_turns
+from areal_bus.observe.speakers import Vocabulary
+from areal_bus.observe.stored_groups import Selection, StoredGroup, stored_groups
+from areal_bus.observe.turns import conversation
+from areal_bus.records import NOT_SAMPLED, Answer, Group
 from areal_bus.store.folder import RunFolder
-from areal_bus.store.rollouts import read_rollouts
 
 _NO_ANSWER = Answer.of([], [], [], None)  # stands for a group that was dropped before it had any
 
 
 def answer_rows(folder: RunFolder) -> Iterator[dict[str, Any]]:
-    for step, path in folder.numbered("rollouts").items():
-        with suppress(FileNotFoundError):  # a live run prunes as we read
-            for rollout in read_rollouts(path):
-                for answer in rollout.group.answers or [_NO_ANSWER]:
-                    fate = rollout.fate
-                    if rollout.group.answers and not answer.trainable:
-                        fate = "grading_failed" if answer.error else "masked"
-                    yield {
-                        "row": rollout.row,
-                        "epoch": rollout.epoch,
-                        "step": step if fate == "trained" else None,
-                        "fate": fate,
-                        "lease": rollout.lease,
-                        "reward": answer.reward,
-                        "rewards": answer.parts,
-                        "error": answer.error,
-                        "truncated": answer.truncated,
-                        **token_fields(answer, rollout.group.prompt_of(answer)),
-                    } | ({"logged": answer.logged} if answer.logged else {})
+    """All that training has stored."""
+    for stored in stored_groups(folder, Selection(), warn=lambda _: None):
+        yield from group_rows(stored)
+
+
+def group_rows(stored: StoredGroup, vocabulary: Vocabulary | None = None) -> Iterator[dict[str, Any]]:
+    """A row for each answer. With a vocabulary, it also has the text."""
+    group, is_evaluation = stored.group, stored.set is not None
+    for answer in group.answers or [_NO_ANSWER]:
+        fate = stored.fate
+        if group.answers and not answer.trainable:
+            fate = "grading_failed" if answer.error else "masked"
+        yield {
+            **({"set": stored.set} if is_evaluation else {}),
+            "row": stored.row,
+            "epoch": stored.epoch,
+            "step": stored.step if is_evaluation or fate == "trained" else None,
+            "at_step": stored.step,
+            "fate": fate,
+            "lease": stored.lease,
+            "source": group.source or None,
+            "reward": answer.reward,
+            **({"score": answer.score} if is_evaluation else {}),
+            "rewards": answer.parts,
+            "figures": answer.figures,
+            "reason": answer.reason,
+            "error": answer.error,
+            "truncated": answer.truncated,
+            **(text_fields(group, answer, vocabulary) if vocabulary else {}),
+            **token_fields(answer, group.prompt_of(answer)),
+            **({"logged": answer.logged} if answer.logged else {}),
+        }
+
+
+def text_fields(group: Group, answer: Answer, vocabulary: Vocabulary) -> dict[str, Any]:
+    """`prompt` and `response` are the first path, but for the token that ends it.
+
+    An answer that is more than one reply also has `turns`, which cover every path and repeat nothing.
+    """
+    prompt_ids = group.prompt_of(answer)
+    ids = answer.ids[answer.paths(prompt_ids)[0].own].tolist()
+    if ids and ids[-1] in vocabulary.markers and not answer.truncated:
+        ids.pop()
+    text = {"prompt": vocabulary.decode(prompt_ids.tolist()), "response": vocabulary.decode(ids)}
+    if not has_several_turns(answer):
+        return text
+    turns = [
+        {
+            "number": turn.number,
+            "path": index,
+            "origin": path.origin,
+            "speaker": turn.speaker,
+            "text": turn.text,
+        }
+        for index, path in enumerate(conversation(group, answer, vocabulary))
+        for turn in path.turns
+    ]
+    return text | {"turns": turns}
 
 
 def token_fields(answer: Answer, prompt_ids: NDArray[np.int32]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from areal_bus.store.files import leftover_of, move_into_place, remove, write_at
 from areal_bus.store.lock import RunLock
 
 FORMAT = 2
-Kind = Literal["weights", "checkpoints", "rollouts", "staging", "waiting"]
+Kind = Literal["weights", "checkpoints", "rollouts", "evaluations", "staging", "waiting"]
 _NUMBERED = re.compile(r"(0|[1-9][0-9]*)(\.msgpack)?")  # and not a user's own 200.bak
 
 
@@ -89,6 +89,9 @@ class RunFolder:
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"{step}.msgpack"
+
+    def evaluation(self, step: int) -> Path:
+        return self.path / "evaluations" / str(step)
 
     def waiting(self, number: int) -> Path:
         return self.path / "waiting" / f"{number}.msgpack"

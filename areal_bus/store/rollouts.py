@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msgpack
 import xxhash
 
-from areal_bus.records import Fate, Group, Rollout
+from areal_bus.records import Fate, Group, Record, Rollout
 from areal_bus.store.damage import Damaged
 from areal_bus.store.files import atomic_path
 from areal_bus.store.folder import require_format
@@ -16,6 +16,7 @@ from areal_bus.store.folder import require_format
 FORMAT = 2
 _SYNC_BYTES = 16 << 20  # the ledger's commits wait for whatever the disk has been given, so give it little
 _UNREADABLE = (msgpack.OutOfData, msgpack.BufferFull, ValueError, KeyError, TypeError)
+R = TypeVar("R", bound=Record)
 
 
 def pack_rollout(lease: str, row: int, epoch: int, fate: Fate, group: bytes) -> tuple[bytes, bytes]:
@@ -51,13 +52,17 @@ def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
 
 
 def read_rollouts(path: Path, checksum: str | None = None) -> Iterator[Rollout]:
+    return read_packed(Rollout, path, checksum)
+
+
+def read_packed(kind: type[R], path: Path, checksum: str | None = None) -> Iterator[R]:
     """The whole file is verified before the first is returned."""
     with path.open("rb") as file:
         try:
             header = _verified_header(file, path, checksum)
             stream = msgpack.Unpacker(file)
             for _ in range(header["groups"]):
-                yield Rollout.model_validate(stream.unpack())
+                yield kind.model_validate(stream.unpack())
             if stream.read_bytes(1):
                 raise Damaged(path, "is damaged")
         except _UNREADABLE:
