@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
 
-Role = Literal["controller", "generator", "reward", "trainer"]
+Role = Literal["controller", "generator", "reward", "trainer", "teacher"]
 State = Literal["running", "stopping", "stopped", "finished", "failed", "crashed"]
 Fate = Literal[
     "trained",
@@ -39,12 +39,16 @@ Activity = Literal[
     "generating",
     "fetching",
     "grading",
+    "scoring",
     "training",
     "saving",
     "awaiting_rewards",
+    "awaiting_teacher",
     "idle",
 ]
-Bottleneck = Literal["generator", "reward", "trainer", "evaluation", "weights", "staleness", "none"]
+Bottleneck = Literal[
+    "generator", "reward", "trainer", "teacher", "evaluation", "weights", "staleness", "none"
+]
 
 NOT_SAMPLED = -1  # the version of a token that the model did not write
 BYTES_PER_TOKEN = 12

@@ -13,13 +13,14 @@ from areal_bus.config.reward import RewardConfig as RewardConfig
 from areal_bus.config.rollout import RolloutConfig
 from areal_bus.config.source_configs import WithSources
 from areal_bus.config.teacher import TeacherConfig
-from areal_bus.records import BYTES_PER_TOKEN, Precision
+from areal_bus.records import BYTES_PER_TOKEN, FLOAT32, Precision
 
 MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
 # Settings that only the controller reads, so it may restart with new values while its workers keep running.
 CONTROLLER_ONLY = (
     *("data.train", "data.eval", "staleness.", "buffer.", "keep.", "cluster.", "recovery.", "track."),
     *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
+    "teacher.workers",
 )
 Stragglers = Literal["wait", "drop", "keep"]
 
@@ -256,6 +257,11 @@ class Config(WithSources):
         return 1 if self.algorithm.resolved.is_supervised else self.rollout.group_size
 
     @property
+    def bytes_per_token(self) -> int:
+        """Top-p and a teacher each add a per-token array to an answer."""
+        return BYTES_PER_TOKEN + FLOAT32.itemsize * ((self.rollout.top_p < 1) + bool(self.teacher.model))
+
+    @property
     def eval_temperature(self) -> float:
         return self.rollout.temperature if self.eval.temperature is None else self.eval.temperature
 
@@ -275,10 +281,10 @@ class Config(WithSources):
                 f"generator.max_concurrent is {self.generator.max_concurrent}, too few for the {answers} "
                 "answers to one task (rollout.group_size or eval.samples); raise it"
             )
-        if answers * self.longest_answer * BYTES_PER_TOKEN > MAX_GROUP_BYTES:
+        if answers * self.longest_answer * self.bytes_per_token > MAX_GROUP_BYTES:
             raise ValueError(
                 f"{answers} answers of {self.longest_answer} tokens exceed the limit of "
-                f"{MAX_GROUP_BYTES // BYTES_PER_TOKEN} tokens for one task; lower max_new_tokens, "
+                f"{MAX_GROUP_BYTES // self.bytes_per_token} tokens for one task; lower max_new_tokens, "
                 "rollout.group_size or eval.samples"
             )
         if self.buffer_size < self.train.batch_size:
@@ -295,6 +301,8 @@ class Config(WithSources):
             raise ValueError(
                 "teacher.model would have no effect: set algorithm.preset=distill or algorithm.teacher_weight"
             )
+        if self.algorithm.resolved.is_supervised and self.rollout.top_p < 1:
+            raise ValueError("rollout.top_p would have no effect under algorithm.preset=sft; set eval.top_p")
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
         if self.generator.int8 and (

@@ -89,12 +89,12 @@ class Loss:
         else:
             loss_N, clipped_N = self._policy_loss(logprobs_N, tokens)
         figures = {} if algorithm.is_supervised else {"clip_share": clipped_N}
-        if algorithm.teacher_weight:
-            figures["teacher_kl"] = logprobs_N.detach() - _teacher_logprobs(tokens)
+        if (teacher_N := self._teacher_logprobs(tokens)) is not None:
+            figures["teacher_kl"] = logprobs_N.detach() - teacher_N
         if outputs.entropies_N is not None:
             loss_N = loss_N - algorithm.entropy_bonus * outputs.entropies_N
         if tokens.reference_N is not None:
-            distance_N = tokens.reference_N - logprobs_N
+            distance_N = tokens.reference_N - outputs.whole_logprobs_N
             figures["kl"] = distance_N.expm1() - distance_N
             loss_N = loss_N + algorithm.kl_penalty * figures["kl"]
         if outputs.values_N is not None:
@@ -151,8 +151,9 @@ class Loss:
         ratio_N = _ratio(logprobs_N.detach() - proximal_N, algorithm.ratio, tokens) * own_N.exp()
         clip_scale_N = (algorithm.clip_decay**lags_N).clamp(min=algorithm.clip_floor)
         advantage_N = algorithm.reward_weight * tokens.advantages_N
-        if algorithm.teacher_weight:  # its policy gradient is that of each token's reverse KL divergence
-            advantage_N = advantage_N + algorithm.teacher_weight * (_teacher_logprobs(tokens) - proximal_N)
+        if (teacher_N := self._teacher_logprobs(tokens)) is not None:
+            # Its policy gradient is that of each token's reverse KL divergence.
+            advantage_N = advantage_N + algorithm.teacher_weight * (teacher_N - proximal_N)
         return Terms(
             logprobs=logprobs_N,
             proximal_logprobs=proximal_N,
@@ -165,16 +166,18 @@ class Loss:
             answer=tokens.answers_N,
         )
 
+    def _teacher_logprobs(self, tokens: SampledTokens) -> Tensor | None:
+        """A batch that was made before a resume added the teacher has none."""
+        if not self._algorithm.teacher_weight or TEACHER_LOGPROBS not in tokens.answers[0].answer.raw_arrays:
+            return None
+        return tokens.array_N(TEACHER_LOGPROBS).clamp(min=_LOWEST_TEACHER_LOGPROB)
+
     def _weight(self, terms: Terms, tokens: SampledTokens) -> Tensor:
         algorithm = self._algorithm
         weight_N = _ratio(terms.proximal_logprobs - terms.behaviour_logprobs, algorithm.weight_per, tokens)
         if limit := algorithm.weight_mask:
             weight_N = weight_N.masked_fill((weight_N > limit) | (weight_N < 1 / limit), 0)
         return weight_N.clamp(max=algorithm.weight_cap) if algorithm.weight_cap else weight_N
-
-
-def _teacher_logprobs(tokens: SampledTokens) -> Tensor:
-    return tokens.array_N(TEACHER_LOGPROBS).clamp(min=_LOWEST_TEACHER_LOGPROB)
 
 
 def _ratio(log_ratio_N: Tensor, per: Ratio, tokens: SampledTokens) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from areal_bus.config.schema import MAX_GROUP_BYTES
 from areal_bus.engines.protocol import Sampling
 from areal_bus.events import Generate, GroupDone
-from areal_bus.records import BYTES_PER_TOKEN, Answer, Fate, Group, all_equal, pack_ids
+from areal_bus.records import Answer, Fate, Group, all_equal, pack_ids
 from areal_bus.rollout.answers import grade_together, run_episode
 from areal_bus.rollout.chat import Passage
 from areal_bus.rollout.episode import Episode, RolloutServices
@@ -28,7 +28,7 @@ async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
     sampling = _sampling(services, work.evaluation, prompt)
     masks = config.reward.truncated == "mask" and not work.evaluation  # there it would flatter the accuracy
     services = replace(services, progress=work.progress)
-    share = MAX_GROUP_BYTES // BYTES_PER_TOKEN // work.answers
+    share = MAX_GROUP_BYTES // config.bytes_per_token // work.answers
     own_prompt = config.rollout.max_prompt_tokens // 3  # an answer may hold one, as ids alone
     limits = Limits(context, max(sampling.max_new_tokens, share - own_prompt))
     episodes = [

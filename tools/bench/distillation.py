@@ -32,12 +32,12 @@ def table(curves: dict[str, list[Curve]]) -> None:
     print("| Step |", " | ".join(f"{side}: accuracy | {side}: seconds" for side in curves), "|")
     print("|---|" + "---|---|" * len(curves))
     for points in zip(*(zip(*seeds, strict=True) for seeds in curves.values()), strict=True):
-        cells = []
-        for steps, seconds, accuracies in (zip(*side, strict=True) for side in points):
+        cells = [str(points[0][0][0])]
+        for _, seconds, accuracies in (zip(*side, strict=True) for side in points):
             mean = statistics.fmean(accuracies)
             cells += [f"{mean:.2f} ({min(accuracies):.2f} to {max(accuracies):.2f})"]
             cells += [f"{statistics.fmean(seconds):.0f}"]
-        print(f"| {steps[0]} |", " | ".join(cells), "|")
+        print("|", " | ".join(cells), "|")
 
 
 def plot(curves: dict[str, list[Curve]], teacher: float, target: Path) -> None:
