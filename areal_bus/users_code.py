@@ -40,7 +40,13 @@ def absolute_spec(spec: str) -> str:
 
 
 def files_of(config: BaseModel, role: Role) -> list[Path]:
-    """The user's files for this role: each that a setting names, and then the helpers that those import."""
+    """The user's files for this role: those of the config itself, and then any others of a mix's sources."""
+    own, *of_sources = (_files_named(one, role) for one in config.source_configs.values())  # type: ignore[attr-defined]
+    return [*own, *dict.fromkeys(file for files in of_sources for file in files if file not in own)]
+
+
+def _files_named(config: BaseModel, role: Role) -> list[Path]:
+    """Each that a setting names, and then the helpers that those import."""
     named = []
     for (section, name), runs_in in USERS_CODE.items():
         value = getattr(getattr(config, section), name)

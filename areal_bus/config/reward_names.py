@@ -1,6 +1,6 @@
 """The names in `reward.function`, examined without importing the functions."""
 
-from areal_bus.config.schema import RewardConfig
+from areal_bus.config.schema import Config, RewardConfig
 from areal_bus.errors import UserError
 from areal_bus.users_code import is_users
 
@@ -10,6 +10,12 @@ MODEL_REWARDS = ("judge", "classifier")  # they ask another model, and need noth
 
 def needs_the_prompt(config: RewardConfig) -> bool:
     return any(spec not in BUILT_IN for spec in config.weights)
+
+
+def key_variables(config: Config) -> list[str]:
+    """The names of the environment variables that hold the keys of a run's judges."""
+    rewards = (own.reward for own in config.source_configs.values() if "judge" in own.reward.weights)
+    return sorted({name for reward in rewards if (name := reward.judge.api_key_env)})
 
 
 def built_in_graders(config: RewardConfig) -> frozenset[str]:

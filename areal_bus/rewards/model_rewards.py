@@ -9,5 +9,5 @@ from areal_bus.config.schema import Config
 
 def create(spec: str, config: Config) -> Callable[..., Any]:
     """`spec` is one of MODEL_REWARDS. Its file is imported only now, and only in a grader."""
-    function: Callable[..., Any] = importlib.import_module(f"areal_bus.rewards.{spec}").create(config.reward)
+    function: Callable[..., Any] = importlib.import_module(f"areal_bus.rewards.{spec}").create(config)
     return function
