@@ -8,14 +8,16 @@ import structlog
 from jinja2 import TemplateError
 
 from areal_bus.config.schema import DataConfig
-from areal_bus.data.prompts import BETWEEN_MESSAGES, Prompt
+from areal_bus.data.prompts import BETWEEN_MESSAGES, Prompt, Tools
 from areal_bus.data.templated import closes
 from areal_bus.errors import UserError
 from areal_bus.records import Task
 from areal_bus.rewards.reasoning import after_reasoning, opens_reasoning
+from areal_bus.rollout.calls import Message
 from areal_bus.rollout.chat_format import ChatFormat
 from areal_bus.rollout.control_tokens import ControlTokens, unescaped
 from areal_bus.rollout.prompt_encoder import PromptEncoder
+from areal_bus.rollout.reply_writer import ReplyWriter
 from areal_bus.rollout.template import Template
 from areal_bus.rollout.turn_ends import TurnEnds, models_stop_ids
 from areal_bus.system.threads import SerialThread
@@ -59,6 +61,8 @@ class Chat:
         self._ends = TurnEnds(template, self._controls)
         self.stop_ids = (own_stop_ids | self._ends.stop_ids) if self._template else own_stop_ids
         self._hidden_ids = self.stop_ids | {tokenizer.pad_token_id}
+        self._writer = ReplyWriter(self._controls, template, response_template)
+        self._plain_writer = ReplyWriter(self._controls, None, None)
 
     async def prompt(self, task: Task) -> Passage | None:
         """None if the chat template refuses the task."""
@@ -122,6 +126,24 @@ class Chat:
     def encode(self, task: Task) -> Passage:
         """As `prompt`, but on this thread, and a refusal is a TemplateError."""
         return Passage(*self._prompts.encode(Prompt.from_json(task.prompt_json)))
+
+    def written(self, reply: Message, prompt: Passage, context: str, tools: Tools) -> tuple[str, str]:
+        """What the model would write after `context` to give this reply: escaped text, and a stop token.
+
+        `prompt` is the task's, with which `context` begins. It runs on this thread, and raises TemplateError.
+        """
+        is_templated = bool(self._template) or self._ends.apply_to(prompt.ids)
+        writer = self._writer if is_templated else self._plain_writer
+        ids = [
+            *(self.format.call_stop_ids if reply.get("tool_calls") else ()),
+            *(sorted(self._ends.stop_ids) if is_templated else ()),
+            self._tokenizer.eos_token_id,
+            *sorted(self.stop_ids),
+        ]
+        ends = self._tokenizer.convert_ids_to_tokens([token for token in ids if token is not None])
+        if not ends:
+            raise TemplateError("the model has no token that ends a reply. Set its tokenizer's eos_token")
+        return writer.continued(reply, ends) if prompt.prefill else writer.write(reply, context, tools, ends)
 
     def _next_turn(self, told: list[tuple[str, str]], after_a_stop: bool, last_id: int | None) -> Passage:
         messages = [{"role": role, "content": self._controls.escape(text, role)} for text, role in told]

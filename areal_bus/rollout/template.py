@@ -29,6 +29,7 @@ _REPLIED = {"role": "assistant", "content": _REPLY}
 _TAG = r"(?:[<\[]/?(?:\w+:)?think(?:ing)?[>\]]|<\|channel>thought|<channel\|>)"
 _REASONING_TAG = re.compile(_TAG, re.IGNORECASE)
 _FINAL_TAGS = re.compile(rf"(?:{_TAG}\s*)+$", re.IGNORECASE)
+_FIRST_TAGS = re.compile(rf"\A(?:\s*{_TAG})+\s*", re.IGNORECASE)
 
 
 class Template:
@@ -100,6 +101,10 @@ class Template:
     def from_question(self, messages: Messages, **options: Any) -> str:
         """What follows the text of `ASKED`, with which these begin. Empty if the template refuses them."""
         return self.attempt(messages, **options).partition(_QUESTION)[2]
+
+    def finished(self, reply: dict[str, Any], **options: Any) -> str:
+        """What follows the text of `ASKED`, if this reply ends the chat. Raises TemplateError."""
+        return self._render([ASKED, reply], **options, add_generation_prompt=False).partition(_QUESTION)[2]
 
     def without_opening(self, from_question: str) -> str:
         """From the model's first token on. A reasoning block that only prompts have may be missing."""
@@ -196,6 +201,11 @@ class Template:
 
 def reasoning_tags(text: str) -> list[str]:
     return _REASONING_TAG.findall(text)
+
+
+def without_outer_tags(text: str, at_start: bool = False) -> str:
+    """Without the reasoning tags that it ends with, or else begins with."""
+    return (_FIRST_TAGS if at_start else _FINAL_TAGS).sub("", text)
 
 
 def _shape(messages: Messages) -> Shape:

@@ -1,0 +1,116 @@
+"""From a row's own replies to a group, by tokenising them in place of sampling."""
+
+from typing import NamedTuple
+
+import structlog
+from jinja2 import TemplateError
+
+from areal_bus.config.schema import Config
+from areal_bus.data.prompts import Messages, Prompt
+from areal_bus.engines.protocol import Completion, ModelInput
+from areal_bus.events import Generate, GroupDone
+from areal_bus.records import Answer, Fate, Group, Task
+from areal_bus.rollout.calls import CallRefused, ChatRequest
+from areal_bus.rollout.chat import Chat
+from areal_bus.rollout.control_tokens import unescaped
+from areal_bus.rollout.episode import RolloutServices
+from areal_bus.rollout.history import Call, History, usable_id
+from areal_bus.rollout.requests.chats import from_workflow
+from areal_bus.rollout.template import ASKED
+from areal_bus.rollout.tree import EpisodeTree
+
+log = structlog.get_logger()
+
+
+class Turn(NamedTuple):
+    context: list[int]  # as an episode that had come this far would give it to the engine
+    ids: list[int]  # with the token that ends the turn
+
+
+def has_replies(task: Task) -> bool:
+    return bool(Prompt.from_json(task.prompt_json).replies)
+
+
+async def demonstrate(services: RolloutServices, work: Generate) -> GroupDone:
+    """A group of one answer. In an evaluation the engine scores it, which gives the held-out loss."""
+    chat, engine = services.chat, services.engine
+    with services.meter.doing(services.activity):
+        try:
+            turns = await chat.thread(encode_turns, chat, work.task)
+        except TemplateError as error:
+            log.warning("the chat template refuses a task", row=work.task.row, error=str(error))
+            return GroupDone(key=work.lease, group=Group(), discarded="prompt_refused")
+        if fate := too_long(turns, services.config, services.context_tokens, work.evaluation):
+            return GroupDone(key=work.lease, group=Group(), discarded=fate)
+        logprobs = [
+            await engine.score(ModelInput(turn.context), turn.ids)
+            if work.evaluation
+            else [0.0] * len(turn.ids)
+            for turn in turns
+        ]
+    answer = _answer(turns, logprobs, engine.version)
+    update: dict[str, object] = {"raw_prompt_ids": b"", "ungraded": True}
+    if work.evaluation:
+        update["logged"] = {"loss": -float(answer.logprobs.sum()) / answer.sampled_versions.size}
+    answers = [answer.model_copy(update=update)]
+    group = Group(raw_prompt_ids=answer.raw_prompt_ids, answers=answers, source=work.task.source)
+    return GroupDone(key=work.lease, group=group, discarded=None)
+
+
+def encode_turns(chat: Chat, task: Task) -> list[Turn]:
+    """Each of the assistant's turns that is trained. Raises TemplateError."""
+    prompt, first = Prompt.from_json(task.prompt_json), chat.encode(task)
+    replies, tools = _tidied(chat, list(prompt.replies)), prompt.tools or []
+    if first.prefill or not (tools or replies[1:] or replies[0].get("tool_calls")):
+        text, end = chat.written(replies[0], first, first.text, tools)
+        return [Turn(first.ids, chat.format.encode_rest(text + end))]
+    history, turns = History(chat.format, task.prompt_json), []
+    for index, (given, reply) in enumerate(zip(prompt.replies, replies, strict=True)):
+        if reply["role"] != "assistant" or not given.get("weight", 1):
+            continue
+        context = history.context(ChatRequest(prompt.messages + replies[:index], tools, continues_last=False))
+        text, end = chat.written(reply, first, context.rendered.escaped, tools)
+        turns.append(Turn(context.ids, chat.format.encode_rest(text + end)))
+        path, messages = context.ids + turns[-1].ids, [*context.messages, reply]
+        history.add(
+            str(index), Call.of(context.rendered, messages, path, len(path) - 1, unescaped(text), end)
+        )
+    return turns
+
+
+def lengths(turns: list[Turn]) -> tuple[int, int]:
+    """The tokens of the prompt, and those by which the longest path exceeds it."""
+    prompt = len(turns[0].context)
+    return prompt, max(len(turn.context) + len(turn.ids) for turn in turns) - prompt
+
+
+def too_long(turns: list[Turn], config: Config, context_tokens: int, evaluation: bool) -> Fate | None:
+    """A row is left out whole, because one that is cut would teach the model never to stop."""
+    prompt, response = lengths(turns)
+    if prompt > min(config.rollout.max_prompt_tokens, context_tokens - 1):
+        return "prompt_too_long"
+    longest = config.longest_answer if evaluation else config.rollout.max_new_tokens
+    return "response_too_long" if response > min(longest, context_tokens - prompt) else None
+
+
+def _answer(turns: list[Turn], logprobs: list[list[float]], version: int) -> Answer:
+    tree = EpisodeTree()
+    for turn, scores in zip(turns, logprobs, strict=True):
+        tree.add(turn.context, Completion(turn.ids, scores, [version] * len(turn.ids)), len(turns[0].context))
+    return tree.answer(0.0, False, None)
+
+
+def _tidied(chat: Chat, replies: Messages) -> Messages:
+    """As an agent's request would be, with an id for each call that the template takes."""
+    try:
+        tidied = from_workflow(ChatRequest([*replies, ASKED])).messages[:-1]  # which may not end with a call
+    except CallRefused as error:
+        raise TemplateError(f"of the messages after the prompt, {error}") from None
+    for message in tidied:
+        for holder, key in [
+            (message, "tool_call_id"),
+            *((call, "id") for call in message.get("tool_calls", ())),
+        ]:
+            if key in holder and not chat.format.takes_any_call_id:
+                holder[key] = usable_id(holder[key])
+    return tidied
