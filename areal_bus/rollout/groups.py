@@ -11,10 +11,12 @@ from areal_bus.rollout.answers import grade_together, run_episode
 from areal_bus.rollout.chat import Passage
 from areal_bus.rollout.episode import Episode, RolloutServices
 from areal_bus.rollout.sampler import Limits
+from areal_bus.rollout.supervised import demonstrate, has_replies
 
 
 async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
-    done = await _sample(services, work)
+    is_given = services.config.algorithm.resolved.is_supervised and has_replies(work.task)
+    done = await (demonstrate if is_given else _sample)(services, work)
     return done.model_copy(update={"group": done.group.model_copy(update={"source": work.task.source})})
 
 
