@@ -10,6 +10,8 @@ from areal_bus.config.command import as_words, require_a_program, script_of
 from areal_bus.system.devices import cores
 from areal_bus.system.encoding import to_system
 
+NUCLEUS_SIZES = "nucleus_sizes"  # the per-token array that `top_p` adds to an answer. 0 is no truncation.
+
 Texts = Annotated[list[Text], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 Words = Annotated[list[str], BeforeValidator(as_words), AfterValidator(require_a_program)]
 
@@ -25,7 +27,8 @@ class RolloutConfig(Section):
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The sampling temperature. The trainer uses it too, when it computes log-probabilities."""
     top_p: Proportion = 1.0
-    """Top-p (nucleus) sampling. The trainer truncates its own distribution to match. 1 keeps all tokens."""
+    """Top-p (nucleus) sampling in training. The trainer renormalises over as many tokens as the engine kept.
+    1 keeps all tokens. Evaluations use `eval.top_p`."""
     workflow: Text = "single_turn"
     """How an episode runs: `single_turn`, `retry`, `python_tool`, or your `FILE.py:NAME` or `module:NAME`."""
     max_turns: Count = 3
@@ -95,10 +98,10 @@ class RolloutConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_truncated_sampling(cls, given: Any) -> Any:
+    def _refuse_other_truncations(cls, given: Any) -> Any:
         if isinstance(given, dict) and (keys := given.keys() & {"top_k", "min_p"}):
             raise ValueError(
-                f"rollout.{min(keys)} is refused: the trainer scores tokens under the whole distribution, "
-                "so truncated sampling would bias every ratio. Lower rollout.temperature, or set eval.top_p"
+                f"rollout.{min(keys)} is refused: top-p is the only truncated sampling that a run supports. "
+                "Set rollout.top_p, or lower rollout.temperature"
             )
         return given

@@ -57,8 +57,13 @@ def _has_vllm() -> bool:
 
 
 def check_temperatures(config: Config, on_gpu: bool) -> None:
-    """Refuse a training or evaluation temperature that the run's engine does not support."""
+    """Refuse a temperature, or a top-p in training, that the run's engine does not support."""
     if _wanted_engine(config.generator, on_gpu) == "vllm":  # it may not be installed on a login node
         check_temperature(config.rollout.temperature, "rollout.temperature")
         if config.data.eval_sets:
             check_temperature(config.eval_temperature, "eval.temperature")
+        if config.rollout.top_p < 1 and config.generator.vllm.get("speculative_config"):
+            raise UserError(
+                "rollout.top_p needs the size of each token's nucleus, which vLLM cannot report with "
+                "generator.vllm.speculative_config. Remove one of the two."
+            )

@@ -52,6 +52,7 @@ class Sampling:
     should_stop: Callable[[Sequence[int]], bool] | None = None
     # Asked later, on any thread. True says that no call will extend this one, so its cache can be freed.
     episode_has_ended: Callable[[], bool] = bool
+    counts_nucleus: bool = False  # whether to fill `Completion.nucleus_sizes`
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Completion:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    nucleus_sizes: list[int] = field(default_factory=list)  # how many tokens top-p left to draw each from
 
 
 class Engine(Protocol):
@@ -78,7 +80,7 @@ class Engine(Protocol):
         """The other methods work only while this runs. Raises if the engine dies. Cancel it to shut down."""
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
-        """Sample at least one token, with logprobs at that temperature. Cancelling the call ends it."""
+        """Sample at least one token, with logprobs after temperature and top-p. Cancelling ends the call."""
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
         """The logprob of each of `ids` after the prompt, at temperature 1. `ids` must not be empty."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from areal_bus.engines.protocol import Completion, Sampling
 
 _BLOCK = 128
+_NUCLEUS_GUESSES = (64, 2048)  # most are small, and sorting a whole vocabulary is slow
 
 
 @dataclass(eq=False)
@@ -82,15 +83,19 @@ def sample(logits_BV: Tensor, generations: list[Generation], version: int) -> No
     greedy_B1 = temperature_B1 == 0
     if any(temperature != 1 for temperature, _, _ in settings):
         logits_BV = logits_BV / temperature_B1.masked_fill(greedy_B1, 1).float()
-    if any(top_p < 1 for _, top_p, _ in settings):
-        logits_BV = _nucleus(logits_BV, top_p_B1)
     probabilities_BV = logits_BV.softmax(-1)
+    sizes = [logits_BV.shape[1]] * len(generations)
+    if any(top_p < 1 for _, top_p, _ in settings):
+        sizes = _truncate(probabilities_BV, top_p_B1).tolist()
     ids_B1, total_B1 = _draw(probabilities_BV, draw_B1)
     if any(temperature == 0 for temperature, _, _ in settings):
         ids_B1 = torch.where(greedy_B1, logits_BV.argmax(-1, keepdim=True), ids_B1)
     ids_B1 = ids_B1.clamp(max=logits_BV.shape[1] - 1)  # a row of NaN may draw the padding
     logprobs = (probabilities_BV.gather(-1, ids_B1) / total_B1).log().flatten().tolist()
-    for generation, token, logprob in zip(generations, ids_B1.flatten().tolist(), logprobs, strict=True):
+    ids = ids_B1.flatten().tolist()
+    for generation, token, logprob, size in zip(generations, ids, logprobs, sizes, strict=True):
+        if generation.sampling.counts_nucleus:
+            generation.completion.nucleus_sizes.append(size)
         generation.append(token, logprob, version)
 
 
@@ -116,8 +121,19 @@ def _inverse_cdf(masses_BK: Tensor, quantile_B1: Tensor) -> tuple[Tensor, Tensor
     return index_B1, 1 - (ends_BK.gather(-1, index_B1) - point_B1) / masses_BK.gather(-1, index_B1)
 
 
-def _nucleus(logits_BV: Tensor, top_p_B1: Tensor) -> Tensor:
-    probabilities_BV, order_BV = logits_BV.softmax(-1).sort(descending=True)
-    mass_before_BV = probabilities_BV.cumsum(-1) - probabilities_BV
-    cut_BV = (mass_before_BV >= top_p_B1) & (top_p_B1 < 1)
-    return logits_BV.masked_fill(cut_BV.scatter(-1, order_BV, cut_BV), -torch.inf)
+def _truncate(probabilities_BV: Tensor, top_p_B1: Tensor) -> Tensor:
+    """Zero all but the fewest likeliest tokens that reach top-p, and count those. A row of NaN stays so."""
+    vocabulary = probabilities_BV.shape[1]
+    sizes_B = torch.full_like(top_p_B1[:, 0], vocabulary, dtype=torch.long)
+    rows_R = ((top_p_B1 < 1) & probabilities_BV[:, :1].isfinite()).nonzero()[:, 0]
+    for guess in (*(guess for guess in _NUCLEUS_GUESSES if guess < vocabulary), vocabulary):
+        top_RK, ids_RK = probabilities_BV[rows_R].topk(guess)
+        short_R = (top_RK.cumsum(-1, dtype=torch.float64) < top_p_B1[rows_R]).sum(-1)
+        fits_R = (short_R < guess) | (guess == vocabulary)
+        top_RK *= torch.arange(guess, device=top_RK.device) <= short_R[:, None]
+        rows_F, rows_R = rows_R[fits_R], rows_R[~fits_R]
+        probabilities_BV.index_fill_(0, rows_F, 0)[rows_F[:, None], ids_RK[fits_R]] = top_RK[fits_R]
+        sizes_B[rows_F] = (short_R[fits_R] + 1).clamp(max=vocabulary)
+        if not len(rows_R):
+            break
+    return sizes_B

@@ -16,6 +16,7 @@ import torch
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.vllm_core import TiedToGenerator
+from areal_bus.engines.vllm_nucleus import size_from
 from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.models.causal import compute_dtype
@@ -74,6 +75,7 @@ class VllmEngine:
         self._cache_resets = 0
         self._complete_shapes: dict[str, list[int]] | None = None  # of the last folder that was checked
         self._preemptions = PreemptionWarning(on_gpu)
+        self._counting: asyncio.Task[object] | None = None  # asks the workers to report nucleus sizes
         if not on_gpu:
             if not current_platform.is_cpu():
                 raise UserError("this build of vLLM needs a GPU. Give it one, or set generator.engine=torch.")
@@ -95,6 +97,10 @@ class VllmEngine:
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
         check_temperature(sampling.temperature)
+        if sampling.counts_nucleus:  # only now, so that other runs leave vLLM's sampler as it is
+            if not self._counting:
+                self._counting = asyncio.create_task(self._llm.collective_rpc("report_nucleus_sizes"))
+            await asyncio.shield(self._counting)
         parameters = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=sampling.temperature,
@@ -136,6 +142,8 @@ class VllmEngine:
                 raise NotFinite(self.version)
             completion.ids.append(token)
             completion.logprobs.append(flat.logprobs[start])
+            if sampling.counts_nucleus:
+                completion.nucleus_sizes.append(size_from(flat.ranks[start]))
             self.sampled_tokens += 1
             if sampling.should_stop and sampling.should_stop(completion.ids):
                 return True

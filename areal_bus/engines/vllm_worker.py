@@ -1,10 +1,12 @@
-"""Imported by vLLM's worker processes: what they do for a swap, and how they end with the generator."""
+"""Imported by vLLM's worker processes: what they do for the engine, and how they end with the generator."""
 
 import multiprocessing
 import os
 import threading
 from multiprocessing.process import BaseProcess
 from typing import Any
+
+from areal_bus.engines.vllm_nucleus import replace_ranks
 
 
 class WorkerExtension:
@@ -24,6 +26,9 @@ class WorkerExtension:
         for method, kernel in kernels.items():
             if method.moe_kernel is None:  # the reload missed these experts, as the start-up check will say
                 method.moe_kernel = kernel
+
+    def report_nucleus_sizes(self) -> None:
+        replace_ranks()
 
     def overwrite_weights(self: Any, value: float) -> None:
         for name, weight in self.get_model().named_parameters():

@@ -75,8 +75,10 @@ class Learner:
 
             self._adapter = lora.Lora(self.pretrained, config)
         self._reference = self._load().requires_grad_(False) if self._algorithm.kl_penalty else None
+        self.policy.head.expects_top_p = config.rollout.top_p < 1 and not self._algorithm.is_supervised
         self.kernels = self._prepare(self.policy)
         if self._reference:
+            self._reference.ignores_top_p = True  # the KL penalty compares whole distributions
             self._prepare(self._reference)
         self._trained = self.policy.trained()
         if self._dtype == torch.bfloat16 and not kernels.is_gpu(self._device):
@@ -214,7 +216,7 @@ class Learner:
         if algorithm.has_values or algorithm.recomputes:
             # The first minibatch runs on the weights before the step, so its own forward pass will do.
             for tokens in batch[0 if algorithm.has_values else len(plans[0]) :]:
-                tokens.before_N, _, tokens.values_N = self.forward(tokens)
+                tokens.before_N, _, tokens.values_N, _ = self.forward(tokens)
             drop_gathered_weights(self.policy)
         if algorithm.has_values:
             estimate_advantages(plans, algorithm, self.ranks)
@@ -258,6 +260,9 @@ class Learner:
         """Run the largest micro-batch once. CUDA's allocator keeps that memory from a generator beside us."""
         size = max(self._token_budget, context)
         largest = [dummy_tokens(size, self.policy.model.ordinary_ids(context), self._device)]
+        if self.policy.head.expects_top_p:
+            vocabulary = len(self.pretrained.get_output_embeddings().weight)
+            largest[0].nucleus_sizes_N = torch.full(largest[0].ids_N.shape, vocabulary)
         try:
             self._run_proximal_passes([largest])
             self._accumulate(largest, context, Health(self._device), first=True)

@@ -8,14 +8,21 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from areal_bus.learning.head import Head
+from areal_bus.learning.nucleus import renormalised
 from areal_bus.learning.tokens import Tokens
 from areal_bus.models.causal import CausalModel
 
 
 class Outputs(NamedTuple):
-    logprobs_N: Tensor
+    logprobs_N: Tensor  # within its nucleus, for a token that top-p sampled
     entropies_N: Tensor | None
     values_N: Tensor | None
+    untruncated_N: Tensor | None = None  # if that differs
+
+    @property
+    def whole_logprobs_N(self) -> Tensor:
+        """Under the whole distribution, as the entropies are."""
+        return self.logprobs_N if self.untruncated_N is None else self.untruncated_N
 
 
 class Policy(nn.Module):
@@ -26,6 +33,7 @@ class Policy(nn.Module):
         self.model = model
         self.head = Head(model, temperature, chunk_tokens, entropies)
         self._entropies = entropies
+        self.ignores_top_p = False
         width = model.pretrained.get_output_embeddings().weight.shape[1]
         # Weights and then a bias, in one vector, because FSDP shards a matrix of one row poorly.
         self.value_head = nn.Parameter(torch.zeros(width + 1, device=model.device)) if values else None
@@ -53,9 +61,13 @@ class Policy(nn.Module):
     def forward(self, tokens: Tokens) -> Outputs:
         hidden_TE = self.model.hidden_as_sampled(tokens.pack)
         hidden_NE = hidden_TE.index_select(0, tokens.predictors_N)
-        columns = self.head(hidden_NE, tokens.ids_N)
+        sizes_N = None if self.ignores_top_p else tokens.nucleus_sizes_N
+        rows = self.head(hidden_NE, tokens.ids_N, sizes_N)
         values_N = None
         if (head := self.value_head) is not None:
             values_N = (hidden_NE.float() * head[:-1]).sum(-1) + head[-1]
         # Not views, because a write to one would drop FSDP's hook on it.
-        return Outputs(columns[0].clone(), columns[1].clone() if self._entropies else None, values_N)
+        whole_N, entropies_N = rows[0].clone(), rows[1].clone() if self._entropies else None
+        if sizes_N is None:
+            return Outputs(whole_N, entropies_N, values_N)
+        return Outputs(renormalised(rows[0], rows[-1], sizes_N), entropies_N, values_N, whole_N)

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from areal_bus.config.rollout import NUCLEUS_SIZES
 from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.packing import MicroBatch
 from areal_bus.learning.sequences import SharedPrefixes
@@ -60,8 +61,11 @@ class SampledTokens:
         return self._joined(answer.answer.arrays[name] for answer in self.answers)
 
     def _joined(self, arrays: Iterable[NDArray[Any]]) -> Tensor:
+        return self._joined_on_cpu(arrays).to(self.device)
+
+    def _joined_on_cpu(self, arrays: Iterable[NDArray[Any]]) -> Tensor:
         joined = np.concatenate([array[mask] for array, mask in zip(arrays, self._sampled, strict=True)])
-        return torch.from_numpy(joined[self.piece.sampled].copy() if self.piece else joined).to(self.device)
+        return torch.from_numpy(joined[self.piece.sampled].copy() if self.piece else joined)
 
     def answer_sums(self, terms_N: Tensor) -> Tensor:
         """For each token, the sum over its answer."""
@@ -72,6 +76,7 @@ class Tokens(SampledTokens):
     """With the row of tokens that the model reads, and the place in it that predicts each sampled token."""
 
     policy_loss: PolicyLoss | None = None  # for a piece, if the loss needs whole answers
+    nucleus_sizes_N: Tensor | None = None  # on the CPU, if top-p sampled any of the answers
 
     def __init__(
         self, micro_batch: MicroBatch, device: torch.device, step: int = 1, dummy: bool = False
@@ -79,6 +84,10 @@ class Tokens(SampledTokens):
         self.is_filler = not micro_batch
         micro_batch = micro_batch or _FILLER
         super().__init__(list(chain(*micro_batch)), device, step, dummy or self.is_filler)
+        held = [answer.answer for answer in self.answers]
+        if any(NUCLEUS_SIZES in answer.raw_arrays for answer in held):  # a resume may have changed top-p
+            sizes = (answer.arrays.get(NUCLEUS_SIZES, np.zeros(answer.ids.size)) for answer in held)
+            self.nucleus_sizes_N = self._joined_on_cpu(sizes).long()
         trees, scored = [], []
         for answers in micro_batch:
             prefixes = SharedPrefixes()

@@ -13,6 +13,7 @@ import xxhash
 
 from areal_bus.config.rollout import RolloutConfig
 from areal_bus.engines.protocol import Completion, Engine, ModelInput, Sampling
+from areal_bus.errors import RunFailed
 from areal_bus.records import Activity
 from areal_bus.rollout.calls import ContextOverflow, EpisodeEnded
 from areal_bus.rollout.chat import Chat
@@ -100,6 +101,7 @@ class Sampler:
             seed=self._next_seed(len(context) - self.first_prompt),
             should_stop=partial(ends_with_stop, self.chat.decode, stop) if stop else None,
             episode_has_ended=(lambda: True) if self.config.is_single_turn else self._closed.is_set,
+            counts_nucleus=self.config.top_p < 1 and self.sampling.top_p < 1,
         )
         task = asyncio.current_task()
         assert task
@@ -144,7 +146,10 @@ class Sampler:
     async def _generate(self, context: list[int], sampling: Sampling) -> Completion:
         try:
             with self.waiting(), self.meter.doing(self.activity):
-                return await self.engine.generate(ModelInput(context), sampling)
+                completion = await self.engine.generate(ModelInput(context), sampling)
+            if sampling.counts_nucleus and len(completion.nucleus_sizes) != len(completion.ids):
+                raise RunFailed("rollout.top_p needs each token's nucleus size, and this engine gives none.")
+            return completion
         except Exception as error:
             self.engine_failure = error
             raise EngineFailed from error

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 
+from areal_bus.config.rollout import NUCLEUS_SIZES
 from areal_bus.engines.protocol import Completion
 from areal_bus.records import NOT_SAMPLED, Answer, Branch, pack_ids
 
@@ -14,8 +15,9 @@ class _Path:
     parent: int
     ids: list[int]  # all of them, from the start of the prompt
     shared: int  # with its parent. For the first path, the length of the prompt.
-    logprobs: list[float] = field(default_factory=list)  # of its own tokens, as are the versions
+    logprobs: list[float] = field(default_factory=list)  # of its own tokens, as are the next two
     versions: list[int] = field(default_factory=list)
+    nucleus_sizes: list[int] = field(default_factory=list)  # up to the last token that has one
 
 
 class EpisodeTree:
@@ -45,6 +47,9 @@ class EpisodeTree:
         path, given = self._paths[index], context[shared:]
         if shared < len(path.ids) and (given or completion.ids):
             self._paths.append(path := _Path(index, context[:shared], shared))
+        if completion.nucleus_sizes:
+            path.nucleus_sizes = _padded(path.nucleus_sizes, len(path.versions) + len(given))
+            path.nucleus_sizes += completion.nucleus_sizes
         path.ids += given + completion.ids
         path.logprobs += [0.0] * len(given) + completion.logprobs
         path.versions += [NOT_SAMPLED] * len(given) + completion.versions
@@ -65,6 +70,9 @@ class EpisodeTree:
         ]
         prompt = pack_ids(paths[0].ids[: paths[0].shared] if paths else [])
         answer = Answer.of(ids, logprobs, versions, reward, truncated=truncated, error=error)
+        if any(path.nucleus_sizes for path in paths):
+            sizes = chain.from_iterable(_padded(path.nucleus_sizes, len(path.versions)) for path in paths)
+            answer = answer.with_array(NUCLEUS_SIZES, list(sizes))
         return answer.model_copy(update={"branches": branches, "raw_prompt_ids": prompt})
 
     def _closest(self, context: list[int]) -> tuple[int, int]:
@@ -77,6 +85,10 @@ class EpisodeTree:
                 shared.append(_shared_length(path.ids, context, path.shared))
         index = max(range(len(shared)), key=lambda n: (shared[n], shared[n] == len(self._paths[n].ids)))
         return index, shared[index]
+
+
+def _padded(sizes: list[int], length: int) -> list[int]:
+    return sizes + [0] * (length - len(sizes))
 
 
 def _shared_length(path: list[int], context: list[int], known: int) -> int:

@@ -288,6 +288,21 @@ async def test_greedy_and_a_narrow_nucleus_take_the_likeliest_token(bench):
     assert greedy.ids == narrow.ids == logits[len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
+async def test_top_p_gives_the_logprobs_and_the_sizes_of_the_plain_nucleus_even_beside_a_score(bench):
+    prompt, sampling = prompt_of(6), Sampling(60, 0.7, top_p=0.8, counts_nucleus=True)
+    running = asyncio.create_task(bench.engine.generate(ModelInput(prompt), sampling))
+    await sample_more(bench.engine, 1)
+    await bench.assert_scores_as_the_plain_model(prompt, prompt_of(5))
+    answer = await running
+    logits = plain_model(bench.folders[bench.engine.version])(torch.tensor([prompt + answer.ids])).logits[0]
+    probabilities = (logits[len(prompt) - 1 : -1] / 0.7).softmax(-1)
+    sums, sizes = probabilities.sort(descending=True).values.cumsum(-1), torch.tensor(answer.nucleus_sizes)
+    kept = sums[range(60), sizes - 1]
+    assert (kept > 0.8 - TOLERANCE).all() and ((sums < 0.8 + TOLERANCE).sum(-1) >= sizes - 1).all()
+    plain = (probabilities[range(60), answer.ids] / kept).log().tolist()
+    assert answer.logprobs == pytest.approx(plain, abs=TOLERANCE)
+
+
 @pytest.mark.parametrize(
     ("prompt_tokens", "scored_tokens"), [(9, 1), (9, 300), (1, 1), (1, 12), (100, CONTEXT - 100)]
 )

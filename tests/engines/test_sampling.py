@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from areal_bus.engines.protocol import NotFinite, Sampling, checked_scores
-from areal_bus.engines.sampling import Generation, _draw, sample
+from areal_bus.engines.sampling import Generation, _draw, _truncate, sample
 
 
 @pytest.mark.parametrize("vocabulary", [5, 128, 1000])
@@ -34,6 +34,20 @@ def test_only_logits_that_give_no_distribution_end_their_answer(sampling):
     sample(logits, generations, 0)
     assert [generation.has_diverged for generation in generations] == [False, True, True, True]
     assert [generation.finished for generation in generations] == [False, True, True, True]
+
+
+def test_top_p_keeps_what_a_sort_of_the_whole_vocabulary_would():
+    torch.manual_seed(0)
+    probabilities = (torch.randn(90, 5000) * torch.linspace(0.1, 8, 90)[:, None]).softmax(-1)
+    top_p = torch.tensor([0.5, 0.95, 1.0] * 30, dtype=torch.float64)[:, None]
+    ordered = probabilities.sort(descending=True).values
+    is_kept = (ordered.double().cumsum(-1) - ordered < top_p) | (top_p == 1)
+    truncated = probabilities.clone()
+    sizes = _truncate(truncated, top_p)
+    assert sizes.equal(is_kept.sum(-1))
+    assert set(torch.bucketize(sizes, torch.tensor([1, 64, 2048, 4999])).tolist()) == {0, 1, 2, 3, 4}
+    assert truncated.sort(descending=True).values.equal(ordered * is_kept)
+    assert ((truncated == probabilities) | (truncated == 0)).all()
 
 
 def test_a_masked_token_may_score_minus_infinity():
