@@ -2,8 +2,9 @@
 
 import importlib.util
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
@@ -16,12 +17,14 @@ from areal_bus.config.reward_names import built_in_graders, short_names
 from areal_bus.config.schema import Config
 from areal_bus.data.chat_templates import require_accepted
 from areal_bus.data.dataset import DataSet, TaskSource
+from areal_bus.data.mix import Mix, by_source
 from areal_bus.data.readings import READING, EarlierRun
 from areal_bus.data.rows import refusal
 from areal_bus.data.withheld import column_notes
 from areal_bus.errors import UserError
-from areal_bus.models import source
+from areal_bus.models import reward_models, source
 from areal_bus.models.refusals import require_usable
+from areal_bus.models.teacher import Teacher, find_teacher
 from areal_bus.records import Role
 
 GRADING = 2  # raise this whenever an evaluation comes to score the same answers differently
@@ -37,6 +40,9 @@ class Inputs:
     code_fingerprints: dict[Role, str]
     own_notes: tuple[str, ...] = ()  # beside those of each set
     model_commit: str | None = None  # of a hub model
+    # Where sources have code of their own, each evaluation set's share of `code_fingerprints`.
+    eval_code: Mapping[str, dict[Role, str]] = field(default_factory=dict)
+    teacher: Teacher | None = None
 
     @cached_property
     def exact_model_fingerprint(self) -> str:
@@ -51,13 +57,17 @@ class Inputs:
 
     @property
     def needs_sandbox(self) -> bool:
-        has_code = any(tasks.has_code for tasks in (self.train_set, *self.eval_sets.values()))
-        grades_code = has_code and bool(built_in_graders(self.config.reward) - {"math"})
-        return grades_code or self.config.rollout.workflow == "python_tool"
+        return any(
+            (tasks.has_code and built_in_graders(own.reward) - {"math"})
+            or own.rollout.workflow == "python_tool"
+            for tasks in (*by_source(self.train_set).values(), *self.eval_sets.values())
+            for own in [self.config.for_source(tasks.source)]
+        )
 
     def eval_setup(self, name: str) -> str:
         """Equal for two evaluations exactly when their accuracies can be compared."""
-        config, rollout, code = self.config, self.config.rollout, self.code_fingerprints
+        config = self.config.for_source(self.eval_sets[name].source)
+        rollout, code = config.rollout, self.eval_code.get(name, self.code_fingerprints)
         prompting = {"system_prompt", "prompt_template", "chat_template", "chat_template_args"}
         columns = {"prompt_key", "answer_key", "tests_key", "choice_answers", "not_in_prompt"}
         sampling = config.eval_temperature, config.eval.top_p, config.eval_max_new_tokens
@@ -74,6 +84,10 @@ class Inputs:
         optional |= {"command", "command_columns", "command_max_calls"} if rollout.command else set()
         if given := rollout.model_dump(include=optional, exclude_defaults=True):
             setup.append(given)
+        if config.data.response_key:
+            setup.append(config.data.response_key)
+        if judged := reward_models.identity(config.reward):
+            setup.append(judged)
         return xxhash.xxh32_hexdigest(json.dumps(setup).encode())
 
 
@@ -81,43 +95,89 @@ def read_inputs(
     config: Config, for_training: bool = True, earlier: EarlierRun | None = None, commit: str | None = None
 ) -> Inputs:
     """The quick checks come first. `commit` is that of the hub model with which a resumed run began."""
-    cluster = config.cluster
-    # Those settings give the nodes programs that this machine may lack. Each generator checks for itself.
-    if config.rollout.command and not (cluster.setup or cluster.wrap or "PATH" in cluster.env):
-        find_program(config.rollout.command, config.rollout.working_folder)
-    code = {role: users_code.fingerprint(config, role) for role in get_args(Role)}
-    workflow, built_in = config.rollout.workflow, extensions.names("workflow")
-    if workflow not in built_in and not users_code.is_users(workflow):
-        raise UserError(
-            f'rollout.workflow is "{workflow}", but should be {", ".join(built_in)} or FILE.py:NAME.'
-        )
+    configs = config.source_configs
+    for name, own in configs.items():
+        with naming_the_source(name):
+            _require_a_workflow(own)
+    code = _code_of(config)
+    reward_models.require_usable(config, for_training)
     if for_training and config.lora.rank and not importlib.util.find_spec("peft"):
         raise UserError("lora.rank needs peft, which is not installed. Install the [lora] extra.")
+
+    def read(paths: str | list[str], name: str, held_out: bool) -> DataSet:
+        with naming_the_source(name):
+            return DataSet(paths, configs[name], held_out, earlier, name)
+
+    data = config.data
     eval_sets = {
-        name: DataSet(sources, config, held_out=True, earlier=earlier)
-        for name, sources in config.data.eval_sets.items()
+        name: read(paths, data.source_of_eval_set(name), True) for name, paths in data.eval_sets.items()
     }
-    train_set = (
-        DataSet(config.data.train, config, earlier=earlier)
-        if for_training
-        else next(iter(eval_sets.values()))
-    )
+    sources = {name: read(paths, name, False) for name, paths in data.train_sets.items() if for_training}
+    sets = [*sources.values(), *eval_sets.values()]
+    train_set: TaskSource = Mix(sources) if sources and data.mix else sets[0]
     model, commit = source.find_configured_model(config, commit)
     require_usable(model, config.model, for_training)
-    notes = list(column_notes(train_set[0], config)) if config.rollout.command else []
-    for tasks in (train_set, *eval_sets.values()):
-        try:
-            require_accepted(tasks, model, config.data.chat_template_args)
-        except UserError as error:
-            if config.data.bad_rows == "refuse":
-                raise refusal(str(error)) from None
-            notes.append(
-                f"{str(error).rstrip('.')}. Such tasks are dropped and counted when their turn comes."
-            )
+    notes: list[str] = []
+    for tasks in sources.values() or sets[:1]:
+        if configs[tasks.source].rollout.command:
+            notes += column_notes(tasks[0], configs[tasks.source])
+    for tasks in sets:
+        notes += _template_notes(tasks, model, configs[tasks.source])
     limit = source.context_limit(model)
     if limit and config.longest_answer >= limit:
         raise UserError(
             f"model {config.model} holds {limit} tokens, which leaves no room for a prompt beside an answer "
             f"of {config.longest_answer}. Lower max_new_tokens."
         )
-    return Inputs(config, model, train_set, eval_sets, source.fingerprint(model), code, tuple(notes), commit)
+    eval_code = {
+        name: _code_of(_without_sources(configs[tasks.source], data.eval_sets[name]))
+        for name, tasks in eval_sets.items()
+        if data.source_names
+    }
+    teacher = find_teacher(config, model) if for_training else None
+    notes += teacher.notes if teacher else ()
+    fingerprint = source.fingerprint(model)
+    return Inputs(
+        config, model, train_set, eval_sets, fingerprint, code, tuple(notes), commit, eval_code, teacher
+    )
+
+
+@contextmanager
+def naming_the_source(name: str) -> Iterator[None]:
+    """Messages name settings such as data.answer_key, which a source may have set for itself."""
+    try:
+        yield
+    except UserError as error:
+        if not name:
+            raise
+        raise UserError(f"source {name}: {error}") from None
+
+
+def _require_a_workflow(config: Config) -> None:
+    cluster = config.cluster
+    # Those settings give the nodes programs that this machine may lack. Each generator checks for itself.
+    if config.rollout.command and not (cluster.setup or cluster.wrap or "PATH" in cluster.env):
+        find_program(config.rollout.command, config.rollout.working_folder)
+    workflow, built_in = config.rollout.workflow, extensions.names("workflow")
+    if workflow not in built_in and not users_code.is_users(workflow):
+        raise UserError(
+            f'rollout.workflow is "{workflow}", but should be {", ".join(built_in)} or FILE.py:NAME.'
+        )
+
+
+def _code_of(config: Config) -> dict[Role, str]:
+    roles = (role for role in get_args(Role) if role != "teacher")  # which runs no code of the user's
+    return {role: users_code.fingerprint(config, role) for role in roles}
+
+
+def _without_sources(config: Config, paths: str | list[str]) -> Config:
+    return config.model_copy(update={"data": config.data.model_copy(update={"train": paths, "eval": None})})
+
+
+def _template_notes(tasks: DataSet, model: Path, config: Config) -> Iterator[str]:
+    try:
+        require_accepted(tasks, model, config.data.chat_template_args)
+    except UserError as error:
+        if config.data.bad_rows == "refuse":
+            raise refusal(str(error)) from None
+        yield f"{str(error).rstrip('.')}. Such tasks are dropped and counted when their turn comes."

@@ -19,13 +19,13 @@ from areal_bus.errors import first_cause
 from areal_bus.events import Diverged, Generate, Heartbeat, Revoke, VersionLoaded
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
-from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
 from areal_bus.rollout.notices import recent_warnings
-from areal_bus.rollout.services import open_rollout
+from areal_bus.rollout.services import load_chats, open_rollout
 from areal_bus.rollout.stuck.heartbeats import send_heartbeats_while_blocked
 from areal_bus.rollout.stuck.watchdog import Watchdog
+from areal_bus.rollout.teaching import with_teacher_logprobs
 from areal_bus.system.threads import in_thread
 from areal_bus.weights.fetching import WeightFetcher, open_fetcher
 
@@ -34,7 +34,7 @@ log = structlog.get_logger()
 
 class Generator:
     engine: Engine
-    services: RolloutServices
+    services: dict[str, RolloutServices]  # by source
 
     def __init__(self, link: Link, fetcher: WeightFetcher) -> None:
         self.link = link
@@ -80,11 +80,13 @@ class Generator:
         self.link.require_the_controllers_code()
         rollout = await clean_up.enter_async_context(open_rollout(config, self.watchdog))
         self.link.require_the_controllers_code()  # it may have been edited in between
-        chat = await in_thread(Chat, model, config.data)
+        chats = await in_thread(load_chats, model, rollout.configs)
         context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
-        self.services = rollout.services(self.engine, chat, context, self.link.request, self.link.meter)
+        self.services = rollout.services_by_source(
+            self.engine, chats, context, self.link.request, self.link.meter
+        )
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
         return model
 
@@ -141,8 +143,10 @@ class Generator:
 
     async def deliver(self, work: Generate) -> None:
         """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
-        services = replace(self.services, activity="evaluating") if work.evaluation else self.services
-        await self.link.request(await roll_out(services, work))
+        services = self.services[work.task.source]
+        services = replace(services, activity="evaluating") if work.evaluation else services
+        done = await roll_out(services, work)
+        await self.link.request(await with_teacher_logprobs(self.link, work, done))
         del self.groups[work.lease]
 
     async def report_divergence(self, work: Callable[[], Awaitable[object]]) -> None:

@@ -4,6 +4,7 @@ import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -12,7 +13,9 @@ import uvloop
 from areal_bus import users_code
 from areal_bus.cli.arguments import ConfigArgument, Overrides, resume_lines
 from areal_bus.cli.data_report import prompt_lines, sample_prompts, too_long_lines, unread_lines
+from areal_bus.cli.demonstration_report import demonstration_lines, to_be_generated
 from areal_bus.cli.estimates import estimates
+from areal_bus.cli.mix_report import mix_lines
 from areal_bus.cli.overlap import overlap_lines
 from areal_bus.cli.reward_trial import (
     RewardTester,
@@ -28,26 +31,29 @@ from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.controller.resuming import gather_inputs
+from areal_bus.data.mix import by_source
 from areal_bus.errors import UserError
-from areal_bus.inputs import Inputs
+from areal_bus.inputs import Inputs, naming_the_source
 from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.placement import local_plan
 from areal_bus.observe.text import printable
 from areal_bus.observe.tracking import missing_trackers
 from areal_bus.rewards.pool import GraderPool
-from areal_bus.rollout.chat import Chat
+from areal_bus.rollout.services import load_chats
 from areal_bus.system.devices import visible_gpus
 from areal_bus.system.threads import in_thread, race
 
 
 def config_warnings(config: Config) -> Iterator[str]:
+    yield from (f"warning: {advice}" for _, advice in missing_trackers(config))
     algorithm = config.algorithm.resolved
+    if algorithm.is_supervised:
+        return
     if config.rollout.group_size == 1 and algorithm.advantage in ("group", "leave_one_out"):
         yield "warning: with rollout.group_size=1 every advantage is 0, so nothing is learned"
     is_tuned = (algorithm.clip, algorithm.clip_high, algorithm.clip_decay) != (Algorithm().clip, None, 1)
     if is_tuned and algorithm.recomputes and config.train.minibatches == 1:
         yield "warning: the ratio is always 1, so no clip acts. Raise train.minibatches to use it."
-    yield from (f"warning: {advice}" for _, advice in missing_trackers(config))
 
 
 def command_lines(config: Config) -> Iterator[str]:
@@ -66,20 +72,33 @@ def command_lines(config: Config) -> Iterator[str]:
 
 async def try_tasks(inputs: Inputs, pool: GraderPool, scratch: str) -> list[str]:
     """Encode and grade a sample of each set as a run would, which also tests the sandbox."""
-    config = inputs.config
-    chat = await in_thread(Chat, inputs.model, config.data)
-    tester = RewardTester(chat, pool, config, scratch)
+    configs = inputs.config.configs_in_use
+    chats = await in_thread(load_chats, inputs.model, configs)
+    sources = by_source(inputs.train_set)
+    sets = [(f"train.{name}" if name else "train", tasks) for name, tasks in sources.items()]
     lines: list[str] = []
-    for name, tasks in (("train", inputs.train_set), *inputs.eval_sets.items()):
-        sample = sample_prompts(name, tasks, chat)
-        rewards = await pool.describe(tester.columns_json(sample[0][0]))
-        # The folder is empty here, so a reward that reads a command's files is not expected to work.
-        needs_files = may_read_scratch(rewards, config)
-        must_run, graded = tasks is inputs.train_set and not needs_files, gradable(sample, config)
-        form, trials = await tester.try_sample(graded, must_run) if graded else ("", [])
-        if tasks is inputs.train_set:
+    for name, tasks in (*sets, *inputs.eval_sets.items()):
+        config, chat, is_trained = configs[tasks.source], chats[tasks.source], tasks in sources.values()
+        if is_trained and tasks.source:
+            lines += [f"source {tasks.source}:"]
+        with naming_the_source(tasks.source):
+            sample = sample_prompts(name, tasks, chat)
+            if config.algorithm.resolved.is_supervised:
+                own = replace(inputs, config=config, train_set=tasks if is_trained else inputs.train_set)
+                lines += demonstration_lines(name, tasks, chat, own)
+                if not (sample := to_be_generated(sample)):
+                    lines += unread_lines(name, tasks, [], config)
+                    continue
+            tester = RewardTester(chat, pool, config, scratch)
+            rewards = await pool.describe(tester.columns_json(sample[0][0]), tasks.source)
+            # The folder is empty here, so a reward that reads a command's files is not expected to work.
+            must_run = is_trained and not may_read_scratch(rewards, config)
+            with_references = [(task, prompt) for task, prompt in sample if not task.ungraded]
+            graded = gradable(with_references, config)
+            form, trials = await tester.try_sample(graded, must_run) if graded else ("", [])
+        if is_trained:
             lines += [*prompt_lines(sample[0][1]), *calling_lines(rewards, config)]
-        if len(graded) < len(sample):
+        if len(graded) < len(with_references):
             lines += [f"reward: the environment gives it in {name}, and is not run here"]
         if graded:
             lines += [*trial_lines(name, form, trials), *trial_warnings(name, trials, config)]
@@ -108,12 +127,15 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     from areal_bus.models.loading import require_loadable  # imports torch, which takes seconds
 
     require_loadable(inputs.model)
+    if inputs.teacher:
+        require_loadable(inputs.teacher.folder)
     pool = GraderPool(config, inputs.needs_sandbox)
     with tempfile.TemporaryDirectory() as scratch:
         tried = uvloop.run(race(pool.run(), try_tasks(inputs, pool, scratch)))
     sets = ("train", inputs.train_set), *inputs.eval_sets.items()
     lines = [
         "data: " + ", ".join(f"{tasks.task_count} tasks in {name}" for name, tasks in sets),
+        *mix_lines(inputs),
         *inputs.notes,
         *overlap_lines(inputs.train_set, inputs.eval_sets),
         *command_lines(config),

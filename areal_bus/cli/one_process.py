@@ -1,7 +1,7 @@
 """A generator and a reward worker in this one process, for `eval` and `try`."""
 
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
 from areal_bus.engines.load import load_engine
@@ -9,9 +9,8 @@ from areal_bus.inputs import Inputs
 from areal_bus.launch.placement import gpus_per_process
 from areal_bus.models.source import context_tokens
 from areal_bus.rewards.pool import GraderPool
-from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.episode import RolloutServices
-from areal_bus.rollout.services import open_rollout
+from areal_bus.rollout.services import load_chats, open_rollout
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.system.devices import visible_gpus
 from areal_bus.system.threads import in_thread, race
@@ -23,19 +22,25 @@ async def with_services(
     inputs: Inputs,
     pool: GraderPool,
     watchdog: Watchdog,
-    work: Callable[[RolloutServices], Coroutine[Any, Any, T]],
+    work: Callable[[dict[str, RolloutServices]], Coroutine[Any, Any, T]],
+    sources: Collection[str] | None = None,
 ) -> T:
-    """The user's code is loaded before the model, so that a mistake in it shows at once."""
+    """`work` gets the services of `sources`, which by default are those of the evaluation sets.
+
+    The user's code is loaded before the model, so that a mistake in it shows at once.
+    """
     config, model = inputs.config, inputs.model
+    sources = sources or set(map(config.data.source_of_eval_set, inputs.eval_sets))
     gpus = visible_gpus()[: config.generator.tensor_parallel]
     gpus_per_process("generator", config, gpus)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
 
     async def generate() -> T:
         await pool.ready.wait()
-        async with open_rollout(config, watchdog) as rollout:
-            chat = await in_thread(Chat, model, config.data)
+        async with open_rollout(config, watchdog, sources) as rollout:
+            chats = await in_thread(load_chats, model, rollout.configs)
             engine, context = await load_engine(config, model, bool(gpus)), context_tokens(config, model)
-            return await race(engine.run(), work(rollout.services(engine, chat, context, pool.grade)))
+            services = rollout.services_by_source(engine, chats, context, pool.grade)
+            return await race(engine.run(), work(services))
 
     return await race(pool.run(), generate())

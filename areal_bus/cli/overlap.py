@@ -12,6 +12,7 @@ from typing import Any
 from areal_bus.cli.data_report import spread_evenly
 from areal_bus.data.dataset import TaskSource
 from areal_bus.data.messages import as_messages
+from areal_bus.data.mix import by_source
 from areal_bus.data.prompts import Prompt
 from areal_bus.data.templated import MARKER
 from areal_bus.records import Task
@@ -24,7 +25,7 @@ _END_OF_A_SENTENCE = re.compile(r"(?<=[.?!:]) |\n")
 def overlap_lines(train_set: TaskSource, eval_sets: Mapping[str, TaskSource]) -> Iterator[str]:
     if not eval_sets:
         return
-    instructions = _instructions([train_set, *eval_sets.values()])
+    instructions = _instructions([*by_source(train_set).values(), *eval_sets.values()])
 
     def statements(tasks: TaskSource) -> Iterator[str]:
         texts = (_text(tasks.statement(index)) for index in range(len(tasks)))

@@ -14,13 +14,14 @@ from areal_bus.cli.arguments import ConfigArgument, Overrides, print_notes
 from areal_bus.cli.one_process import with_services
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import Config
+from areal_bus.data.mix import by_source
 from areal_bus.engines.protocol import Engine
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import Generate, Grade, GroupDone, Reply
 from areal_bus.inputs import Inputs, read_inputs
 from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.turn_lines import group_lines
-from areal_bus.records import Progress
+from areal_bus.records import Progress, Task
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import load_tokenizer
 from areal_bus.rollout.episode import Episode, RolloutServices
@@ -34,6 +35,7 @@ _PROGRESS_S = 5.0
 _DEBUGGER_EVENTS = ("builtins.breakpoint", "pdb.Pdb")
 _NO_ANSWERS = {
     "prompt_too_long": "has too long a prompt. Raise rollout.max_prompt_tokens, or choose another --row.",
+    "response_too_long": "has too long a response. Raise rollout.max_new_tokens, or choose another --row.",
     "prompt_refused": "is refused by the chat template. Choose another --row.",
 }
 
@@ -46,18 +48,19 @@ class Trial:
     async def run(self) -> GroupDone:
         from areal_bus.rewards.in_process import InProcessGrader  # no other command needs a grader's imports
 
-        config, sandbox = self._inputs.config, self._inputs.needs_sandbox
+        config, sandbox, source = self._inputs.config, self._inputs.needs_sandbox, self._work.task.source
         sys.addaudithook(self._notice_a_debugger)  # a breakpoint hook would stop in its own frame
-        is_own = any(map(is_users, config.reward.weights))
+        is_own = any(map(is_users, config.for_source(source).reward.weights))
         pool = InProcessGrader(config, sandbox) if is_own else GraderPool(config, sandbox, size=1)
         log.info(f"loading the reward, the workflow and {config.model}")
         try:
-            return await with_services(self._inputs, pool, self._watchdog, self._play)
+            return await with_services(self._inputs, pool, self._watchdog, self._play, [source])
         except* BdbQuit:
             raise RunFailed("you quit the debugger.") from None
 
-    async def _play(self, services: RolloutServices) -> GroupDone:
+    async def _play(self, by_source: dict[str, RolloutServices]) -> GroupDone:
         """It prints before the workflow's tear-down, which may fail."""
+        services = by_source[self._work.task.source]
         graded: dict[int, str] = {}
         quit_debugging: asyncio.Future[NoReturn] = asyncio.Future()
 
@@ -107,34 +110,58 @@ def _quick_to_start(config: Config) -> Config:
     return config.model_copy(update={"generator": config.generator.model_copy(update={"engine": "torch"})})
 
 
+def _chosen_task(inputs: Inputs, source: str | None, row: int | None) -> Task:
+    """In a mix, `row` counts skipped rows too, as it does in a stored rollout."""
+    sources = by_source(inputs.train_set)
+    name = source or next(iter(sources))
+    tasks = sources[name]
+    numbers = tasks.row_numbers if name else range(len(tasks))
+    setting = f"data.train.{name}" if name else "data.train"
+    if row is not None and row not in numbers:
+        if row < numbers[-1]:
+            raise UserError(f"--row {row}: that row of {setting} is skipped.")
+        raise UserError(f"--row {row}: the last task of {setting} is {numbers[-1]}.")
+    if len(sources) > 1 and not source:
+        log.info(f"the task is from {name}. --source chooses among {', '.join(sources)}")
+    return tasks[0 if row is None else numbers.index(row)]
+
+
 def try_group(
     config: ConfigArgument,
     overrides: Overrides = None,
-    row: Annotated[int, typer.Option(min=0, help="The task of data.train, counted from 0.")] = 0,
+    row: Annotated[
+        int | None, typer.Option(min=0, help="The task of data.train, counted from 0. Default: the first.")
+    ] = None,
     answers: Annotated[
         int | None, typer.Option(min=1, help="How many answers to play. Default: rollout.group_size.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Also show the chat template's own tokens.")] = False,
+    source: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The source of a mix to take it from. Default: the first."),
+    ] = None,
 ) -> None:
     """Play one group in this process, and print its turns and rewards. breakpoint() works."""
     settings = _quick_to_start(load_config(config, overrides or []))
     if answers and answers > (most := max(settings.generator.max_concurrent, settings.rollout.group_size)):
         raise UserError(f"--answers {answers}: generator.max_concurrent allows {most} at once.")
+    if answers and answers > 1 and settings.algorithm.resolved.is_supervised:
+        raise UserError(f"--answers {answers}: a supervised row has one answer.")
+    if source is not None and source not in (mix := settings.data.mix):
+        raise UserError(f"--source {source}: data.train {'has ' + ', '.join(mix) if mix else 'is no mix'}.")
     log.info("reading the data")
     inputs = read_inputs(settings)
     print_notes(inputs.notes)
-    if row >= len(inputs.train_set):
-        raise UserError(f"--row {row}: the last task of data.train is {len(inputs.train_set) - 1}.")
     work = Generate(
         lease="g0.0",
-        task=inputs.train_set[row],
+        task=_chosen_task(inputs, source, row),
         answers=answers or settings.rollout.group_size,
         evaluation=False,
         progress=Progress(step=0, steps=settings.train.steps, epoch=0.0),
     )
     done = uvloop.run(Trial(inputs, work, raw).run())
     if done.discarded and done.discarded in _NO_ANSWERS:
-        raise UserError(f"row {row} {_NO_ANSWERS[done.discarded]}")
+        raise UserError(f"row {work.task.row if row is None else row} {_NO_ANSWERS[done.discarded]}")
     if failed := sum(bool(answer.error) for answer in done.group.answers):
         raise RunFailed(f"{failed} of {work.answers} answers failed.")
     if done.discarded and work.answers > 1:

@@ -22,6 +22,8 @@ class DataConfig(Section):
     """The column with the question or the chat messages. `null` looks for the usual column names."""
     answer_key: Text | None = None
     """The column with the reference, the correct answer. `null` looks for the usual column names."""
+    response_key: Text | None = None
+    """For `algorithm.preset: sft`, the column with the response to learn. `null` looks for the usual names."""
     tests_key: Text | None = None
     """The column with a code task's tests. `null` looks for the usual column names."""
     choice_answers: Literal["auto", "label", "text", "from_0", "from_1"] = "auto"
@@ -51,6 +53,12 @@ class DataConfig(Section):
         if isinstance(self.eval, dict):
             return {name: long_form(source)["path"] for name, source in self.eval.items()}
         return {"eval": self.eval} if self.eval else {}
+
+    @property
+    def train_sets(self) -> dict[str, str | list[str]]:
+        """The paths of each training source. Without a mix there is one, with no name."""
+        sources = self.train if isinstance(self.train, dict) else {"": self.train}
+        return {name: long_form(source)["path"] for name, source in sources.items()}
 
     @property
     def mix(self) -> dict[str, Schedule]:

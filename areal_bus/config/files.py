@@ -6,7 +6,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from areal_bus.config.names import SECTIONS, inside
+from areal_bus.config.mix import long_form
+from areal_bus.config.names import SECTIONS, SOURCE, inside
 from areal_bus.config.yaml_text import MAX_CHARACTERS, Verbatim, parse_yaml, require_few_values, tidied
 from areal_bus.errors import UserError
 from areal_bus.store.folder import RunFolder
@@ -96,8 +97,14 @@ def _is_a_runs_own(path: Path) -> bool:
 
 
 def _merged(base: Any, own: Any, name: str = "") -> Any:
-    """Mappings merge key by key. Rewards do not, because the first one has a meaning of its own."""
-    if not isinstance(base, dict) or not isinstance(own, dict) or name == "reward.function":
+    """Mappings merge key by key. Rewards and a source's weights do not, because each is one whole."""
+    if name == SOURCE and base and isinstance(own, dict):
+        base, own = long_form(base), long_form(own)
+    if (
+        not isinstance(base, dict)
+        or not isinstance(own, dict)
+        or name in ("reward.function", f"{SOURCE}.weight")
+    ):
         return own
     if not own and name not in SECTIONS:  # the way to clear a mapping
         return own

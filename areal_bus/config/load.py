@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from pydantic import ValidationError
 
 from areal_bus.config.files import ConfigReader, find_config, map_text, recipes
 from areal_bus.config.mistakes import explain
-from areal_bus.config.names import SECTIONS, setting_names
+from areal_bus.config.mix import long_form
+from areal_bus.config.names import SECTIONS, SOURCE, inside, setting_names
 from areal_bus.config.paths import with_absolute_paths
 from areal_bus.config.references import resolved
 from areal_bus.config.schema import Config
@@ -26,7 +28,8 @@ __all__ = ["default_config", "load_config", "read_config", "recipes", "setting_n
 
 log = structlog.get_logger()
 _PROMPTS = ("data.system_prompt", "data.prompt_template")
-_FREE_FORM = ("generator.vllm.", "data.chat_template_args.")  # settings whose types the schema does not know
+# Settings whose types the schema does not know.
+_FREE_FORM = ("generator.vllm.", "data.chat_template_args.", "reward.judge.request.")
 # What Python and YAML make of \alpha, \boxed, \frac, \vec, \times, \text and \right.
 _EATEN_BACKSLASH = re.compile(r"[\a\b\f\v]|\t(imes|ext\{|heta)|\r(ight|ho)")
 
@@ -89,15 +92,27 @@ def _apply_override(override: str, settings: dict[str, Any]) -> None:
     if not equals or not key:
         raise UserError(f'"{override}" is not a setting. Write key=value, such as train.steps=40.')
     *sections, name = key.split(".")
+    setting = meant = ""  # `meant` is the key, or for a source's setting the key that it overrides
     for section in sections:
+        setting, meant = _step_into(section, setting, meant)
+        if setting == SOURCE and settings.get(section):
+            settings[section] = long_form(settings[section])
         if not isinstance(settings.get(section), dict):
             settings[section] = {}
         settings = settings[section]
-    setting = ".".join(key.split(".")[:2])
-    value = parse_yaml(text, override, setting) if _is_yaml(key, text) else text
-    if key in SECTIONS and isinstance(value, dict) and isinstance(settings.get(name), dict):
+    is_in_a_source = setting == SOURCE
+    setting, meant = _step_into(name, setting, meant)
+    value = parse_yaml(text, override, setting) if _is_yaml(meant, text) else text
+    if is_in_a_source and name == "reward":
+        value = long_form({name: value})[name]
+    if meant in SECTIONS and isinstance(value, dict) and isinstance(settings.get(name), dict):
         value = settings[name] | value
     settings[name] = value
+
+
+def _step_into(part: str, setting: str, key: str) -> tuple[str, str]:
+    inner = inside(setting, part)
+    return inner, inner if setting == SOURCE else f"{key}.{part}".removeprefix(".")
 
 
 def _is_yaml(key: str, text: str) -> bool:
@@ -119,8 +134,12 @@ def _warn_of_a_run_left_behind(typed: str, output: str) -> None:
 
 def _warn_of_eaten_backslashes(config: Config) -> None:
     """A Python string, or a run folder of an earlier release, may hold what we would have mended in YAML."""
-    for name in _PROMPTS:
-        if found := _EATEN_BACKSLASH.search(getattr(config.data, name.removeprefix("data.")) or ""):
+    places = {"data": config.data.model_dump()}
+    for source in config.data.source_names:
+        places |= config.data.settings_of(source)
+    for place, key in product(places, (name.removeprefix("data.") for name in _PROMPTS)):
+        name = f"{place}.{key}"
+        if found := _EATEN_BACKSLASH.search(str(places[place].get(key))):
             log.warning(
                 f"{name} holds the control character {found[0][0]!r}. If LaTeX such as \\boxed was meant, "
                 "double its backslash, or use single quotes in YAML and a raw string in Python."

@@ -19,6 +19,9 @@ from areal_bus.config.reward import RewardConfig
 Source = Sources | dict[str, Any]
 Schedule = list[tuple[int, float]]  # steps in rising order, each with its weight
 OF_ROLLOUT = ("workflow", "max_turns")
+REWARD_SECTIONS = [
+    name for name, field in RewardConfig.model_fields.items() if isinstance(field.default, Section)
+]
 MAX_SOURCES = 1000
 MAX_WEIGHT = 1e15
 _NAME = re.compile(r"\w[\w-]{0,63}")
@@ -38,8 +41,7 @@ def _holds_settings(reward: Any) -> bool:
     """As opposed to a sum. `{judge: 0.5}` is a sum, and `{judge: {rubric: ...}}` a setting."""
     if not isinstance(reward, dict):
         return False
-    fields = RewardConfig.model_fields
-    plain = {name for name, field in fields.items() if not isinstance(field.default, Section)}
+    plain = RewardConfig.model_fields.keys() - REWARD_SECTIONS
     return not reward or any(
         name in plain or (":" not in str(name) and _number(value) is None) for name, value in reward.items()
     )

@@ -12,6 +12,10 @@ from areal_bus.config.schema import Config
 FOR_THE_SHELL = ("cluster.setup", "cluster.wrap", "cluster.env")
 
 
+NAMED_SOURCES = ("data.train", "data.eval")
+SOURCE = "data.train.NAME"  # stands for any one source or evaluation set
+
+
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in section.model_fields.items():
         yield prefix + name, field
@@ -31,7 +35,7 @@ SECTIONS = frozenset(name.rpartition(".")[0] for name in _FIELDS if "." in name)
 SETTINGS = {name: field for name, field in _FIELDS.items() if name not in SECTIONS}
 TEXT_SETTINGS = frozenset(
     name for name, field in SETTINGS.items() if _types(field.annotation) & {str, float, Any} == {str}
-)
+) | {*NAMED_SOURCES, SOURCE, f"{SOURCE}.path"}
 
 
 def setting_names() -> Iterator[str]:
@@ -40,5 +44,13 @@ def setting_names() -> Iterator[str]:
 
 
 def inside(name: str, key: str) -> str:
-    """The name for `key` in the mapping called `name`. All that a setting holds goes by its name."""
+    """The name for `key` in the mapping called `name`. All that a setting holds goes by its name.
+
+    A source's own settings go by the names of those that they override.
+    """
+    if name in NAMED_SOURCES:
+        return SOURCE
+    if name == SOURCE:
+        overridden = (f"data.{key}", f"rollout.{key}")
+        return "reward" if key == "reward" else next(filter(SETTINGS.get, overridden), f"{SOURCE}.{key}")
     return name if name in SETTINGS else f"{name}.{key}".removeprefix(".")

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from areal_bus import extensions
+from areal_bus.config.judge import make_portable
 from areal_bus.config.schema import Config
+from areal_bus.config.source_configs import typed_sources
 from areal_bus.errors import UserError
 from areal_bus.system.encoding import from_system, to_system
 from areal_bus.users_code import USERS_CODE, absolute_spec
@@ -32,14 +34,18 @@ def absolute_source(source: str) -> str:
 def with_absolute_paths(config: Config) -> Config:
     """Make every path absolute, because workers may start in another folder than the controller."""
     settings = config.model_dump()
+    settings["data"] |= typed_sources(config)
     settings["output"] = _renamed(_absolute_folder, config.output)
     settings["model"] = _renamed(_absolute_model, config.model)
+    if config.teacher.model:
+        settings["teacher"]["model"] = _renamed(_absolute_model, config.teacher.model)
     data = settings["data"]
-    data["train"] = _renamed(absolute_source, data["train"])
-    if isinstance(data["eval"], dict):
-        data["eval"] = {name: _renamed(absolute_source, sources) for name, sources in data["eval"].items()}
-    elif data["eval"]:
-        data["eval"] = _renamed(absolute_source, data["eval"])
+    for key in ("train", "eval"):
+        if isinstance(data[key], dict):
+            data[key] = {name: _portable_source(source) for name, source in data[key].items()}
+        elif data[key]:
+            data[key] = _renamed(absolute_source, data[key])
+    make_portable(settings["reward"])
     for section, name in USERS_CODE:
         if settings[section][name]:
             settings[section][name] = _renamed(absolute_spec, settings[section][name])
@@ -50,6 +56,18 @@ def with_absolute_paths(config: Config) -> Config:
     if rollout["scratch_root"]:
         rollout["scratch_root"] = _renamed(_absolute_folder, rollout["scratch_root"])
     return Config.model_validate(settings)
+
+
+def _portable_source(source: Any) -> Any:
+    if not isinstance(source, dict):
+        return _renamed(absolute_source, source)
+    source["path"] = _renamed(absolute_source, source["path"])
+    reward = source.get("reward", {})
+    for settings, name in ((source, "workflow"), (reward, "function")):
+        if name in settings:
+            settings[name] = _renamed(absolute_spec, settings[name])
+    make_portable(reward)
+    return source
 
 
 def _with_home(word: str) -> str:

@@ -11,6 +11,8 @@ from pydantic_core import to_jsonable_python
 
 from areal_bus.config.backslashes import double_quoted
 from areal_bus.config.base import Section
+from areal_bus.config.data import DataConfig
+from areal_bus.config.mix import long_form
 from areal_bus.config.references import has_references
 from areal_bus.config.yaml_text import TAG
 
@@ -48,8 +50,12 @@ def _lines(section: Section, indent: str) -> Iterator[str]:
         if isinstance(inner, Section):
             yield f"{indent}{name}:" if indent else f"\n{name}:"
             yield from _lines(inner, indent + "  ")
+            continue
+        yield textwrap.indent(str(type(section).model_fields[name].description), f"{indent}# ")
+        if isinstance(section, DataConfig) and name == "train" and isinstance(value, dict):
+            yield f"{indent}{name}:"
+            yield from (f"{indent}  {_inline(source)}: {_inline(own)}" for source, own in value.items())
         else:
-            yield textwrap.indent(str(type(section).model_fields[name].description), f"{indent}# ")
             yield f"{indent}{name}: {_inline(value)}"
 
 
@@ -62,24 +68,36 @@ def _inline(value: object) -> str:
 
 def _flattened(section: Section, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section:
-        yield from (
-            _flattened(value, f"{prefix}{name}.") if isinstance(value, Section) else [(prefix + name, value)]
-        )
+        if isinstance(value, Section):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def changes(old: Section, new: Section) -> dict[str, tuple[Any, Any]]:
     """Each setting that differs, by its dotted name, with its old and new value."""
-    before = dict(_flattened(old))
+    before, after = dict(_flattened(old)), dict(_flattened(new))
+    if isinstance(before.get("data.train"), dict) and isinstance(after["data.train"], dict):
+        before, after = _by_source(before), _by_source(after)
+    unset = "unset"
     return {
-        name: (before[name], value)
-        for name, value in _flattened(new)
-        if _meaning(name, before[name]) != _meaning(name, value)
+        name: (before.get(name, unset), after.get(name, unset))
+        for name in after | before
+        if _meaning(name, before.get(name, unset)) != _meaning(name, after.get(name, unset))
     }
+
+
+def _by_source(settings: dict[str, Any]) -> dict[str, Any]:
+    """With names such as data.train.math.weight in place of the whole mix."""
+    for name, source in settings.pop("data.train").items():
+        own = {"weight": 1.0} | long_form(source)
+        settings |= {f"data.train.{name}.{key}": value for key, value in own.items()}
+    return settings
 
 
 def _meaning(name: str, value: Any) -> str:
     """Of the mappings, only the rewards' order counts, because evaluation reports the first reward."""
-    return json.dumps(value, sort_keys=name != "reward.function")
+    return json.dumps(value, sort_keys=not name.endswith(("reward.function", ".reward")))
 
 
 def shareable(config: Section) -> dict[str, Any]:

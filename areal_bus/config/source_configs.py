@@ -7,10 +7,11 @@ from pydantic import ValidationError, model_validator
 
 from areal_bus.config.base import Section
 from areal_bus.config.data import DataConfig
-from areal_bus.config.mix import OF_ROLLOUT
+from areal_bus.config.mix import OF_ROLLOUT, REWARD_SECTIONS
 from areal_bus.errors import UserError
 
 S = TypeVar("S", bound=Section)
+_SECTIONS = ("reward", *REWARD_SECTIONS)
 _OF_THE_WORKER = ("workers", "processes", "concurrency", "memory_mb")  # which all sources share
 
 
@@ -94,6 +95,32 @@ def _explained(error: ValidationError, section: Any, place: str) -> str:
         if isinstance(section, Section)
         else f"{place} is {first['input']!r}, but {message}"
     )
+
+
+def typed_sources(config: WithSources) -> dict[str, dict[str, Any]]:
+    """`data.train` and `data.eval` where they are mappings, with "2" from a command line as the number 2."""
+    data: DataConfig = dict(config)["data"]
+    given = data.model_dump(include={"train", "eval"})
+    found = {key: sources for key, sources in given.items() if isinstance(sources, dict)}
+    for key, sources in found.items():
+        for name, source in sources.items():
+            if isinstance(source, dict):
+                own = config.for_source(name if key == "train" else data.source_of_eval_set(name))
+                typed = own.model_dump(mode="json", include={"data", "reward", "rollout"})
+                sources[name] = _taken_from(
+                    typed["data"] | typed["rollout"] | {"reward": typed["reward"]}, source
+                )
+    return found
+
+
+def _taken_from(typed: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Only what was given. A section such as `reward.judge` may be given in part."""
+    return {
+        name: _taken_from(typed[name], value)
+        if name in _SECTIONS and isinstance(value, dict)
+        else typed.get(name, value)
+        for name, value in given.items()
+    }
 
 
 def changed_sources(old: WithSources, new: WithSources) -> list[str]:

@@ -4,19 +4,23 @@ That happens when a release reads them differently, or a new setting makes `data
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from areal_bus.config.schema import DataConfig
+from areal_bus.controller.ledger import Ledger
+from areal_bus.controller.mix_record import require_the_same_sources, source_records
 from areal_bus.data.dataset import TaskSource, fingerprint, usable_rows
+from areal_bus.data.mix import Mix
 from areal_bus.data.readings import READING
 from areal_bus.data.remarks import Remarks
 from areal_bus.data.rows import all_rows
 from areal_bus.errors import UserError
 from areal_bus.inputs import Inputs
 from areal_bus.schedule.changed_order import ChangedOrder, plan_change
-from areal_bus.schedule.data_order import DataOrder
+from areal_bus.schedule.data_order import DataOrder, Order
 from areal_bus.schedule.history import History
+from areal_bus.schedule.mixed_order import GivenTask, MixedOrder
 from areal_bus.store.data_record import DataRecord, OrderChange, read_data_record, write_data_record
 from areal_bus.store.folder import RunFolder
 
@@ -27,7 +31,10 @@ class SameData(NamedTuple):
 
 
 def match_rows(record: DataRecord, tasks: TaskSource, config: DataConfig) -> SameData | None:
-    """None if these are not the files that the run read."""
+    """None if these are not the files that the run read. A mix's sources are compared in mix_record.py."""
+    if isinstance(tasks, Mix) or record.sources:
+        was_a_mix = record.sources or record.fingerprint in (tasks.fingerprint, "")
+        return SameData([], []) if was_a_mix and isinstance(tasks, Mix) else None
     if record.fingerprint == tasks.fingerprint:
         return SameData(range(len(tasks) + len(tasks.left_out)), [])
     if record.reading >= READING:
@@ -48,13 +55,27 @@ def match_rows(record: DataRecord, tasks: TaskSource, config: DataConfig) -> Sam
     return SameData([numbers.get(place) for place in then], remarks.lines())
 
 
-def continue_order(inputs: Inputs, history: History) -> DataOrder:
+def given_tasks(ledger: Ledger) -> Iterator[GivenTask]:
+    """They are read only when asked for, which must be on the ledger's thread."""
+    rows = ledger.db.execute(
+        "SELECT position, epoch, row, step FROM groups WHERE state != 'expired' ORDER BY 1"
+    )
+    yield from map(GivenTask._make, rows)
+
+
+def continue_order(inputs: Inputs, history: History, given: Iterable[GivenTask] = ()) -> Order:
     """The run's order from here on. It is stored before any task is given out by it."""
     config, tasks, folder = inputs.config, inputs.train_set, RunFolder(inputs.config.output)
     record = read_data_record(folder)
     same = match_rows(record, tasks, config.data)
     if same is None:
         raise UserError("data.train changed while the run was starting. Start it again.")
+    if isinstance(tasks, Mix):
+        require_the_same_sources(record, tasks, config.output)
+        today = record_of(tasks).model_copy(update={"sources": record.sources | source_records(tasks)})
+        if today != record:
+            write_data_record(folder, today)
+        return MixedOrder(config, {name: own.row_numbers for name, own in tasks.sources.items()}, given)
 
     def order_of(row_numbers: Sequence[int], change: OrderChange | None) -> DataOrder:
         if change:
@@ -75,7 +96,11 @@ def continue_order(inputs: Inputs, history: History) -> DataOrder:
 def record_of(tasks: TaskSource) -> DataRecord:
     """For a run that starts today."""
     return DataRecord(
-        fingerprint=tasks.fingerprint, first_reading=READING, reading=READING, left_out=tasks.left_out
+        fingerprint=tasks.fingerprint,
+        first_reading=READING,
+        reading=READING,
+        left_out=tasks.left_out,
+        sources=source_records(tasks),
     )
 
 
@@ -83,6 +108,7 @@ def _rows_by_place(config: DataConfig, reading: int) -> dict[tuple[str, int], st
     """A place is counted too, because a line may hold several rows, and a file may be named twice."""
     seen: Counter[str] = Counter()
     rows = {}
+    assert not isinstance(config.train, dict)
     for row in all_rows(config.train, config, False, Remarks(), reading):
         seen[row.place] += 1
         rows[row.place, seen[row.place]] = row.as_json

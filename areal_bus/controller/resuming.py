@@ -13,6 +13,7 @@ from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config
 from areal_bus.controller.copies import forbidden_changes, require_no_differences, wrong_copies
 from areal_bus.controller.inspection import Parts, copy_of_the_ledger, final_model
+from areal_bus.controller.mix_record import forbidden_source_changes, require_the_same_sources
 from areal_bus.controller.reordering import SameData, match_rows, record_of
 from areal_bus.data.readings import READING, EarlierRun
 from areal_bus.errors import UserError
@@ -87,19 +88,24 @@ def gather_inputs(config: Config) -> Inputs:
         return inputs
     record = read_data_record(folder)
     former = read_config(folder.config) if folder.config.exists() else config
-    earlier = EarlierRun(former, record.reading) if record.first_reading < READING else None
+    earlier = (
+        EarlierRun(former, record.reading) if record.first_reading < READING and not config.data.mix else None
+    )
     info = folder.info()
     names_the_same = (former.model, former.model_revision) == (config.model, config.model_revision)
     inputs = read_inputs(config, earlier=earlier, commit=info.model_commit if names_the_same else None)
     if info.code_fingerprints and info.code_fingerprints != inputs.code_fingerprints:
         if RESTARTED in os.environ:  # running workers go on with the code that they have
-            inputs = replace(inputs, code_fingerprints=info.code_fingerprints)
+            inputs = replace(inputs, code_fingerprints=info.code_fingerprints, eval_code={})
         else:
             note = "your own code has changed since this run last ran, and the new code takes effect."
             inputs = replace(inputs, own_notes=(note, *inputs.own_notes))
     same_data = match_rows(record, inputs.train_set, config.data)
     _require_the_same_run(inputs, folder, former, has_the_same_data=same_data is not None)
     assert same_data
+    if config.data.mix:
+        require_the_same_sources(record, inputs.train_set, config.output)
+        return inputs
     return replace(inputs, own_notes=(*_what_changed(inputs, record, same_data), *inputs.own_notes))
 
 
@@ -177,7 +183,7 @@ def _what_changed(inputs: Inputs, record: DataRecord, same_data: SameData) -> It
 
 def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has_the_same_data: bool) -> None:
     info, config = folder.info(), inputs.config
-    differs = forbidden_changes(former, config)
+    differs = [*forbidden_changes(former, config), *forbidden_source_changes(former, config)]
     if not has_the_same_data:
         differs.insert(0, "data.train")
     sampled, exact = info.model_fingerprint, info.exact_model_fingerprint  # either may be unknown

@@ -12,7 +12,8 @@ from areal_bus import users_code
 from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config, DataConfig
 from areal_bus.data.columns import plain_name, quoted
-from areal_bus.data.layouts import Reading, parse_played_row, parse_row, statement
+from areal_bus.data.demonstrations import parse_demonstration, without_replies
+from areal_bus.data.layouts import Reading, parse_bare_prompt, parse_played_row, parse_row, statement
 from areal_bus.data.own_scoring import ENVIRONMENT, GYM, environment_of, require_prompt_settings_to_apply
 from areal_bus.data.parts import users_columns
 from areal_bus.data.prompts import TOOL_TEMPLATE
@@ -32,6 +33,7 @@ class TaskSource(Protocol):
     """All that a run needs of its data. For a new source of rows, see sources/__init__.py."""
 
     fingerprint: str  # equal for the same rows in the same order, so that a run can be resumed
+    source: str  # the `source` of all its tasks, or "" if they have none or several
     has_code: bool  # whether any task is graded in the sandbox
     row_numbers: Sequence[int]  # of each task, counted from 0 over all the files
     left_out: list[int]  # the numbers of the other rows
@@ -55,7 +57,12 @@ class DataSet:
         config: Config,
         held_out: bool = False,
         earlier: EarlierRun | None = None,
+        source: str = "",
     ) -> None:
+        """For a named `source`, `config` is that source's."""
+        self.source = source
+        self._is_supervised, self._held_out = config.algorithm.resolved.is_supervised, held_out
+        self._takes_bare_prompts = not held_out and _needs_no_reward(config)
         self.name = sources if isinstance(sources, str) else ", ".join(sources)
         self.has_code = self._has_played_rows = False
         self.left_out: list[int] = []
@@ -126,16 +133,22 @@ class DataSet:
             remarks += changes_since(since, row.columns, reading.prompt_key, reading.answer, reading.tests)
         for remark in remarks:
             self._remarks.add(remark, row.place)
-        return not (reading.tests or reading.scored_by)
+        return not (reading.tests or reading.scored_by or self._is_supervised)
 
     def _parse(self, number: int, row: dict[str, Any]) -> Reading:
         """A column called "environment" is an ordinary one, unless the row is usable only by playing it."""
+        if self._is_supervised and (environment_of(row) is None or not self._held_out):
+            return parse_demonstration(
+                row, self._settings, self._graders, self._fits.get(number), self._held_out
+            )
         try:
             return parse_row(row, self._settings, self._graders, self._fits.get(number))
         except BadRow:
-            if environment_of(row) is None or not self._workflow_has_tasks:
-                raise
-        return parse_played_row(row, self._settings)
+            if environment_of(row) is not None and self._workflow_has_tasks:
+                return parse_played_row(row, self._settings)
+            if self._takes_bare_prompts and (reading := parse_bare_prompt(row, self._settings)):
+                return reading
+            raise
 
     @cached_property
     def _workflow_has_tasks(self) -> bool:
@@ -144,7 +157,7 @@ class DataSet:
 
     def _was_accepted(self, number: int, row: Row) -> bool:
         """True if the earlier run's own settings refuse the row too: then only our reading has changed."""
-        if not self._earlier:
+        if not self._earlier or self._is_supervised:
             return False
         graders = built_in_graders(self._earlier.config.reward)
         try:
@@ -159,13 +172,20 @@ class DataSet:
     def __getitem__(self, index: int) -> Task:
         reading = self._reading(index)
         columns = columns_json(reading.row, reading.answer)
-        return Task(row=index, prompt_json=reading.prompt.as_json(), columns_json=columns)
+        return Task(
+            row=index,
+            prompt_json=reading.prompt.as_json(),
+            columns_json=columns,
+            source=self.source,
+            ungraded=reading.ungraded,
+        )
 
     def statement(self, index: int) -> Any:
         """The question as its row gives it, which is much quicker to get than the task."""
         if self._has_played_rows:  # whose prompts may all be the same
             return json.dumps(self._reading(index).row)
         row = json.loads(self._rows[self.row_numbers[index]], strict=False)
+        row = without_replies(row, self._settings) if self._is_supervised else row
         return statement(row, self._settings, self._reading(index).tests if self.has_code else None)[1]
 
     def _reading(self, index: int) -> Reading:
@@ -204,6 +224,12 @@ def fingerprint(rows: Sequence[str]) -> str:
 
 def usable_rows(count: int, left_out: Sequence[int]) -> Sequence[int]:
     return sorted(set(range(count)).difference(left_out)) if left_out else range(count)
+
+
+def _needs_no_reward(config: Config) -> bool:
+    """In plain distillation the reward is only reported, so a row may lack a reference unless one is asked for."""
+    is_plain_distillation = bool(config.teacher.model) and not config.algorithm.resolved.reward_weight
+    return is_plain_distillation and config.reward.function == "auto" and not config.data.answer_key
 
 
 def _settings(config: Config) -> DataConfig:

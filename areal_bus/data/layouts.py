@@ -11,6 +11,7 @@ from areal_bus.data.code_tests import (
     CodeTests,
     code_prompt,
     statement_keys,
+    tests_of,
 )
 from areal_bus.data.columns import (
     ANSWER_KEYS,
@@ -39,6 +40,7 @@ class Reading(NamedTuple):
     columns: set[str]  # those that were read
     remarks: list[str]
     scored_by: str | None = None  # the column for reasoning-gym's scorer, or for an environment
+    ungraded: bool = False  # it has only a prompt, for a teacher to score
 
 
 def parse_row(
@@ -75,6 +77,14 @@ def parse_played_row(row: dict[str, Any], config: DataConfig) -> Reading:
         row = {"prompt": ENVIRONMENT_PROMPT} | row
     reading = parse_row(row, config, frozenset())
     return reading._replace(columns=reading.columns | {ENVIRONMENT}, scored_by=ENVIRONMENT)
+
+
+def parse_bare_prompt(row: dict[str, Any], config: DataConfig) -> Reading | None:
+    """None if the row has a reference or tests, even faulty ones."""
+    if tests_of(row, config.tests_key):
+        return None
+    reading = parse_row(row, config, frozenset())
+    return reading._replace(ungraded=True) if reading.answer is None else None
 
 
 def find_target(

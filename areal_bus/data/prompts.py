@@ -28,6 +28,7 @@ class Prompt(NamedTuple):
     tools: Tools | None = None  # for the chat template. Text names them already.
     from_settings: Sequence[Span] = ()  # where control tokens are real. Text counts as message 0.
     prefill: str = ""  # the end of a text. Of messages, the prefill is a last one that is the assistant's.
+    replies: Sequence[dict[str, Any]] = ()  # in supervised training, the messages that follow the prompt
 
     @property
     def messages(self) -> Messages:

@@ -23,6 +23,8 @@ def as_shown(reading: Reading, is_built_in: bool) -> dict[str, Any]:
     shown: dict[str, Any] = {"prompt" if isinstance(prompt.content, str) else "messages": prompt.content}
     if prompt.tools:
         shown["tools"] = prompt.tools
+    if prompt.replies:
+        shown["replies"] = prompt.replies
     if reading.scored_by:
         shown[reading.scored_by] = reading.row[reading.scored_by]
     if tests:

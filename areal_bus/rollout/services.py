@@ -1,8 +1,10 @@
-"""Opening what a process needs before it can play episodes: the endpoint, and the configured workflow."""
+"""Opening what a process needs before it can play episodes: the endpoint, and the configured workflows."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from areal_bus.config.schema import Config
@@ -25,8 +27,8 @@ _NEED_NO_ENDPOINT = ("single_turn", "retry", "python_tool")
 class Rollout:
     """It is opened before the engine is loaded, so that a mistake in the user's code is found at once."""
 
-    config: Config
-    workflow: Workflow
+    configs: Mapping[str, Config]  # by source, like `workflows`
+    workflows: Mapping[str, Workflow]
     endpoint: "Endpoint | None"
     watchdog: Watchdog | None
 
@@ -37,29 +39,68 @@ class Rollout:
         context_tokens: int,
         request: Callable[[Grade], Awaitable[Reply]],
         meter: Meter | None = None,
+        source: str = "",
     ) -> RolloutServices:
         return RolloutServices(
-            self.config,
+            self.configs[source],
             engine,
             chat,
-            self.workflow,
+            self.workflows[source],
             context_tokens,
             request,
             meter or Meter(),
             watchdog=self.watchdog,
-            endpoint=self.endpoint,
+            endpoint=self.endpoint if _needs_the_endpoint(self.configs[source]) else None,
         )
+
+    def services_by_source(
+        self,
+        engine: Engine,
+        chats: Mapping[str, Chat],
+        context_tokens: int,
+        request: Callable[[Grade], Awaitable[Reply]],
+        meter: Meter | None = None,
+    ) -> dict[str, RolloutServices]:
+        return {
+            source: self.services(engine, chats[source], context_tokens, request, meter, source)
+            for source in self.configs
+        }
+
+
+def load_chats(model: Path, configs: Mapping[str, Config]) -> dict[str, Chat]:
+    """By source. Sources that apply the chat template alike share one, because each loads the tokenizer."""
+    loaded: dict[str, Chat] = {}
+    chats = {}
+    for source, config in configs.items():
+        key = json.dumps([config.data.chat_template, config.data.chat_template_args], sort_keys=True)
+        if key not in loaded:
+            loaded[key] = Chat(model, config.data)
+        chats[source] = loaded[key]
+    return chats
+
+
+def _needs_the_endpoint(config: Config) -> bool:
+    return bool(config.rollout.command) or config.rollout.workflow not in _NEED_NO_ENDPOINT
 
 
 @asynccontextmanager
-async def open_rollout(config: Config, watchdog: Watchdog | None = None) -> AsyncIterator[Rollout]:
-    settings, endpoint = config.rollout, None
+async def open_rollout(
+    config: Config, watchdog: Watchdog | None = None, sources: Collection[str] | None = None
+) -> AsyncIterator[Rollout]:
+    """For `sources`, or else all. A workflow that several of them name is set up once."""
+    configs = {name: own for name, own in config.configs_in_use.items() if sources is None or name in sources}
     async with AsyncExitStack() as stack:
-        if settings.command or settings.workflow not in _NEED_NO_ENDPOINT:
+        endpoint = None
+        if any(map(_needs_the_endpoint, configs.values())):
             from areal_bus.rollout.endpoint.server import open_endpoint  # aiohttp is slow to import
 
             endpoint = await stack.enter_async_context(open_endpoint())
-        opening = (
-            open_command(config, watchdog) if settings.command else open_workflow(settings.workflow, watchdog)
-        )
-        yield Rollout(config, await stack.enter_async_context(opening), endpoint, watchdog)
+        opened: dict[str | None, Workflow] = {}  # None is the command
+        workflows = {}
+        for source, own in configs.items():
+            spec = None if own.rollout.command else own.rollout.workflow
+            if spec not in opened:
+                opening = open_workflow(spec, watchdog) if spec else open_command(config, watchdog)
+                opened[spec] = await stack.enter_async_context(opening)
+            workflows[source] = opened[spec]
+        yield Rollout(configs, workflows, endpoint, watchdog)

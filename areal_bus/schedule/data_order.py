@@ -1,8 +1,26 @@
 """Which task stands at each position of a run."""
 
+from typing import NamedTuple, Protocol
+
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
+
+from areal_bus.store.data_record import TaskKey
+
+
+class Pick(NamedTuple):
+    epoch: int
+    key: TaskKey  # in the ledger
+    task: int  # its index in today's training set
+
+
+class Order(Protocol):
+    def pick(self, position: int, step: int) -> Pick:
+        """The task for a group that is expected to train in `step`. A position always gets the same one."""
+
+    def forget(self, position: int) -> None:
+        """That position will not be tried again."""
 
 
 class DataOrder:
@@ -13,6 +31,13 @@ class DataOrder:
         self._seed = seed
         self._shuffle = shuffle
         self._orders: dict[int, NDArray[np.int64]] = {}
+
+    def pick(self, position: int, step: int) -> Pick:
+        epoch, row = self.locate(position)
+        return Pick(epoch, row, self.task_index(row))
+
+    def forget(self, position: int) -> None:
+        """Nothing is kept for a position."""
 
     def locate(self, position: int) -> tuple[int, int]:
         """The epoch and the row."""
