@@ -12,6 +12,7 @@ from areal_bus.system.proc import proc_is_ours
 
 log = structlog.get_logger()
 QUEUED_PER_GRADER = 4  # enough to hide the round trip to the controller
+METER_EVERY_S = 0.1
 
 
 class RewardWorker:
@@ -24,7 +25,7 @@ class RewardWorker:
     def heartbeat(self) -> Heartbeat:
         return Heartbeat(
             ready=self.pool.ready.is_set(),
-            capacity=QUEUED_PER_GRADER * self.pool.size,
+            capacity=QUEUED_PER_GRADER * self.pool.size + self.pool.concurrency,
             leases=list(self.leases),
             progress=self.graded,
         )
@@ -38,12 +39,22 @@ class RewardWorker:
             tasks.create_task(self.pool.run())
             with self.link.meter.doing("loading"):
                 await self.pool.ready.wait()
-            self.link.meter.concurrency = self.pool.size
+            self.link.meter.concurrency = self.pool.concurrency or self.pool.size
+            if self.pool.concurrency:
+                tasks.create_task(self.keep_the_meter_true())
             self.link.send_heartbeat()
             async for request in self.link.work():
                 if isinstance(request, Grade) and request.key not in self.leases:
                     self.leases.add(request.key)
                     tasks.create_task(self.grade(request))
+
+    async def keep_the_meter_true(self) -> None:
+        """If a reward blocks, answers wait with few calls in flight. The worker is then fully busy."""
+        meter, most = self.link.meter, self.pool.concurrency
+        while True:
+            await asyncio.sleep(METER_EVERY_S)
+            meter.read()  # the time so far counts as it was
+            meter.concurrency = min(most, len(self.leases) or 1) if self.pool.is_full else most
 
     async def grade(self, request: Grade) -> None:
         """Waits for: a free grader. If the score is lost, the lease expires and it is graded again."""

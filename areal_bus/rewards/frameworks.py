@@ -1,6 +1,5 @@
 """Calling a user's reward as the framework that it was written for calls it."""
 
-import asyncio
 import inspect
 import json
 import os
@@ -9,6 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from areal_bus.data.references import BadRow
 from areal_bus.events import Details, Mark
 from areal_bus.records import Progress
 from areal_bus.rewards.marks import BadResult, as_scores, mark_of
+from areal_bus.rewards.outside import outside_the_loop
 from areal_bus.rewards.signatures import TAKE_A_GROUP, Framework, Signature
 
 _GROUND_TRUTH_KEYS = "reward_model.ground_truth", "answer"
@@ -74,10 +75,8 @@ class _Logs:
 
 
 class UsersReward:
-    def __init__(
-        self, name: str, function: Callable[..., Any], config: Config, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self._name, self._function, self._config, self._loop = name, function, config, loop
+    def __init__(self, name: str, function: Callable[..., Any], config: Config) -> None:
+        self._name, self._function, self._config = name, function, config
         self._signature = Signature(function)
 
     def takes_a_group(self, row: dict[str, Any]) -> bool:
@@ -97,16 +96,16 @@ class UsersReward:
         takes_ids = framework == "AReaL" or (framework == "TRL" and "completion_ids" in signature.names)
         return RewardInfo(self._name, framework, framework in TAKE_A_GROUP, columns, takes_any, takes_ids)
 
-    def marks(self, attempts: Sequence[Attempt]) -> list[Mark | BadResult]:
+    async def marks(self, attempts: Sequence[Attempt]) -> list[Mark | BadResult]:
         """Several attempts only if it takes a group. A bad value among its results spoils only its own."""
         framework, logs = self._signature.framework(attempts[0].row), _Logs()
         try:
-            results = self._results(framework, attempts, logs)
+            results = await self._results(framework, attempts, logs)
         except BadResult as error:
             return [self._named(error)] * len(attempts)
         if len(results) < len(attempts):  # it was written for lists of one, and read only the first answer
             warnings.warn(f"{self._name} gave one score for a group, so it gets lists of one", stacklevel=1)
-            return [mark for attempt in attempts for mark in self.marks([attempt])]
+            return [mark for attempt in attempts for mark in await self.marks([attempt])]
         marks: list[Mark | BadResult] = []
         for index, result in enumerate(results):
             try:
@@ -118,7 +117,7 @@ class UsersReward:
     def _named(self, error: BadResult) -> BadResult:
         return BadResult(f"the reward function {self._name} {error}")
 
-    def _results(self, framework: Framework, attempts: Sequence[Attempt], logs: _Logs) -> list[Any]:
+    async def _results(self, framework: Framework, attempts: Sequence[Attempt], logs: _Logs) -> list[Any]:
         # Copies, because a function may change what it is given, and the next must not see that.
         attempts = [attempt._replace(row=deepcopy(attempt.row)) for attempt in attempts]
         if self._config.rollout.command:
@@ -138,6 +137,8 @@ class UsersReward:
             case "AReaL":
                 texts = first.details.whole_prompt or first.prompt, first.details.whole_text or first.response
                 given, offered = [*texts, list(first.prompt_ids), list(first.response_ids)], first.row
+            case _ if self._signature.names == ["_attempt"]:  # the judge and the classifier
+                given, offered = [first], {}
             case _ if self._signature.starts_with_the_prompt:
                 given, offered = [first.prompt, first.response], first.row
             case _:
@@ -152,9 +153,10 @@ class UsersReward:
                 f"{error}. It can take {quoted(offered)}."
             ) from None
         try:
-            result = self._function(*given, **keywords)
+            call = partial(self._function, *given, **keywords)
+            result = call() if inspect.iscoroutinefunction(call) else await outside_the_loop(call)
             if inspect.isawaitable(result):
-                result = self._loop.run_until_complete(result)
+                result = await result
         except TypeError as error:
             got_text = framework == "TRL" and isinstance(offered["completions"][0], str)
             if got_text and "string indices" in str(error):

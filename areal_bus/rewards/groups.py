@@ -34,6 +34,28 @@ async def finish_group(
     return finished
 
 
+def joined(config: RewardConfig, key: str, scores: Sequence[Score]) -> Score:
+    """One score from those of graders that each called some of the rewards."""
+    if len(scores) == 1:
+        return scores[0]
+    score = _union(key, scores)
+    if score.error:
+        return score
+    if scores[0].group:
+        members = zip(*(part.group or () for part in scores), strict=True)
+        return Score(key=key, group=[_union("", parts) for parts in members])
+    marks = score.marks or {}
+    return total(config, key, marks) if len(marks) == len(config.weights) else score
+
+
+def _union(key: str, scores: Sequence[Score]) -> Score:
+    if errors := [score.error for score in scores if score.error]:
+        return Score(key=key, error=errors[0])
+    return Score(
+        key=key, marks={name: mark for score in scores for name, mark in (score.marks or {}).items()}
+    )
+
+
 def _group_request(name: str, requests: Sequence[Grade]) -> Grade:
     """The task travels once: an answer has empty `columns_json` unless its row differs from the first."""
     task, members, hasher = requests[0], [], xxhash.xxh32()
@@ -49,4 +71,5 @@ def _group_request(name: str, requests: Sequence[Grade]) -> Grade:
         )
         members.append(member)
     key = f"{name}/group/0/{hasher.hexdigest()}"
-    return Grade(key=key, response="", columns_json=task.columns_json, prompt=task.prompt, group=members)
+    shared = task.model_dump(include={"columns_json", "prompt", "task_source"})
+    return Grade(key=key, response="", group=members, **shared)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from functools import partial
 from inspect import Parameter
 from typing import Any, Literal
 
@@ -14,6 +15,14 @@ _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "
 _POSITIONAL = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
 _PROMPT_IDS = re.compile(r"(prompt|input)_(ids|tokens|token_ids)")
 _LISTS_OF_MESSAGES = re.compile(r"list\[list\[dict[^|]*")
+
+
+def is_async(function: Any) -> bool:
+    """Whether it is an `async def`, or a partial, an object or a decorator around one."""
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+        return True
+    inner = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
+    return inner is not None and is_async(inner)
 
 
 class Signature:

@@ -36,7 +36,9 @@ def marks_of(function, responses=("abc",), row=ROW, settings=(), details=None):
     attempts = [Attempt(response, row, "q:why", [1], [2, 3], False, details) for response in responses]
     loop = asyncio.new_event_loop()
     try:
-        return UsersReward("mine", function, default_config(list(settings)), loop).marks(attempts)
+        return loop.run_until_complete(
+            UsersReward("mine", function, default_config(list(settings))).marks(attempts)
+        )
     finally:
         loop.close()
 

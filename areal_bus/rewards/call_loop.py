@@ -1,0 +1,149 @@
+"""A grader's event loop, on which many calls of async rewards are in flight, each with a clock of its own.
+
+A call's clock stands still while the loop runs another call, so one that blocks costs the others no time.
+A blocked loop cannot report anything. So before each step it leaves a note, which the pool can read, of
+whose step it is and when to give up on it.
+"""
+
+import asyncio
+import mmap
+import struct
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context, ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from areal_bus.rewards.jobs import Fields
+from areal_bus.system.proc import proc_is_ours
+
+NOTE = struct.Struct("qd")  # a call's number, and a time on the monotonic clock
+NOBODY = -1
+LOOK_EVERY_S = 0.05
+_GRACE_S = 1.0  # for a step that starts as its call's time ends, and for a cancelled call to clean up
+_LONG_STEP_S = 0.1
+
+
+@dataclass(eq=False)
+class _Call:
+    number: int
+    blocking_s: float
+    left_s: float  # its limit, less its own steps
+    started_at: float  # on the loop's idle clock
+    long_steps_s: float  # of the loop when it started, and its own since
+    is_late: bool = False
+    has_ended: bool = False
+    threads: set[Future[Any]] = field(default_factory=set)
+
+
+_owner: ContextVar[_Call | None] = ContextVar("call", default=None)  # a call's own tasks inherit it
+
+
+class _Threads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. The default has a few threads, and calls would time out waiting for one."""
+
+    def __init__(self) -> None:
+        super().__init__(max_workers=sys.maxsize)
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future = super().submit(function, *args, **kwargs)
+        if call := _owner.get():
+            call.threads.add(future)
+            future.add_done_callback(call.threads.discard)
+        return future
+
+
+class CallLoop(asyncio.SelectorEventLoop):
+    def __init__(self, note_path: str, longest_step_s: float) -> None:
+        super().__init__()
+        self.set_default_executor(_Threads())
+        self._longest_step_s = longest_step_s + _GRACE_S
+        self._steps_s = self._long_steps_s = 0.0
+        self._calls: dict[_Call, asyncio.Future[None]] = {}  # each with a future that ends the wait for it
+        self._abandoned: set[asyncio.Task[Fields]] = set()
+        with Path(note_path).open("r+b") as file:
+            self._note = mmap.mmap(file.fileno(), NOTE.size)
+        self._leave_note(NOBODY, self._longest_step_s)
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Callable[..., Any], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        """Every step of every task passes through here."""
+        return super().call_soon(self._step, callback, args, context=context)
+
+    async def keep_time(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S)
+            for call, over in self._calls.items():
+                if self._left_s(call) < 0 and not over.done():
+                    over.set_result(None)
+
+    async def call(
+        self, job: Fields, do: Callable[[Fields], Awaitable[Fields]], send: Callable[[Fields], None]
+    ) -> None:
+        """Send the job's reply, or that it is late, without waiting for a call that ignores cancellation."""
+        number, limit_s = job["number"], job["limit_s"]
+        call = _Call(number, limit_s, limit_s + job["waiting_s"], self._idle_clock(), self._long_steps_s)
+        over = self._calls[call] = self.create_future()
+
+        async def run() -> Fields:
+            _owner.set(call)
+            try:
+                await asyncio.sleep(0)  # so that the next step starts with its owner known
+                return await do(job)
+            finally:
+                call.has_ended = True
+                if not over.done():
+                    over.set_result(None)
+
+        task = self.create_task(run())
+        await over
+        del self._calls[call]
+        if task.done() and call.left_s >= 0:  # it may have blocked for too long, but within the grace
+            held_up = self._long_steps_s - call.long_steps_s > _LONG_STEP_S / 2
+            send(task.result() | {"number": number, "was_held_up": held_up})
+            return
+        send({"number": number, "is_late": True})
+        call.is_late, call.left_s = True, limit_s
+        self._abandoned.add(task)  # a loop keeps only weak references
+        task.add_done_callback(self._abandoned.discard)
+        task.cancel()
+        await asyncio.wait([task], timeout=_GRACE_S)
+        if not task.done() or call.threads or (proc_is_ours() and psutil.Process().children()):
+            send({"left_behind": True})
+
+    def _step(self, callback: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        call, started = _owner.get(), time.monotonic()
+        if call and call.has_ended:  # a task that it left running, which may serve every call
+            call = None
+        if call and call.is_late:  # all its steps together get the limit once more, however long it waits
+            self._leave_note(call.number, call.left_s)
+        elif call:
+            allowed_s = min(self._left_s(call), call.blocking_s)
+            self._leave_note(call.number, max(allowed_s, min(_GRACE_S, call.blocking_s)))
+        else:
+            self._leave_note(NOBODY, self._longest_step_s)
+        callback(*args)
+        self._leave_note(NOBODY, self._longest_step_s)
+        took_s = time.monotonic() - started
+        long_s = took_s if took_s > _LONG_STEP_S else 0.0
+        self._steps_s += took_s
+        self._long_steps_s += long_s
+        if call:
+            call.left_s -= took_s
+            call.long_steps_s += long_s
+
+    def _idle_clock(self) -> float:
+        """It runs only between steps. A call's time is this, and its own steps."""
+        return time.monotonic() - self._steps_s
+
+    def _left_s(self, call: _Call) -> float:
+        return call.left_s - (self._idle_clock() - call.started_at)
+
+    def _leave_note(self, number: int, allowed_s: float) -> None:
+        self._note[:] = NOTE.pack(number, time.monotonic() + allowed_s)
