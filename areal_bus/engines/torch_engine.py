@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import NoReturn
 
 import torch
-import torch.nn.functional as F
 
 from areal_bus.config.schema import Config
 from areal_bus.engines.decoders import BatchDecoder, choose_decoder
 from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.sampling import Generation, sample
+from areal_bus.engines.scoring import Scorer
 from areal_bus.errors import UserError
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
-from areal_bus.models.pack import Pack, Tree
 from areal_bus.system.devices import THREADS_ALONE
 from areal_bus.system.threads import SerialThread
 from areal_bus.weights.tensors import load_into
@@ -55,6 +54,7 @@ class TorchEngine:
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
         self._thread, self._is_alone = thread, is_alone
+        self._scorer = Scorer(self._model, thread, config.train.micro_batch_tokens)
         self._threads_alone = int(os.environ.get(THREADS_ALONE, self._threads))
         self._arrived: list[Generation] = []  # handed over between tokens, so that a group joins together
         self._waiting: deque[Generation] = deque()
@@ -116,7 +116,7 @@ class TorchEngine:
             del self._finished[generation]
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
-        return await self._thread(self._score, prompt.text_ids(), ids)
+        return checked_scores(await self._scorer.score(prompt.text_ids(), ids), self.version)
 
     async def swap(self, weights: Path, version: int) -> None:
         await self._thread(self._load, weights, version)
@@ -132,16 +132,6 @@ class TorchEngine:
         if math.isfinite(value):  # int8 has no NaN
             for layer in self._int8_layers:
                 layer.quantise()
-
-    @torch.inference_mode()
-    def _score(self, prompt_ids: list[int], ids: list[int]) -> list[float]:
-        model, pack = self._model, Pack([Tree(prompt_ids, [ids[:-1]])], self._model.device)
-        hidden_NE = model.hidden_as_sampled(pack)[-len(ids) :]
-        chunks = zip(hidden_NE.split(256), pack.ids_T.new_tensor(ids).split(256), strict=True)
-        losses = [
-            F.cross_entropy(model.logits(hidden), targets, reduction="none") for hidden, targets in chunks
-        ]
-        return checked_scores(torch.cat(losses).neg().tolist(), self.version)
 
     def _load(self, weights: Path, version: int) -> None:
         load_into(self._model.pretrained, weights)
