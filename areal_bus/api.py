@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""Training from Python, and reading a run's answers."""
 
 import inspect
 import json
@@ -8,8 +8,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,9 @@ from areal_bus.config.load import load_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.observe.rollouts import group_rows
+from areal_bus.observe.stored_groups import Selection, stored_groups
+from areal_bus.observe.vocabularies import require_vocabulary
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import stored_rows
 from areal_bus.system.encoding import from_system, to_system
@@ -63,6 +67,31 @@ def train(
     is_finished = json.loads(folder.status.read_bytes())["state"] == "finished"
     model = folder.final if is_finished else None
     return Result(folder.path, model, stored_rows(folder.metrics), stored_rows(folder.evals))
+
+
+def rollouts(
+    run: str | Path,
+    *,
+    text: bool = False,
+    eval: bool = False,
+    step: int | str | Iterable[int | str] = (),
+    source: str | Iterable[str] = (),
+    row: int | Iterable[int] = (),
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    tokenizer: str | Path | None = None,
+) -> Iterator[dict[str, Any]]:
+    """The rows that `areal-bus rollouts` prints with the options of these names, read as they are needed."""
+    folder = RunFolder.existing(run)
+    steps = list(map(str, _listed(step)))
+    selection = Selection(eval, steps, _listed(source), _listed(row), min_reward, max_reward)
+    groups = stored_groups(folder, selection, warnings.warn)
+    vocabulary = require_vocabulary(folder, tokenizer) if text else None
+    return (answer for stored in groups for answer in group_rows(stored, vocabulary))
+
+
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _spec_of(function: Callable[..., Any]) -> str:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from areal_bus.cli import check, eval, grade, recover, run, train, try_group, watch
+from areal_bus.cli import check, eval, grade, recover, rollouts, run, train, try_group, watch
 from areal_bus.errors import Fatal, RunFailed, UserError, first_cause
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED
 from areal_bus.observe.logs import configure_logs
@@ -27,7 +27,8 @@ app = typer.Typer(
 )
 for command in (
     *(train.train, run.run, train.launch, check.init, check.check, grade.data, grade.grade, eval.eval),
-    *(watch.status, watch.tap, watch.report, watch.stop, watch.rollouts, recover.branch, recover.repair),
+    *(watch.status, watch.tap, watch.report, watch.stop, rollouts.rollouts),
+    *(recover.branch, recover.repair),
 ):
     app.command()(command)
 app.command("try")(try_group.try_group)

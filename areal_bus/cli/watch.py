@@ -1,4 +1,4 @@
-"""`areal-bus status`, `tap`, `report`, `rollouts` and `stop`: looking at a run, and ending it."""
+"""`areal-bus status`, `tap`, `report` and `stop`: looking at a run, and ending it."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,6 @@ from areal_bus.events import AskStatus
 from areal_bus.launch.jobs import call_off_jobs
 from areal_bus.observe.dashboard import watch as show_dashboard
 from areal_bus.observe.recordings import recorded, replayed
-from areal_bus.observe.rollouts import answer_rows
 from areal_bus.observe.status import Target, statuses, stored_status
 from areal_bus.observe.status_text import status_lines
 from areal_bus.observe.stopping import stop_at, stop_in
@@ -127,9 +126,3 @@ def stop(
         if not was_live and not jobs:
             raise
         log.warning(f"the run is stopped, but has no status to show: {no_status}")
-
-
-def rollouts(run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:
-    """Print a run's stored answers as JSON Lines."""
-    for row in answer_rows(RunFolder.existing(run)):
-        print(json.dumps(row))

@@ -27,20 +27,17 @@ class EvalResults:
         controller that must begin it again, until the ledger can be told that it is finished.
         """
 
-        def stored() -> None:
-            if result := self.record(task, group, discarded):
-                if (latest := self._inputs.config.keep.evaluations) != "all":
-                    self._storage.prune_evaluations(task.set, latest)
-                then(result)
-
         evaluated = EvaluatedGroup(lease=task.lease, row=task.row, discarded=discarded, group=group)
         rows = len(self._inputs.eval_sets[task.set])
-        self._storage.store_evaluated(task.version, task.set, rows, evaluated, stored)
+        self._storage.store_evaluated(
+            task.version, task.set, rows, evaluated, partial(self._record, task, group, then)
+        )
 
-    def record(self, task: EvalTask, group: Group, discarded: Fate | None) -> JsonObject | None:
-        """The set's line in eval.jsonl, if this was its last task."""
+    def _record(self, task: EvalTask, group: Group, then: Callable[[JsonObject], None]) -> None:
         if result := self._evaluations.record_answers(task, group.answers):
             result["setup"] = self._inputs.eval_setup(task.set)
             log.info("evaluated", **result)
             self._storage.journal.write(partial(self._storage.ledger.finish_evaluation, result))
-        return result
+            if (latest := self._inputs.config.keep.evaluations) != "all":
+                self._storage.prune_evaluations(task.set, latest)
+            then(result)

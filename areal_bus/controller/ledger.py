@@ -14,6 +14,7 @@ from areal_bus.records import Fate, Group, JsonObject
 from areal_bus.schedule.buffer import Release, Slot
 from areal_bus.schedule.history import History
 from areal_bus.schedule.metrics import GroupFigures, batch_metrics
+from areal_bus.store.data_record import TaskKey
 from areal_bus.store.files import digest, write_atomically
 from areal_bus.store.flock import has_record_locks
 from areal_bus.store.folder import RunFolder, require_format
@@ -38,7 +39,7 @@ class HeldGroup(NamedTuple):
 
     slot: Slot
     epoch: int
-    row: int
+    row: TaskKey
     state: Any  # "ready" or a fate
     step: int | None  # whose rollouts file it is on its way to
     place: Place | None
@@ -154,7 +155,7 @@ class Ledger:
 
     # Groups and batches.
 
-    def lease(self, slot: Slot, epoch: int, row: int, worker: str) -> None:
+    def lease(self, slot: Slot, epoch: int, row: TaskKey, worker: str) -> None:
         values = slot.position, slot.attempt, epoch, row, worker, slot.version
         self.db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, 'running', NULL)", values)
 

@@ -9,6 +9,7 @@ from areal_bus.controller.ledger import Ledger
 from areal_bus.errors import UserError
 from areal_bus.records import JsonObject
 from areal_bus.store.damage import Damaged
+from areal_bus.store.data_record import task_key
 from areal_bus.store.files import digest
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.history import SettledGroup, read_history
@@ -65,7 +66,8 @@ def rebuild(ledger: Ledger, batch_size: int) -> list[str]:
 def _in_the_batch(folder: RunFolder, step: int) -> Iterator[SettledGroup]:
     for rollout in read_rollouts(folder.rollouts(step)):
         position, attempt = map(int, rollout.lease.removeprefix("g").split("."))
-        yield SettledGroup(position, attempt, rollout.epoch, rollout.row, None, rollout.fate)
+        task = task_key(rollout.group.source, rollout.row)
+        yield SettledGroup(position, attempt, rollout.epoch, task, None, rollout.fate)
 
 
 def _fates(metrics: JsonObject | None, batch_size: int) -> list[str]:

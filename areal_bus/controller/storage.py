@@ -19,6 +19,7 @@ from areal_bus.schedule.buffer import Release
 from areal_bus.schedule.metrics import GroupFigures
 from areal_bus.store.checkpoints import verify_checkpoint
 from areal_bus.store.damage import Damaged
+from areal_bus.store.data_record import source_and_row
 from areal_bus.store.evaluations import EvaluatedGroup, EvaluationWriter, prune_evaluations
 from areal_bus.store.folder import Kind, RunFolder
 from areal_bus.store.rollouts import pack_rollout, write_packed
@@ -27,7 +28,6 @@ from areal_bus.system.threads import SerialThread, for_ever
 
 Transact = Callable[[Iterable[Action]], None]
 T = TypeVar("T")
-_NO_GROUP = pack_group(Group())
 
 
 def in_a_thread(transact: Transact) -> Journal:
@@ -181,14 +181,9 @@ class Storage:
 
 
 def _write_rollouts(folder: RunFolder, step: int, groups: Sequence[HeldGroup]) -> str:
-    packed = (
-        pack_rollout(
-            group.slot.lease,
-            group.row,
-            group.epoch,
-            group.state,
-            read_waiting(folder, group.place) if group.place else _NO_GROUP,
-        )
-        for group in groups
-    )
-    return write_packed(folder.rollouts(step), len(groups), packed)
+    def packed(group: HeldGroup) -> tuple[bytes, bytes]:
+        source, row = source_and_row(group.row)
+        body = read_waiting(folder, group.place) if group.place else pack_group(Group(source=source))
+        return pack_rollout(group.slot.lease, row, group.epoch, group.state, body)
+
+    return write_packed(folder.rollouts(step), len(groups), map(packed, groups))

@@ -38,7 +38,7 @@ def group_rows(stored: StoredGroup, vocabulary: Vocabulary | None = None) -> Ite
             "fate": fate,
             "lease": stored.lease,
             "source": group.source or None,
-            "reward": answer.reward,
+            "reward": None if answer.ungraded else answer.reward,
             **({"score": answer.score} if is_evaluation else {}),
             "rewards": answer.parts,
             "figures": answer.figures,

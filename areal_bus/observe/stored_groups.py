@@ -63,7 +63,7 @@ class Selection:
     def _is_within_bounds(self, answer: Answer) -> bool:
         low = -math.inf if self.min_reward is None else self.min_reward
         high = math.inf if self.max_reward is None else self.max_reward
-        return answer.reward is not None and low <= answer.reward <= high
+        return answer.reward is not None and not answer.ungraded and low <= answer.reward <= high
 
 
 class _File(NamedTuple):
@@ -97,7 +97,8 @@ def stored_groups(folder: RunFolder, selection: Selection, warn: Warn) -> Iterat
     if selection.evaluation and not kept:
         reason = advice if had else "It has finished no evaluation. Those need data.eval."
         raise UserError(f"{folder.path} has no {kind} answers{':' if had else '.'} {reason}")
-    spans = [_span(text.strip(), kept) for steps in selection.steps for text in steps.split(",")]
+    finished = had.intersection(kept) or kept  # the newest file may hold only groups that were dropped
+    spans = [_span(text.strip(), finished) for steps in selection.steps for text in steps.split(",")]
     for text, span in spans:
         gone = sorted(step for step in had.difference(kept) if step in span)
         lacks = f"{folder.path} does not keep the {kind} answers of {_steps_in_words(gone)}. {has}: {advice}"
@@ -118,7 +119,7 @@ def _evaluation_files(folder: RunFolder, names: Collection[str]) -> tuple[list[_
     return files, {result["step"] for result in results}
 
 
-def _span(text: str, kept: Sequence[int]) -> tuple[str, range]:
+def _span(text: str, kept: Collection[int]) -> tuple[str, range]:
     if not (found := _STEPS.fullmatch(text)) or not found[1]:
         raise UserError(f"{text!r} names no steps. Give one, a range such as 3-7 or 3-, `first` or `last`.")
     named = {"first": min(kept, default=0), "last": max(kept, default=0), None: 10**18}

@@ -6,7 +6,7 @@ from itertools import takewhile
 from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.text import one_line, printable
 from areal_bus.observe.turns import MODEL, ShownPath, Turn, conversation
-from areal_bus.records import Answer, Group
+from areal_bus.records import REASON, Answer, Group
 
 MARGIN = "    | "
 
@@ -37,6 +37,9 @@ def group_lines(
         if graded and number - 1 in graded and not _is_a_reply(graded[number - 1], paths, vocabulary):
             yield "  graded"
             yield from _quoted(graded[number - 1].rstrip())
+        if answer.reason:
+            yield "  reason"
+            yield from _quoted(abridge(answer.reason.rstrip()))
         if answer.error and (first := errors.setdefault(answer.error, number)) < number:
             yield f"  the error is that of answer {first}"
         elif answer.error:
@@ -53,11 +56,13 @@ def _is_a_reply(text: str, paths: list[ShownPath], vocabulary: Vocabulary) -> bo
 
 
 def _outcome(answer: Answer) -> str:
-    words = (
-        ["failed" if answer.error else "masked"] if answer.reward is None else [f"reward {answer.reward:.4g}"]
-    )
+    if answer.reward is None:
+        words = ["failed" if answer.error else "masked"]
+    else:
+        words = ["not graded" if answer.ungraded else f"reward {answer.reward:.4g}"]
     for name, value in (answer.parts | answer.logged).items():
-        words.append(f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}")
+        if not (name.endswith(f"/{REASON}") and isinstance(value, str)):
+            words.append(f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}")
     return ", ".join(words + ["cut off"] * answer.truncated)
 
 

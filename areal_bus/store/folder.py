@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from areal_bus.errors import EndsTheRun, UserError
 from areal_bus.records import Role
@@ -38,6 +38,8 @@ class RunInfo(BaseModel):
     exact_model_fingerprint: str | None = None  # the other reads only samples of the weights
     code_fingerprints: dict[Role, str] = {}  # of the user's own functions, at the last start
     model_commit: str | None = None  # of a hub model
+    teacher_fingerprint: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    teacher_commit: str | None = Field(default=None, exclude_if=lambda value: value is None)
     parent: Parent | None = None
     former_ids: list[str] = []  # a repair that goes back gives the run a new one
     pid: int = 0

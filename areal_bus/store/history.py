@@ -7,6 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 from areal_bus.records import JsonObject
+from areal_bus.store.data_record import TaskKey
 from areal_bus.store.lines import stored_rows
 
 
@@ -14,7 +15,7 @@ class SettledGroup(NamedTuple):
     position: int
     attempt: int
     epoch: int | None
-    row: int | None
+    row: TaskKey | None
     version: int | None
     fate: str
 
