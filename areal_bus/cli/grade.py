@@ -13,14 +13,14 @@ import uvloop
 from areal_bus import users_code
 from areal_bus.cli.arguments import ConfigOption, Overrides, optional_config, print_json, print_notes
 from areal_bus.config.paths import absolute_source
-from areal_bus.config.reward_names import built_in_graders
+from areal_bus.config.reward_names import MODEL_REWARDS, built_in_graders
 from areal_bus.config.schema import Config
 from areal_bus.data.backslashes import has_stray_control, restored
 from areal_bus.data.choices import RightChoice
 from areal_bus.data.code_tests import CannotRun
-from areal_bus.data.columns import PROMPT_KEYS, lookup, quoted, structured, value_of
+from areal_bus.data.columns import OTHER_PROMPT_KEYS, PROMPT_KEYS, lookup, quoted, structured, value_of
 from areal_bus.data.dataset import DataSet
-from areal_bus.data.layouts import find_target
+from areal_bus.data.layouts import find_target, parse_row
 from areal_bus.data.messages import as_messages
 from areal_bus.data.own_scoring import gym_scoring
 from areal_bus.data.prompts import split_prefill
@@ -31,8 +31,10 @@ from areal_bus.data.rows import Row, read_rows, refusal
 from areal_bus.data.targets import choice_ways
 from areal_bus.data.views import columns_json
 from areal_bus.errors import RunFailed, UserError
-from areal_bus.events import Grade, Score
+from areal_bus.events import Details, Grade, Score
+from areal_bus.models.reward_models import require_complete
 from areal_bus.records import pack_ids
+from areal_bus.rewards.judge_client import JudgeClient
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rewards.reasoning import after_reasoning, opens_reasoning
 from areal_bus.system.devices import cores
@@ -40,6 +42,7 @@ from areal_bus.system.threads import race
 
 log = structlog.get_logger()
 File = Annotated[str, typer.Argument(metavar="FILE", help="A file, or any other value of data.train.")]
+SourceOption = Annotated[str, typer.Option(help="Use the settings of this source of the config's mix.")]
 
 
 class _Job(NamedTuple):
@@ -54,8 +57,13 @@ async def grade_rows(source: str, config: Config) -> None:
     jobs = list(_jobs(source, config))
     if not jobs:
         raise UserError(f"{source}: has no rows.")
+    if "judge" in config.reward.weights:
+        require_complete(config.reward.judge)
+        await JudgeClient(config.reward.judge).require_a_server()
     needs_sandbox = bool(built_in_graders(config.reward) - {"math"}) and any(job.is_code for job in jobs)
-    pool = GraderPool(config, needs_sandbox, config.reward.processes or min(cores(), len(jobs) // 8 + 1))
+    # One grader keeps a judge busy, and each would load a classifier of its own.
+    size = 1 if config.reward.weights.keys() & MODEL_REWARDS else min(cores(), len(jobs) // 8 + 1)
+    pool = GraderPool(config, needs_sandbox, config.reward.processes or size)
     scores = await race(pool.run(), _grade_and_print(pool, jobs))
     if all(score.error for score in scores):
         raise RunFailed(f"no row could be graded. The last error was:\n{scores[-1].error}")
@@ -139,8 +147,16 @@ def _job(row: Row, config: Config, graders: frozenset[str], fits: Counter[str], 
         reasoning_opened=in_prefill or opens_reasoning(prompt),
         raw_prompt_ids=_ids(columns, "prompt_ids"),
         raw_response_ids=_ids(columns, "completion_ids", "response_ids"),
+        details=_chat(columns, config) if config.reward.weights.keys() & MODEL_REWARDS else None,
     )
     return _Job(row.columns, request, given or columns, bool(tests or gym_scoring(columns)))
+
+
+def _chat(columns: dict[str, Any], config: Config) -> Details:
+    """The prompt as a run would give it to the judge or the classifier. A row need not have one."""
+    if not value_of(columns, config.data.prompt_key or "", *PROMPT_KEYS, *OTHER_PROMPT_KEYS):
+        return Details()
+    return Details(prompt_json=parse_row(columns, config.data, frozenset()).prompt.as_json())
 
 
 def _ids(columns: dict[str, Any], *names: str) -> bytes:
@@ -149,9 +165,11 @@ def _ids(columns: dict[str, Any], *names: str) -> bytes:
     return pack_ids(ids) if are_ids else b""
 
 
-def data(file: File, overrides: Overrides = None, config: ConfigOption = None) -> None:
+def data(
+    file: File, overrides: Overrides = None, config: ConfigOption = None, source: SourceOption = ""
+) -> None:
     """Show how a data file is read. Prints each task as a line of JSON."""
-    tasks = DataSet(absolute_source(file), optional_config(config, overrides or []))
+    tasks = DataSet(absolute_source(file), optional_config(config, overrides or []).for_source(source))
     print_notes(tasks.notes)
     for task in tasks.as_understood():
         print_json(task)
@@ -160,11 +178,17 @@ def data(file: File, overrides: Overrides = None, config: ConfigOption = None) -
 def grade(
     file: File,
     overrides: Overrides = None,
-    reward: Annotated[str | None, typer.Option(help="math, code, FILE.py:NAME or module:NAME.")] = None,
+    reward: Annotated[
+        str | None, typer.Option(help="math, code, judge, classifier, FILE.py:NAME or module:NAME.")
+    ] = None,
     config: ConfigOption = None,
+    source: SourceOption = "",
 ) -> None:
     """Score responses that you already have. Prints each row with the reward for its "response" column."""
     given = [*(overrides or []), *([f"reward.function={reward}"] if reward else [])]
     settings = optional_config(config, given)
+    if source and reward:
+        raise UserError("give --reward or --source, not both: a source has its own reward.")
+    settings = settings.for_source(source)
     users_code.fingerprint(settings, "reward")  # fails early if a file is missing
     uvloop.run(grade_rows(absolute_source(file), settings))

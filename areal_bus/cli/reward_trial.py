@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,16 +10,20 @@ from typing import Any, NamedTuple
 from areal_bus.cli.data_report import Sample
 from areal_bus.cli.known_responses import BOXED, KINDS, OTHER_FORMS, RIGHT_KINDS, known_responses
 from areal_bus.config.command import SCRATCH_COLUMN
+from areal_bus.config.reward_names import BUILT_IN
 from areal_bus.config.schema import Config
 from areal_bus.data.own_scoring import is_scored_by_an_environment
 from areal_bus.errors import UserError
-from areal_bus.events import Grade, Score
+from areal_bus.events import Details, Grade, Score
 from areal_bus.records import Task, pack_ids
 from areal_bus.rewards.frameworks import RewardInfo
+from areal_bus.rewards.judge_client import JudgeClient
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import Chat, Passage
 from areal_bus.schedule.evaluation import FULL_MARKS
 from areal_bus.users_code import is_users
+
+_JUDGED_TASKS = 4  # few, because each response is a request that may be paid for
 
 
 class Trial(NamedTuple):
@@ -49,11 +54,15 @@ class RewardTester:
 
     async def try_sample(self, sample: Sample, must_run: bool) -> tuple[str, list[Trial]]:
         """The form in which results were written, and the trials. With `must_run`, a failure is an error."""
+        if "judge" in self._config.reward.weights:
+            await JudgeClient(self._config.reward.judge).require_a_server()
+            sample = sample[:: math.ceil(len(sample) / _JUDGED_TASKS)]
         # One task goes first, or a reward that hangs would use up its time on every response.
         form, first = BOXED, await self._try_task(*sample[0], BOXED)
         if must_run:
             _require_it_runs(first)
-        if _is_users(self._config) and first[0].kind == "references" and not first[0].has_full_marks:
+        may_want_a_form = is_users(_first_reward(self._config)) and "judge" not in self._config.reward.weights
+        if may_want_a_form and first[0].kind == "references" and not first[0].has_full_marks:
             for other in OTHER_FORMS:
                 trials = await self._try_task(*sample[0], other)
                 if trials[0].has_full_marks:
@@ -71,6 +80,8 @@ class RewardTester:
             "columns_json": self.columns_json(task),
             "prompt": prompt.text,
             "raw_prompt_ids": pack_ids(prompt.ids),
+            "task_source": task.source,
+            "details": Details(prompt_json=task.prompt_json),
         }
         requests = []
         for kind, text in responses.items():
@@ -90,9 +101,9 @@ class RewardTester:
         return alone if any(score.error for score in alone) else together
 
 
-def _is_users(config: Config) -> bool:
-    """Whether the first reward, which decides on full marks, is the user's own."""
-    return is_users(next(iter(config.reward.weights)))
+def _first_reward(config: Config) -> str:
+    """It decides on full marks."""
+    return next(iter(config.reward.weights))
 
 
 def _require_it_runs(trials: list[Trial]) -> None:
@@ -104,7 +115,7 @@ def _require_it_runs(trials: list[Trial]) -> None:
 
 def gradable(sample: Sample, config: Config) -> Sample:
     """Without the tasks that only an environment can score."""
-    if all(map(is_users, config.reward.weights)) or not is_users(config.rollout.workflow):
+    if config.reward.weights.keys().isdisjoint(BUILT_IN) or not is_users(config.rollout.workflow):
         return sample
     return [pair for pair in sample if not is_scored_by_an_environment(json.loads(pair[0].columns_json))]
 
@@ -119,6 +130,10 @@ def calling_lines(rewards: Sequence[RewardInfo], config: Config) -> Iterator[str
         yield "reward: your workflow is not run here. These scores are what `episode.grade` would give it."
     if may_read_scratch(rewards, config):
         yield "reward: the scratch folder is empty here, so a reward that reads it may fail or score low."
+    if "judge" in config.reward.weights:
+        judge = config.reward.judge
+        key = f"the key in {judge.api_key_env}" if judge.api_key_env else "no key"
+        yield f"reward: the judge is {judge.model} at {judge.url}, with {key} and {judge.timeout_s:g} s an answer"
     for reward in rewards:
         if reward.takes_a_group and not config.rollout.is_single_turn:
             yield (
@@ -145,15 +160,17 @@ def trial_lines(name: str, form: str, trials: list[Trial]) -> Iterator[str]:
 
 
 def trial_warnings(name: str, trials: list[Trial], config: Config) -> Iterator[str]:
+    first = _first_reward(config)
+    is_a_logit = first == "classifier" and not config.reward.classifier.label  # so 1 is not full marks
     for kind in KINDS:
         tried = [trial for trial in trials if trial.kind == kind]
         graded = [trial for trial in tried if not trial.score.error]
         if failed := [trial for trial in tried if trial.score.error]:
             yield f"warning: the reward fails on {kind} {_places(name, failed)}: {failed[0].cause}"
         if kind not in RIGHT_KINDS:
-            if passed := [trial for trial in graded if trial.has_full_marks]:
+            if not is_a_logit and (passed := [trial for trial in graded if trial.has_full_marks]):
                 yield f"warning: {kind} get full marks {_places(name, passed)}, which a model may exploit."
-        elif not _is_users(config) and (missed := [trial for trial in graded if not trial.has_full_marks]):
+        elif first in BUILT_IN and (missed := [trial for trial in graded if not trial.has_full_marks]):
             yield (
                 f"warning: the data's own {kind} count as wrong {_places(name, missed)}. "
                 "Mend those rows, or check data.answer_key, data.tests_key and reward.function."
@@ -161,7 +178,7 @@ def trial_warnings(name: str, trials: list[Trial], config: Config) -> Iterator[s
     # A user's reward need not give full marks, but it should prefer what is right.
     right = [statistics.fmean(rewards) for kind in RIGHT_KINDS if (rewards := _rewards(trials, kind))]
     wrong = _rewards(trials, "wrong responses")
-    if _is_users(config) and right and wrong and max(right) <= statistics.fmean(wrong):
+    if first not in (*BUILT_IN, "classifier") and right and wrong and max(right) <= statistics.fmean(wrong):
         yield (
             f"warning: right responses score no more than wrong ones in {name}. If the reward wants a format "
             "that they lack, try it on your own with `areal-bus grade`. Otherwise mend reward.function."

@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from areal_bus.config.cluster import ClusterConfig
 from areal_bus.config.judge import ClassifierConfig, JudgeConfig
 from areal_bus.config.reward_names import MODEL_REWARDS
 from areal_bus.config.schema import Config, RewardConfig
@@ -17,32 +18,42 @@ log = structlog.get_logger()
 
 
 def require_usable(rewards: Sequence[RewardConfig], config: Config, for_training: bool = True) -> None:
-    """`rewards` has the run's section first, and then each source's, which starts from it."""
+    """`rewards` are those of `config.configs_in_use`."""
     for name in MODEL_REWARDS:
-        if idle := _settings_with_no_effect(rewards, name):
+        if idle := _settings_with_no_effect(config.reward, rewards, name):
             message = f"reward.{name}.{idle[0]} has no effect, because reward.function has no {name}."
             if for_training:
                 raise UserError(f"{message} Set reward.function={name}, or remove reward.{name}.")
             log.warning(message)  # trying another reward on a finished run is no mistake
-    cluster = config.cluster
     for reward in rewards:
         if "judge" in reward.weights:
             require_complete(reward.judge)
-            if reward.judge.api_key_env in cluster.env:
-                raise UserError(
-                    f"cluster.env is stored with the run, so it cannot hold {reward.judge.api_key_env}, the "
-                    "judge's key. Export that variable in your shell instead."
-                )
-            if not (cluster.setup or cluster.wrap):  # they may set it on the nodes, where each grader checks
-                judges_key(reward.judge)
+            _require_the_key_arrives(reward.judge, config.cluster)
         if "classifier" in reward.weights:
             label_index(reward.classifier, find_classifier(reward.classifier))
 
 
-def _settings_with_no_effect(rewards: Sequence[RewardConfig], name: str) -> list[str]:
-    is_used = any(name in reward.weights for reward in rewards)
-    expected = dict(getattr(rewards[0] if is_used else RewardConfig(), name))
-    idle = (getattr(reward, name) for reward in rewards if name not in reward.weights)
+def _require_the_key_arrives(judge: JudgeConfig, cluster: ClusterConfig) -> None:
+    if (name := judge.api_key_env) in cluster.env:
+        raise UserError(
+            f"cluster.env is stored with the run, so it cannot hold {name}, the judge's key. "
+            "Export that variable in your shell instead."
+        )
+    if not name or cluster.setup or cluster.wrap:  # those may set it on the nodes, where each grader checks
+        return
+    judges_key(judge)
+    exported = next((value for key, value in cluster.sbatch.items() if key.lstrip("-") == "export"), None)
+    if isinstance(exported, str) and {"ALL", "all", name}.isdisjoint(exported.split(",")):
+        raise UserError(
+            f"cluster.sbatch.export keeps the judge's key from the job. Add {name} to it, with no value."
+        )
+
+
+def _settings_with_no_effect(shared: RewardConfig, in_use: Sequence[RewardConfig], name: str) -> list[str]:
+    """A source inherits the `shared` settings, which may be meant for another source."""
+    is_used = any(name in reward.weights for reward in in_use)
+    expected = dict(getattr(shared if is_used else RewardConfig(), name))
+    idle = (getattr(reward, name) for reward in in_use if name not in reward.weights)
     return [key for section in idle for key, value in section if value != expected[key]]
 
 

@@ -18,6 +18,7 @@ import aiohttp
 from areal_bus.config.judge import JudgeConfig
 from areal_bus.data.prompts import Messages
 from areal_bus.data.references import BadRow
+from areal_bus.errors import UserError
 from areal_bus.models.reward_models import judges_key
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 30.0
@@ -70,6 +71,19 @@ class JudgeClient:
                     ) from None
             await asyncio.sleep(pause_s)
             retries += 1
+
+    async def require_a_server(self) -> None:
+        """For `check`: a wrong address is refused at once, where a run would go on retrying."""
+        timeout = aiohttp.ClientTimeout(total=min(_CONNECTING_S, self._settings.timeout_s))
+        try:
+            async with aiohttp.request(
+                "GET", self._url, allow_redirects=False, proxy=self._proxy, timeout=timeout
+            ):
+                pass  # any status shows that a server is there
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UserError(
+                f"reward.judge.url: no server answers at {self._settings.url}: {_cause(error)}."
+            ) from None
 
     def without_the_key(self, text: str) -> str:
         """A server may echo the request's headers."""
@@ -149,7 +163,7 @@ def asked_wait_s(retry_after: str, now: float) -> float:
     return 0.0
 
 
-def _cause(error: aiohttp.ClientError) -> str:
+def _cause(error: Exception) -> str:
     """Other errors than the system's may quote what the server sent, or a proxy's password."""
     return str(error.os_error) if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
 

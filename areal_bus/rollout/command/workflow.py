@@ -12,6 +12,7 @@ import structlog
 
 from areal_bus.bus.open_files import raise_file_limit
 from areal_bus.config.command import SCRATCH_COLUMN, find_program
+from areal_bus.config.reward_names import key_variables
 from areal_bus.config.schema import Config
 from areal_bus.data.withheld import command_row
 from areal_bus.engines.protocol import Engine
@@ -50,6 +51,8 @@ class CommandWorkflow:
             _changed_at(config.rollout.command_script),
         )
         self._variables = shared_variables(self._folder)
+        for name in key_variables(config):  # or a model with a shell could print it into a stored answer
+            self._variables.pop(name, None)
         # It serves in the order of arrival, so the oldest group never waits for a newer one.
         self._places = asyncio.Semaphore(config.rollout.commands_at_once)
 
