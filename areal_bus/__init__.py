@@ -1,6 +1,6 @@
 """Fully asynchronous reinforcement learning for reasoning models."""
 
-from areal_bus.api import Result, train
+from areal_bus.api import Result, rollouts, train
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
@@ -19,5 +19,6 @@ __all__ = [
     "UserError",
     "Verifiers",
     "load_config",
+    "rollouts",
     "train",
 ]

@@ -169,7 +169,7 @@ class KeepConfig(Section):
     rollouts: Count | Literal["all"] = 20
     """How many of the latest steps keep their answers in the run folder, or `all`."""
     evaluations: Count | Literal["all"] = "all"
-    """How many of the latest evaluations keep their answers, or `all`. The first always keeps its own."""
+    """How many of each set's latest evaluations keep their answers, or `all`. Its first always does."""
     weights: Count | Literal["all"] = 2
     """How many of the latest versions of the weights stay in the run folder, or `all`."""
     checkpoints: KeptCheckpoints = KeptCheckpoints()
