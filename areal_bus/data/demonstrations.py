@@ -34,10 +34,13 @@ def parse_demonstration(
 ) -> Reading:
     """As `parse_row`. A held-out row that can be graded has no replies, since the model writes its own."""
     if held_out:
-        with suppress(BadRow):
-            return _graded(row, config, graders, fits)
-        if config.answer_key or lookup(row, *ANSWER_KEYS)[0] or not _has_replies(row, config):
-            return _graded(row, config, graders, fits)  # which says what is wrong
+        try:
+            graded = _graded(row, config, graders, fits)
+            return graded._replace(row=row if graded.tests else restored(row))
+        except BadRow:
+            has_replies = _response(row, config)[0] or _finished_chat(row, config)[0]
+            if config.answer_key or lookup(row, *ANSWER_KEYS)[0] or not has_replies:
+                raise
     parts = _split(row, config)
     _require_usable(parts, row, config)
     if parts.chat_key:
@@ -70,26 +73,27 @@ def without_replies(row: Row, config: DataConfig) -> Row:
 
 def _graded(row: Row, config: DataConfig, graders: frozenset[str], fits: Mapping[str, int] | None) -> Reading:
     """A finished chat is cut after its last question. Alpaca's "output" is a reply, and not a reference."""
-    asked = {name: value for name, value in row.items() if name != _only_a_response(row, config)}
-    if graders:
-        _require_no_leak(lookup(row, *keys_to_try(config.response_key, RESPONSE_KEYS))[0], row, config)
-    key, chat = _finished_chat(row, config)
+    _require_no_leak(_response(row, config)[0], row, config)
+    asked = dict(row)
+    if own := _only_a_response(row, config):
+        config = config.model_copy(update={"not_in_prompt": [*config.not_in_prompt, own]})
+        if graders:  # a user's own reward gets it as `answer`, as it does in RL
+            asked.pop(own, None)
     with suppress(BadRow):
-        return parse_row(asked if graders else row, config, graders, fits)
+        return parse_row(asked, config, graders, fits)
+    key, chat = _finished_chat(row, config)
     if key and (questions := [n for n, message in enumerate(chat) if message["role"] == "user"]):
         asked[key], config = chat[: questions[-1] + 1], config.model_copy(update={"prompt_key": key})
-    return parse_row(asked, config, graders, fits)._replace(row=restored(row))
+    return parse_row(asked, config, graders, fits)
 
 
-def _has_replies(row: Row, config: DataConfig) -> bool:
-    return bool(
-        lookup(row, *keys_to_try(config.response_key, RESPONSE_KEYS))[0] or _finished_chat(row, config)[0]
-    )
+def _response(row: Row, config: DataConfig) -> tuple[str | None, Any]:
+    return lookup(row, *keys_to_try(config.response_key, RESPONSE_KEYS))
 
 
 def _only_a_response(row: Row, config: DataConfig) -> str | None:
     """The response's column, unless that is the reference's too."""
-    key, _ = lookup(row, *keys_to_try(config.response_key, RESPONSE_KEYS))
+    key, _ = _response(row, config)
     references = map(plain_name, keys_to_try(config.answer_key, ANSWER_KEYS))
     return None if key is None or plain_name(key) in references else key
 
@@ -104,7 +108,7 @@ def _finished_chat(row: Row, config: DataConfig) -> tuple[str | None, Messages]:
 
 
 def _split(row: Row, config: DataConfig) -> _Parts:
-    key, value = lookup(row, *keys_to_try(config.response_key, RESPONSE_KEYS))
+    key, value = _response(row, config)
     chat_key, chat = _finished_chat(row, config)
     continues_a_prefill = config.prefill and value not in (None, "", [])
     if chat_key and not (key and config.response_key) and not continues_a_prefill:
@@ -114,8 +118,8 @@ def _split(row: Row, config: DataConfig) -> _Parts:
     replies = _as_replies(value, key)
     if replies[0]["role"] != "assistant":  # the whole chat again, as preference data has it
         return _split_chat(row, key, replies)
-    asked = {name: item for name, item in row.items() if name != _only_a_response(row, config)}
-    return _Parts(asked, None, replies, key)
+    own = _only_a_response(row, config)
+    return _Parts({name: item for name, item in row.items() if name != own}, None, replies, key)
 
 
 def _split_chat(row: Row, key: str, chat: Messages) -> _Parts:

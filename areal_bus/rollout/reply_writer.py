@@ -9,7 +9,7 @@ from areal_bus.rollout.calls import Message
 from areal_bus.rollout.control_tokens import ControlTokens
 from areal_bus.rollout.plain_format import with_calls_written
 from areal_bus.rollout.reply_formats import REASONING
-from areal_bus.rollout.template import ASKED, Template, reasoning_tags, without_outer_tags
+from areal_bus.rollout.template import ASKED, Template, without_outer_tags
 from areal_bus.rollout.tool_format import ToolFormat
 
 _THINK = next(reasoning for reasoning in REASONING if reasoning.opening == "<think>")
@@ -82,21 +82,23 @@ class ReplyWriter:
         options = {"tools": tools} if tools else {}
         opened = template.from_question([ASKED], **options)
         is_open = self._format.parser.in_reasoning(prompt)
-        finished = template.finished(self._format.with_reasoning(message), **options)
-        begins_alike = finished.startswith(opened) and is_open == self._format.parser.in_reasoning(opened)
-        closes = not (is_open and reasoning) or reasoning.closing in finished
-        if begins_alike and closes and thought.strip() in finished.removeprefix(opened):
-            return finished.removeprefix(opened)
-        plain = {key: value for key, value in message.items() if key != "reasoning_content"}
-        text = _after_opening(template.finished(plain, **options), opened)
-        reasoning = reasoning or _THINK
-        if is_open:
-            return f"{thought}\n{reasoning.closing}{reasoning.before_text}{text}"
-        if thought and reasoning_tags(opened) and prompt.endswith(opened):
+        if thought and not is_open and without_outer_tags(opened) != opened and prompt.endswith(opened):
             raise TemplateError(
                 "it turns reasoning off, but the reply has some. Turn it on in data.chat_template_args"
             )
-        return reasoning.written(thought, text) if thought else text
+        finished = template.finished(self._format.with_reasoning(message), **options)
+        reasoning = reasoning or _THINK
+        begins_alike = finished.startswith(opened) and is_open == self._format.parser.in_reasoning(opened)
+        text = finished.removeprefix(opened)
+        if begins_alike and thought.strip() in text and (reasoning.closing in text or not is_open):
+            return text
+        finished = template.finished(message | {"reasoning_content": ""} if thought else message, **options)
+        text = _after_opening(finished, opened)
+        if not is_open:
+            return reasoning.written(thought, text) if thought else text
+        if not thought and reasoning.closing in finished:  # with the template's own spacing
+            return finished[finished.index(reasoning.closing) :]
+        return f"{thought}\n{reasoning.closing}{reasoning.before_text}{text}"
 
 
 def _after_opening(finished: str, opened: str) -> str:
