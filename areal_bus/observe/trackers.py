@@ -1,36 +1,68 @@
-"""A tracker's process. It copies the run's metrics that have not been sent yet, until its stdin closes."""
+"""A tracker's process. It sends the metrics and samples not yet sent, until its stdin closes."""
 
+import html
 import json
+import re
 import select
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from areal_bus.config.load import read_config
-from areal_bus.config.render import shareable
+from areal_bus.observe.sample_tables import SampleRow, SampleTables
+from areal_bus.observe.shared_settings import shared_settings
 from areal_bus.records import JsonObject
+from areal_bus.store.damage import Damaged
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import Follower
 from areal_bus.system.processes import die_with_parent
 
 _POLL_S = 1.0
+Tables = dict[str, Sequence[SampleRow]]
 
 
 class TensorBoard:
     def __init__(self, folder: RunFolder) -> None:
-        from tensorboard.summary import Writer
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._writer = Writer(str(folder.trackers / "tensorboard"))
+        # `tensorboard.summary.Writer` writes only scalars.
+        self._writer = EventFileWriter(str(folder.trackers / "tensorboard"))
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
+    def log(self, step: int, scalars: dict[str, float], tables: Tables) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, DATA_CLASS_TENSOR
+        from tensorboard.util.tensor_util import make_tensor_proto
+
+        event = Event(wall_time=time.time(), step=step)
+
+        def add(tag: str, data: object, plugin: str, data_class: int) -> None:
+            metadata = {"plugin_data": {"plugin_name": plugin}, "data_class": data_class}
+            event.summary.value.add(tag=tag, tensor=make_tensor_proto(data), metadata=metadata)
+
         for name, value in scalars.items():
-            self._writer.add_scalar(name, value, step)
+            add(name, np.float32(value), "scalars", DATA_CLASS_SCALAR)
+        for name, rows in tables.items():
+            header = [f"<p><strong>{column}</strong></p>" for column in SampleRow._fields]
+            add(
+                name, [header, *([_as_html(cell) for cell in row] for row in rows)], "text", DATA_CLASS_TENSOR
+            )
+        self._writer.add_event(event)
         self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _as_html(cell: object) -> str:
+    """TensorBoard reads a cell as Markdown, which leaves alone a line that is one HTML block."""
+    text = html.escape("" if cell is None else str(cell)).expandtabs(4)
+    spaced = re.sub(r"(?m)^ +| {2,}", lambda spaces: "&nbsp;" * len(spaces[0]), text)
+    return "<p>" + spaced.replace("\n", "<br>") + "</p>"
 
 
 class WeightsAndBiases:
@@ -47,12 +79,16 @@ class WeightsAndBiases:
             resume="allow",
             dir=folder.trackers,
         )
-        self._run.config.update(shareable(config), allow_val_change=True)
+        self._run.config.update(shared_settings(config), allow_val_change=True)
         # wandb's own step may only rise, but an evaluation can finish after later training steps.
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
-        self._run.log({"step": step, **scalars})
+    def log(self, step: int, scalars: dict[str, float], tables: Tables) -> None:
+        from wandb import Table
+
+        columns = list(SampleRow._fields)
+        media = {name: Table(columns, [list(row) for row in rows]) for name, rows in tables.items()}
+        self._run.log({"step": step, **scalars, **media})
 
     def close(self) -> None:
         self._run.finish()
@@ -63,11 +99,27 @@ TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": Weigh
 
 
 def scalars(row: JsonObject, prefix: str) -> Iterator[tuple[str, float]]:
+    """Training's `reward/NAME` is a section already. An evaluation's needs the prefix, to be told from it."""
     for name, value in row.items():
         if isinstance(value, dict):
             yield from scalars(value, f"{name}/")
         elif isinstance(value, int | float) and name != "step":
-            yield (name if "/" in name else prefix + name), value
+            yield (name if "/" in name and prefix == "train/" else prefix + name), value
+
+
+def _as_a_file_name(name: str) -> str:
+    """W&B makes a path of a table's name, and raises for one such as `a/../b`."""
+    return re.sub(r"[^\w.-]|^\.", lambda found: f"%{ord(found[0]):02X}", name)
+
+
+def _tables(samples: SampleTables, row: JsonObject) -> Tables:
+    name = f"samples/eval/{_as_a_file_name(row['set'])}" if "set" in row else "samples/train"
+    try:
+        rows = samples.table(row["step"], row.get("set"))
+    except Damaged as damage:  # which must not hold up every later metric
+        print(f"no table for {name} at step {row['step']}: {damage}", file=sys.stderr)
+        return {}
+    return {name: rows} if rows else {}
 
 
 def copy_metrics(name: str, folder: RunFolder) -> None:
@@ -76,7 +128,8 @@ def copy_metrics(name: str, folder: RunFolder) -> None:
     sent: dict[str, Any] = {}
     with suppress(FileNotFoundError, ValueError):  # then everything is sent
         sent = json.loads(bookmark.read_bytes())
-    destination = getattr(read_config(folder.config).track, name)
+    config = read_config(folder.config)
+    destination, samples = getattr(config.track, name), SampleTables(folder, config.model)
     if sent.get("destination") != destination:
         sent = {"destination": destination}
     followers, is_last = (Follower(folder.metrics), Follower(folder.evals)), False
@@ -86,8 +139,11 @@ def copy_metrics(name: str, folder: RunFolder) -> None:
         for row in rows:
             prefix = f"eval/{row['set']}/" if "set" in row else "train/"
             if row["step"] > sent.get(prefix, -1):
-                tracker.log(row["step"], dict(scalars(row, prefix)))
+                tables = _tables(samples, row)
+                tracker.log(row["step"], dict(scalars(row, prefix)), tables)
                 sent[prefix] = row["step"]
+                if tables:  # they take a while, and a restart should not send them all again
+                    write_atomically(bookmark, json.dumps(sent))
         if rows:
             write_atomically(bookmark, json.dumps(sent))
     tracker.close()

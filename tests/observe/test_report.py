@@ -13,15 +13,16 @@ import pytest
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
+from areal_bus.observe.report.plots import source_plots
+from areal_bus.observe.report.runs import read_runs
 from areal_bus.observe.report.timeline import COLOURS
 from areal_bus.observe.turns import stretches
 from areal_bus.records import Activity
 from areal_bus.store.lines import append_rows, stored_rows
+from tests.observe.written_runs import MARKUP, add_batch, add_evaluation, group_of, written_run
 from tests.support.models import TOKENS
 from tests.support.processes import Call
 from tests.support.runs import Run, questions
-
-MARKUP = "<script>document.title='run'</script><img src=x> $^$ {{ 7 * 7 }}"
 
 
 def browse(page, tmp_path, *options):
@@ -57,17 +58,18 @@ def test_a_report_shows_the_run_and_its_text_stays_text(run, command, tmp_path, 
     spent = Counter()
     for row in stored_rows(run.folder.activity):
         spent.update(row["seconds"])
-    assert {*spent, "fetching"} == COLOURS.keys() == set(get_args(Activity))  # fetching hides behind work
+    unseen = "fetching", "scoring", "awaiting_teacher"  # fetching hides behind work, and there is no teacher
+    assert {*spent, *unseen} == COLOURS.keys() == set(get_args(Activity))
     assert spent["training"] == pytest.approx(sum(row["train_s"] for row in run.metrics()), rel=0.3)
 
     assert Call("report", run.folder.path).succeed() == f"{page}\n"
     shown = browse(
-        page, tmp_path, "--dump-dom", f"--screenshot={tmp_path}/page.png", "--window-size=1100,2200"
+        page, tmp_path, "--dump-dom", f"--screenshot={tmp_path}/page.png", "--window-size=1100,2600"
     )
-    assert re.findall(r"<img [^>]*src=\"(.{5})", shown) == ["data:"] * 9
+    assert re.findall(r"<img [^>]*src=\"(.{5})", shown) == ["data:"] * 10
     assert not re.search("<script|<unk>|<end>|href=|hunter2", shown) and html.escape(MARKUP, False) in shown
     stored = {tuple(spelt(row)) for row in rollouts}
-    answers = re.findall(r'<pre class="answer">(.*?)</pre>', shown, re.S)
+    answers = re.findall(r'<pre class="answer">(.*?)</pre>', shown.partition("Sample answers")[2], re.S)
     assert len(answers) == 9
     for answer in answers:
         spans = re.findall(r'<span class="v(\d)" title="version \1">(.*?)</span>', answer)
@@ -128,3 +130,71 @@ def test_a_character_that_two_versions_share_is_shown_once_and_whole():
         (4, "é"),
         (-1, "b"),
     ]
+
+
+def page_of(folder):
+    Call("report", folder.path).succeed()
+    return (folder.path / "report.html").read_text()
+
+
+def titles(page):
+    return [html.unescape(title) for title in re.findall("<figcaption>(.*?)</figcaption>", page)]
+
+
+@pytest.mark.slow
+def test_a_held_out_task_is_shown_before_and_after_with_reasons_and_sources(tmp_path, tiny_model):
+    folder = written_run(tmp_path / "run", f"model={tiny_model}")
+    add_evaluation(folder, 0, [group_of("one", "other setup", 0.0)], setup="earlier")
+    for step, scores in ((1, [1, 1, 0, 0]), (2, [1, 1, 1, 1]), (3, [1, 0, 1, 1])):
+        tasks = [
+            group_of(f"task {row}", f"reply {step} {row}", float(score), f"why {step} {row} {MARKUP}", MARKUP)
+            for row, score in enumerate(scores)
+        ]
+        failed = group_of("task", "", None, error="no judge")
+        add_evaluation(folder, step, [*tasks, failed], name="held")
+    add_batch(folder, 1, [group_of("trained", "reply", 0.5, f"because {MARKUP}", "easy")])
+    page = page_of(folder)
+    assert "<script" not in page and "<img src=x" not in page
+    pair, trained = html.unescape(page).partition("Before and after")[2].split("Sample answers")
+    assert "Of 4 held-out tasks, the score rose on 2 and fell on 1" in pair and f"source {MARKUP}" in pair
+    shown = re.findall(r"Before: step \d|After: step \d|reward \d|reply \d \d|why \d \d", pair)
+    assert shown == [
+        *("Before: step 1", "reward 1", "reply 1 1", "why 1 1"),
+        *("After: step 3", "reward 0", "reply 3 1", "why 3 1"),
+    ]
+    assert "source easy" in trained and f"because {MARKUP}" in trained
+
+
+@pytest.mark.slow
+def test_each_figure_and_source_has_a_curve_and_their_names_stay_text(tmp_path):
+    def metrics(step):
+        late = {"source/_$^$/reward_mean": None, "source/_$^$/share": 0.5} if step == 2 else {}
+        early = {"source/easy/reward_mean": 1, "source/easy/share": 0.5, "source/easy/dropped": 0}
+        return {f"reward/{MARKUP}": step, "teacher_kl": 0.25} | early | late
+
+    folder = written_run(tmp_path / "run", rewards=[0, 1], metrics=metrics)
+    add_evaluation(folder, 0, **{"reward_mean": 0.7, "reward/judge": 0.1})
+    page = page_of(folder)
+    assert "<script" not in page and "KL from the teacher" in titles(page)
+    assert titles(page)[-5:] == [
+        *("Held-out reward", f"reward/{MARKUP}", "Held-out reward/judge"),
+        *("reward_mean by source", "share by source"),
+    ]
+    assert all(name in chart_text(page, "share by source") for name in ("easy", "_$^$"))
+    runs = read_runs([folder])
+    share = next(plot for plot in source_plots(runs) if plot.title.startswith("share"))
+    assert share.lines["_$^$"].read(runs[0]).values.tolist() == [0, 0.5]
+
+
+@pytest.mark.slow
+def test_a_supervised_run_shows_its_loss_and_no_reward_or_lag(tmp_path, tiny_model):
+    nothing = dict.fromkeys(["entropy", "staleness_max", "tokens_by_lag"])
+    settings = "algorithm.preset=sft", f"model={tiny_model}"
+    folder = written_run(tmp_path / "run", *settings, rewards=[None, None], metrics=lambda step: nothing)
+    for step, loss in ((0, 3.0), (2, 2.0)):
+        add_evaluation(folder, step, accuracy=None, stderr=None, loss=loss)
+    add_batch(folder, 1, [group_of("question", "shown", 0.0, ungraded=True)])
+    page = page_of(folder)
+    assert titles(page)[:2] == ["Loss", "Held-out loss"] and "<td>0.750</td><td>3.000 → 2.000</td>" in page
+    text = re.sub('src="[^"]*"', "", page.partition("<body>")[2].partition("<h2>Settings")[0])
+    assert "not graded" in text and not re.search(r"(?i)reward|accuracy|\blag\b|None|nan", text)

@@ -1,11 +1,20 @@
 """TensorBoard and Weights & Biases, both offline."""
 
+import glob
+import html
 import json
+import os
+import re
 import signal
 import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from areal_bus.observe.trackers import copy_metrics
+from tests.observe.written_runs import MARKUP, add_batch, add_evaluation, group_of, written_run
 from tests.support.processes import Call, alive, until
 from tests.support.runs import WORKERS, questions, succeed, write_rows
 
@@ -55,6 +64,41 @@ def in_wandb(run, name):
     return sorted((row["step"], row[name]) for row in rows if name in row)
 
 
+def tables_in_tensorboard(run, name, as_markdown=True):
+    """By step, as the Text tab's server sends them to a browser."""
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+    from tensorboard.plugins.text.text_plugin import text_array_to_html
+    from tensorboard.util.tensor_util import make_ndarray
+
+    tables = []
+    for file in (run.folder.trackers / "tensorboard").iterdir():
+        for event in EventFileLoader(str(file)).Load():
+            for value in (value for value in event.summary.value if value.tag == name):
+                assert value.metadata.plugin_data.plugin_name == "text"
+                page = text_array_to_html(make_ndarray(value.tensor), as_markdown)
+                rows = [re.findall("(?s)<td><p>(.*?)</p></td>", row) for row in page.split("<tr>")[2:]]
+                cells = [[cell.replace("<br>", "\n") for cell in row] for row in rows]
+                assert "<" not in f"{cells}"
+                shown = [[html.unescape(cell).replace("\xa0", " ") for cell in row] for row in cells]
+                tables.append((event.step, shown))
+    return sorted(tables)
+
+
+def tables_in_wandb(run, name):
+    tables = []
+    for record in wandb_records(run):
+        items = {tuple(item.nested_key) or (item.key,): item.value_json for item in record.history.item}
+        if (name, "path") in items:
+            (file, *_) = run.folder.trackers.glob(
+                f"wandb/offline-run-*/files/{glob.escape(json.loads(items[name, 'path']))}"
+            )
+            table = json.loads(file.read_text())
+            assert table["columns"] == ["step", "row", "source", "prompt", "response", "reward", "reason"]
+            rows = [["" if cell is None else str(cell) for cell in row] for row in table["data"]]
+            tables.append((int(items["step",]), rows))
+    return sorted(tables)
+
+
 def tracker_warnings(run):
     """A tiny model's answers are often all cut off, which is another warning."""
     return [warning for warning in run.status().warnings if "cut off" not in warning]
@@ -68,8 +112,46 @@ def test_both_trackers_get_every_step_and_evaluation_once_across_a_resume(run):
     accuracies = [(row["step"], pytest.approx(row["accuracy"])) for row in run.evals()]
     for read in (in_tensorboard, in_wandb):
         assert read(run, "train/reward_mean") == rewards and read(run, "eval/held/accuracy") == accuracies
+        assert read(run, "eval/held/reward_mean") == accuracies
+    for read in (tables_in_tensorboard, tables_in_wandb):
+        assert [(step, len(rows)) for step, rows in read(run, "samples/eval/held")] == [
+            (0, 4),
+            (2, 4),
+            (4, 4),
+        ]
+        assert [(step, len(rows)) for step, rows in read(run, "samples/train")] == [(1, 2)]
     sent = "".join(map(str, wandb_records(run)))
     assert len(rewards) == 4 and "train.lr" in sent and "hunter2" not in sent and not tracker_warnings(run)
+
+
+@pytest.mark.slow
+def test_tables_keep_text_as_it_is_and_a_damaged_batch_costs_only_its_table(
+    tmp_path, tiny_model, monkeypatch
+):
+    reason = f"{MARKUP}\n\n```\n    # a | b\n```\n![x](y) **c** &amp; </p>"
+    settings, name = (*BOTH, f"model={tiny_model}"), "../a b: $é"
+    folder = written_run(tmp_path / "run", *settings, rewards=[0] * 20, metrics=lambda _: {"reward/judge": 1})
+    for step in (1, 2, 10):
+        add_batch(folder, step, [group_of("why", "so", 0.5, reason, "easy")] * 20)
+    folder.rollouts(1).write_bytes(b"damaged")
+    groups = [group_of("one", "two", None, error="no judge"), group_of("three", "four", 1.0, reason)]
+    add_evaluation(folder, 10, groups, name, **{"reward/judge": 0.25})
+    with Path(os.devnull).open() as closed:
+        monkeypatch.setattr(sys, "stdin", closed)
+        for tracker in ("tensorboard", "wandb", "tensorboard"):
+            copy_metrics(tracker, folder)
+    run = SimpleNamespace(folder=folder)
+    trained = [["10", str(row), "easy", "why", "so", "0.5", reason] for row in range(16)]
+    held = [
+        ["10", "0", "", "one", "two", "", "error: no judge"],
+        ["10", "1", "", "three", "four", "1.0", reason],
+    ]
+    for read in (tables_in_tensorboard, partial(tables_in_tensorboard, as_markdown=False), tables_in_wandb):
+        assert read(run, "samples/train") == [(10, trained)]
+        assert read(run, "samples/eval/%2E.%2Fa%20b%3A%20%24é") == [(10, held)]
+    for read in (in_tensorboard, in_wandb):
+        assert read(run, "reward/judge") == [(step, 1) for step in range(1, 21)]
+        assert read(run, f"eval/{name}/reward/judge") == [(10, 0.25)]
 
 
 def be_impatient():

@@ -1,21 +1,29 @@
-"""The report's curves. Each chart has every run in it."""
+"""Drawing the report's charts. Each has every run in it, and a config's seeds share a colour."""
 
 import base64
 import io
+import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from areal_bus.observe.report.curves import Curve, band
+from areal_bus.observe.report.plots import (
+    Line,
+    Plot,
+    figure_plots,
+    main_plots,
+    smoothing_window,
+    source_plots,
+)
 from areal_bus.observe.report.runs import Run
+from areal_bus.observe.report.variants import Variant, seed_count
 from areal_bus.observe.text import one_line
-from areal_bus.records import JsonObject
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a name is a $
@@ -27,8 +35,11 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
-_SMOOTHING = 20  # a curve's running mean covers 1/20 of its steps
-_DASHES = ("-", "--", ":", "-.")
+_WIDTH, _HEIGHT, _LEGEND_LINE = 5, 2.9, 0.18  # inches
+_LEGEND_WIDTH = 72  # characters
+_MOST_CHARTS = 40  # in a section. A reward may make up any number of figures.
+_MOST_MARKERS = 40
+_DASHES = ("-", "--", "-.")  # for when the ten colours are used up
 
 
 class Chart(NamedTuple):
@@ -43,94 +54,137 @@ def as_image(figure: Figure, kind: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def charts(runs: Sequence[Run]) -> Iterator[Chart]:
-    drawings: dict[str, Callable[[Axes, Run, int], None]] = {
-        "Reward": partial(_curve, lambda row: row["reward_mean"]),
-        "Held-out accuracy, with its standard error": _accuracy,
-        "Reward against time": partial(_curve, lambda row: row["reward_mean"], timed=True),
-        "Answer length in tokens: mean, and longest dotted": _lengths,
-        "Paths in an answer": _paths,
-        "Trained tokens by lag": partial(_lags, len(runs)),
-        "Response tokens a second": _throughput,
-        "Entropy": partial(_curve, lambda row: row.get("entropy")),
-        "Gradient norm": partial(_curve, lambda row: row.get("grad_norm")),
-    }
-    for title, draw in drawings.items():
+class Section(NamedTuple):
+    heading: str
+    charts: list[Chart]
+    left_out: list[str]  # the titles of those beyond the limit
+
+
+class _Series(NamedTuple):
+    label: str
+    line: Line
+    colour: int
+    runs: list[Run]  # those of one variant that have any points
+    curves: list[Curve]
+
+
+def sections(variants: Sequence[Variant]) -> Iterator[Section]:
+    runs = [run for variant in variants for run in variant.runs]
+    window = smoothing_window(runs)
+    parts = {"Curves": main_plots, "Rewards and their figures": figure_plots, "Sources": source_plots}
+    for heading, plots in parts.items():
+        found = list(_with_series(plots(runs), variants))
         with matplotlib.rc_context(STYLE):
-            axes = Figure(figsize=(5, 2.9)).subplots()
-            axes.set_xlabel("step")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            axes.grid(axis="y")
-            for index, run in enumerate(runs):
-                draw(axes, run, index)
-            if len(axes.get_legend_handles_labels()[0]) > 1:
-                axes.legend()
-            if axes.has_data():
-                yield Chart(title, as_image(axes.figure, "svg"))  # type: ignore[arg-type]
+            charts = [_chart(plot, series, window) for plot, series in found[:_MOST_CHARTS]]
+            if plots is main_plots:
+                charts += _lag_charts(variants)
+        if charts:
+            yield Section(heading, charts, [plot.title for plot, _ in found[_MOST_CHARTS:]])
 
 
-def _label(*names: str) -> str:
-    return " " + one_line(": ".join(names))  # matplotlib hides a label that starts with an underscore
+def _with_series(plots: Iterable[Plot], variants: Sequence[Variant]) -> Iterator[tuple[Plot, list[_Series]]]:
+    """Colours stand for configs if there are several, and each source or set then has a chart of its own."""
+    for plot in plots:
+        if len(variants) > 1 and len(plot.lines) > 1:
+            apart = [
+                plot._replace(title=f"{plot.title}: {name}", lines={name: line})
+                for name, line in plot.lines.items()
+            ]
+            yield from _with_series(apart, variants)
+        elif series := list(_series(plot, variants)):
+            yield plot, series
 
 
-def _curve(
-    metric: Callable[[JsonObject], float | None], axes: Axes, run: Run, index: int, timed: bool = False
-) -> None:
-    """A long run's steps are drawn faintly, under their running mean."""
-    if not (rows := [row for row in run.metrics if metric(row) is not None]):
-        return
-    positions = [row["elapsed_s"] / 60 if timed else row["step"] for row in rows]
-    values = np.array([metric(row) for row in rows], float)
-    if (window := len(rows) // _SMOOTHING) > 1:
-        axes.plot(positions, values, color=f"C{index}", alpha=0.25, linewidth=0.8)
-        values = _running_sums(values, window) / _running_sums(np.ones_like(values), window)
-    axes.plot(positions, values, color=f"C{index}", marker="." if window < 2 else "", label=_label(run.name))
-    if timed:
-        axes.set_xlabel("minutes")
-        axes.xaxis.set_major_locator(MaxNLocator())
+def _series(plot: Plot, variants: Sequence[Variant]) -> Iterator[_Series]:
+    for index, variant in enumerate(variants):
+        for order, (name, line) in enumerate(plot.lines.items()):
+            curves = {run: curve for run in variant.runs if (curve := line.read(run)).values.size}
+            if curves:
+                label = _label(variant.label if len(variants) > 1 else name, variant, list(curves))
+                yield _Series(label, line, index + order, list(curves), list(curves.values()))
 
 
-def _running_sums(values: Sequence[float] | np.ndarray, window: int) -> np.ndarray:
-    return np.convolve(values, np.ones(window))[: len(values)]
+def _label(name: str, variant: Variant, runs: Sequence[Run]) -> str:
+    if len(variant.runs) > 1:
+        name = f"{name} ({seed_count(runs)})" if name else seed_count(runs)
+    # The space is there because matplotlib hides a label that starts with an underscore.
+    return " " + textwrap.fill(one_line(name), _LEGEND_WIDTH, break_on_hyphens=False) if name else ""
 
 
-def _accuracy(axes: Axes, run: Run, index: int) -> None:
-    for order, (name, rows) in enumerate(run.evaluations.items()):
-        steps, values, errors = ([row[key] or 0 for row in rows] for key in ("step", "accuracy", "stderr"))
-        style = f"C{index % 10}o{_DASHES[order % len(_DASHES)]}"
-        axes.errorbar(steps, values, errors, fmt=style, markersize=3, capsize=2, label=_label(run.name, name))
+def _chart(plot: Plot, all_series: Sequence[_Series], window: int) -> Chart:
+    axes, unit = _axes("step"), 1
+    if plot.against == "elapsed_s":
+        longest = max(curve.positions[-1] for series in all_series for curve in series.curves)
+        name, unit = ("seconds", 1) if longest < 1200 else ("minutes", 60)
+        axes.set_xlabel(name)
+    for series in all_series:
+        curves = [Curve(curve.positions / unit, curve.values) for curve in series.curves]
+        style: dict[str, Any] = {"color": f"C{series.colour % 10}"}
+        smoothed = [curve.smoothed(window) if plot.smooth else curve for curve in curves]
+        main = style | {"label": series.label, "linestyle": _DASHES[series.colour // 10 % len(_DASHES)]}
+        if len(curves) > 1:
+            _draw_seeds(axes, smoothed, style, main)
+        elif series.line.error:
+            errors = series.line.error(series.runs[0]).values
+            axes.errorbar(*curves[0], errors, marker="o", markersize=3, capsize=2, **main)
+        else:
+            if plot.smooth and window > 1:
+                axes.plot(*curves[0], alpha=0.25, linewidth=0.8, **style)
+            axes.plot(*smoothed[0], marker=_marker(curves[0]), **main)
+        if series.line.dotted:
+            for run in series.runs:
+                axes.plot(*series.line.dotted(run), ":", linewidth=1, **style)
+    if plot.from_zero:
+        axes.update_datalim([(all_series[0].curves[0].positions[0], 0)])
+    return _finished(plot.title, axes)
 
 
-def _lengths(axes: Axes, run: Run, index: int) -> None:
-    if run.metrics:
-        _curve(lambda row: row["response_tokens"] / row["samples"], axes, run, index)
-        steps, longest = ([row.get(key, np.nan) for row in run.metrics] for key in ("step", "length_max"))
-        axes.plot(steps, longest, ":", color=f"C{index}")
-        axes.update_datalim([(1, 0)])
+def _draw_seeds(axes: Axes, curves: Sequence[Curve], style: dict[str, Any], main: dict[str, Any]) -> None:
+    for curve in curves:
+        axes.plot(*curve, alpha=0.45, linewidth=0.6, marker=_marker(curve), markersize=3, **style)
+    positions, mean, deviation = band(curves)
+    axes.fill_between(positions, mean - deviation, mean + deviation, alpha=0.18, linewidth=0, **style)
+    if positions.size == 1:  # where a line and a band would have no length
+        axes.errorbar(positions, mean, deviation, marker="o", markersize=4, **style)
+    axes.plot(positions, mean, linewidth=2, **main)
 
 
-def _paths(axes: Axes, run: Run, index: int) -> None:
-    if any(row.get("paths_mean", 1) > 1 for row in run.metrics):
-        _curve(lambda row: row.get("paths_mean"), axes, run, index)
+def _marker(curve: Curve) -> str:
+    return "." if curve.values.size < _MOST_MARKERS else ""
 
 
-def _lags(runs: int, axes: Axes, run: Run, index: int) -> None:
-    tokens: Counter[int] = Counter()
-    for row in run.metrics:
-        tokens.update({int(lag): count for lag, count in row.get("tokens_by_lag", {}).items()})
-    if tokens:
-        positions = [lag + 0.8 * ((index + 0.5) / runs - 0.5) for lag in tokens]
-        shares = [count / tokens.total() for count in tokens.values()]
-        axes.bar(positions, shares, 0.8 / runs, color=f"C{index}", label=_label(run.name))
-        axes.set_xlabel("lag")
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+def _lag_charts(variants: Sequence[Variant]) -> Iterator[Chart]:
+    axes = _axes("lag")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    for index, variant in enumerate(variants):
+        tokens: Counter[int] = Counter()
+        runs = [run for run in variant.runs if run.metrics and not run.is_supervised]
+        for row in (row for run in runs for row in run.metrics):
+            tokens.update({int(lag): count for lag, count in (row.get("tokens_by_lag") or {}).items()})
+        if tokens:
+            positions = [lag + 0.8 * ((index + 0.5) / len(variants) - 0.5) for lag in tokens]
+            shares = [count / tokens.total() for count in tokens.values()]
+            label = _label(variant.label if len(variants) > 1 else "", variant, runs)
+            axes.bar(positions, shares, 0.8 / len(variants), color=f"C{index % 10}", label=label)
+    if axes.has_data():
+        yield _finished("Trained tokens by lag", axes)
 
 
-def _throughput(axes: Axes, run: Run, index: int) -> None:
-    """Steps come in bursts, so each point covers several. The first step's time is mostly start-up."""
-    if rows := run.metrics[1:]:
-        window, seconds = max(len(rows) // _SMOOTHING, 3), np.diff([row["elapsed_s"] for row in run.metrics])
-        tokens = _running_sums([row["response_tokens"] for row in rows], window)
-        rates = tokens / np.maximum(_running_sums(seconds, window), 1e-3)
-        axes.plot([row["step"] for row in rows], rates, color=f"C{index}", label=_label(run.name))
-        axes.update_datalim([(2, 0)])
+def _axes(x_label: str) -> Axes:
+    axes = Figure(figsize=(_WIDTH, _HEIGHT)).subplots()
+    axes.set_xlabel(x_label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(axis="y")
+    return axes
+
+
+def _finished(title: str, axes: Axes) -> Chart:
+    """The legend goes underneath, where long labels hide no curve."""
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = max(_LEGEND_WIDTH // (max(map(len, labels)) + 8), 1)
+        lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
+        figure.set_figheight(_HEIGHT + _LEGEND_LINE * lines)
+        figure.legend(loc="outside lower left", ncols=columns, fontsize=8)
+    return Chart(title, as_image(figure, "svg"))

@@ -1,17 +1,16 @@
 """What a report knows about a run."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from areal_bus.config.load import read_config
-from areal_bus.config.render import shareable
 from areal_bus.errors import UserError
+from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.status import stored_status
-from areal_bus.observe.text import duration
+from areal_bus.observe.vocabularies import find_vocabulary
 from areal_bus.records import JsonObject
-from areal_bus.schedule.evaluation import first_comparable
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import stored_rows
 
@@ -21,36 +20,29 @@ class Run:
         self.name, self.folder = name, folder
         self.status = stored_status(folder, may_be_live=True)
         self.config = read_config(folder.config)
-        self.parent = folder.info().parent
+        self.is_supervised = self.config.algorithm.resolved.is_supervised
+        self.info = folder.info()
         self.metrics = stored_rows(folder.metrics)
         self.evaluations: dict[str, list[JsonObject]] = {}
-        for row in stored_rows(folder.evals):
-            if row["accuracy"] is not None:
-                self.evaluations.setdefault(row["set"], []).append(row)
+        # An evaluation's time is when its weights were published.
+        published = {0: 0.0} | {row["step"]: row["elapsed_s"] for row in self.metrics}
+        for row in sorted(stored_rows(folder.evals), key=lambda row: row["step"]):
+            timed = row | {"elapsed_s": published.get(row["step"])}
+            self.evaluations.setdefault(row["set"], []).append(timed)
 
-    def headline(self) -> dict[str, str]:
-        cells = {"State": self.status.state, "Steps": f"{len(self.metrics)} of {self.status.steps}"}
-        if self.parent:
-            cells["Branch of"] = f"{Path(self.parent.path).name}, from step {self.parent.step}"
-        if self.metrics:
-            seconds, last = self.metrics[-1]["elapsed_s"], self.metrics[-5:]
-            tokens = sum(row["response_tokens"] for row in self.metrics)
-            cells |= {
-                "Time": duration(seconds),
-                "Tokens a second, with start-up": f"{tokens / seconds:,.0f}",
-                "Reward, last 5 steps": f"{sum(row['reward_mean'] for row in last) / len(last):.3f}",
-                "Greatest lag": str(max(row["staleness_max"] for row in self.metrics)),
-            }
-        for name, rows in self.evaluations.items():
-            first = first_comparable(rows)
-            before = "" if first is rows[-1] else f"{first['accuracy']:.3f} → "
-            cells[f"Accuracy on {name}"] = f"{before}{rows[-1]['accuracy']:.3f}"
-        return cells
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return find_vocabulary(self.config.model, self.folder)
+
+    def held_out(self, name: str, figure: str) -> dict[int, float]:
+        """A figure by step, in those evaluations of one set that were measured as its last one was."""
+        rows = [row for row in self.evaluations.get(name, []) if row.get(figure) is not None]
+        return {row["step"]: row[figure] for row in rows if row["setup"] == rows[-1]["setup"]}
 
 
 def read_runs(folders: Sequence[RunFolder]) -> list[Run]:
     """Read the runs, and name each by the shortest end of its path that no other has."""
-    folders = _with_parents(folders)
+    folders = _with_parents(list({folder.path.resolve(): folder for folder in folders}.values()))
     paths = [folder.path.resolve().parts for folder in folders]
     depth = next(
         n for n in range(1, max(map(len, paths)) + 1) if len({path[-n:] for path in paths}) == len({*paths})
@@ -71,12 +63,3 @@ def _with_parents(folders: Sequence[RunFolder]) -> list[RunFolder]:
                         found += [] if place.path.resolve() in shown else [place]
                         break
     return found
-
-
-def settings(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """The settings to show, as JSON for each run: all of a single run's, or those in which several differ."""
-    columns, shown = [shareable(run.config) for run in runs], {}
-    for name, first in columns[0].items():
-        if name != "output" and (len(runs) == 1 or any(column[name] != first for column in columns)):
-            shown[name] = [json.dumps(column[name], ensure_ascii=False) for column in columns]
-    return shown

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from areal_bus.bus.summaries import has_several_turns
 from areal_bus.observe.report.runs import Run
+from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.turns import ShownPath, Turn, conversation
-from areal_bus.observe.vocabularies import find_vocabulary
-from areal_bus.records import Answer, Rollout
+from areal_bus.records import Answer, Group, Rollout
 from areal_bus.store.rollouts import read_rollouts
 
 _GROUPS_READ = 32  # of a batch, which may be gigabytes
@@ -20,11 +20,18 @@ _ENDING = 110  # characters
 class ShownAnswer(NamedTuple):
     step: int
     row: int
-    reward: float | None
-    truncated: bool
+    source: str
+    answer: Answer
     prompt: str
     paths: list[ShownPath]
     only_reply: Turn | None  # if nothing else follows the prompt
+
+    @classmethod
+    def of(cls, step: int, row: int, group: Group, answer: Answer, vocabulary: Vocabulary) -> Self:
+        prompt = vocabulary.decode(group.prompt_of(answer).tolist())
+        paths = conversation(group, answer, vocabulary)
+        reply = paths[0].turns[-1] if answer.ids.size and not has_several_turns(answer) else None
+        return cls(step, row, group.source, answer, prompt, paths, reply)
 
     @property
     def prompt_ending(self) -> str:
@@ -42,16 +49,12 @@ def samples(run: Run) -> Iterator[ShownAnswer]:
     """The best, the worst and the most interrupted answer of the first, middle and last stored step."""
     if not (steps := [step for step in run.folder.numbered("rollouts") if step <= len(run.metrics)]):
         return
-    vocabulary = find_vocabulary(run.config.model, run.folder)
     for step in sorted({steps[0], steps[len(steps) // 2], steps[-1]}):
         with suppress(FileNotFoundError):  # a live run prunes as we read
             rollouts = read_rollouts(run.folder.rollouts(step))
             trained = (rollout for rollout in rollouts if rollout.fate == "trained")
             for rollout, answer in _chosen(list(islice(trained, _GROUPS_READ))):
-                prompt = vocabulary.decode(rollout.group.prompt_of(answer).tolist())
-                paths = conversation(rollout.group, answer, vocabulary)
-                reply = None if has_several_turns(answer) else paths[0].turns[-1]
-                yield ShownAnswer(step, rollout.row, answer.reward, answer.truncated, prompt, paths, reply)
+                yield ShownAnswer.of(step, rollout.row, rollout.group, answer, run.vocabulary)
 
 
 def _chosen(rollouts: list[Rollout]) -> list[tuple[Rollout, Answer]]:

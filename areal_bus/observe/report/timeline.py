@@ -19,10 +19,12 @@ COLOURS: dict[Activity, str] = {
     "swapping": "#d55e00",
     "fetching": "#7b3294",
     "grading": "#e69f00",
+    "scoring": "#8c510a",
     "training": "#009e73",
     "saving": "#cc79a7",
     "loading": "#8c8c8c",
     "awaiting_rewards": "#f0e442",
+    "awaiting_teacher": "#dfc27d",
     "idle": "#ececec",
 }
 
