@@ -99,8 +99,10 @@ def read_inputs(
     for name, own in configs.items():
         with naming_the_source(name):
             _require_a_workflow(own)
+            if name:  # so that the message for a missing file names the source
+                _code_of(own)
     code = _code_of(config)
-    reward_models.require_usable(config, for_training)
+    reward_models.require_usable([own.reward for own in config.configs_in_use.values()], config, for_training)
     if for_training and config.lora.rank and not importlib.util.find_spec("peft"):
         raise UserError("lora.rank needs peft, which is not installed. Install the [lora] extra.")
 

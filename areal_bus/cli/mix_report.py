@@ -42,7 +42,8 @@ def mix_lines(inputs: Inputs) -> Iterator[str]:
     for name, tasks in inputs.eval_sets.items():
         origin = f"those of the source {name}" if name in schedules else "the run's general ones"
         own = ", and its own" if tasks.source not in ("", name) else ""
-        yield f"evaluation set {name}: its settings are {origin}{own}, {_treatment(config.for_source(tasks.source))}"
+        treatment = _treatment(config.for_source(tasks.source))
+        yield f"evaluation set {name}: its settings are {origin}{own}, {treatment}"
 
 
 def _treatment(config: Config) -> str:

@@ -23,7 +23,7 @@ class DataConfig(Section):
     answer_key: Text | None = None
     """The column with the reference, the correct answer. `null` looks for the usual column names."""
     response_key: Text | None = None
-    """For `algorithm.preset: sft`, the column with the response to learn. `null` looks for the usual names."""
+    """For `algorithm.preset: sft`, the column with the response to learn. `null` tries the usual names."""
     tests_key: Text | None = None
     """The column with a code task's tests. `null` looks for the usual column names."""
     choice_answers: Literal["auto", "label", "text", "from_0", "from_1"] = "auto"

@@ -62,8 +62,12 @@ def checked(setting: str, sources: dict[Any, Any], reading: Collection[str]) -> 
                 f'{setting} has a source called "{name}". A name becomes part of the metrics\' names, so use '
                 "up to 64 letters, digits, _ and -, as in {math: {path: FILE, weight: 3}}"
             )
-        if isinstance(source, dict):
-            sources[name] = _checked_source(f"{setting}.{name}", long_form(source), known)
+        if is_mix and not isinstance(source, dict | list) and _number(source) is not None:
+            raise ValueError(
+                f"{setting}.{name} is {source}, but should be a path, or {{path: FILE, weight: N}}"
+            )
+        whole = _checked_source(f"{setting}.{name}", long_form(source), known)
+        sources[name] = whole if isinstance(source, dict) else whole["path"]
     if is_mix:
         _require_a_weight_at_every_step([schedule_of(source) for source in sources.values()])
     return sources
@@ -83,7 +87,7 @@ def _checked_source(place: str, source: dict[str, Any], known: list[str]) -> dic
         raise ValueError(f"{place}.path is {source['path']!r}, but should be text or a list") from None
     if "weight" in source:
         source["weight"] = _checked_weight(f"{place}.weight", source["weight"])
-    if "reward" in source and not source["reward"]:
+    if "reward" in source and not source["reward"]:  # it inherits
         del source["reward"]
     return source
 

@@ -124,7 +124,7 @@ def _taken_from(typed: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def changed_sources(old: WithSources, new: WithSources) -> list[str]:
-    """The sources that a running worker would treat wrongly. Paths and weights concern only the controller."""
+    """The sources that a running worker would get wrong. Only the controller reads paths and weights."""
     before, after = (
         {
             name: [by_section(source) for source in data.settings_of(name).values()]

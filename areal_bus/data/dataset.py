@@ -227,7 +227,7 @@ def usable_rows(count: int, left_out: Sequence[int]) -> Sequence[int]:
 
 
 def _needs_no_reward(config: Config) -> bool:
-    """In plain distillation the reward is only reported, so a row may lack a reference unless one is asked for."""
+    """In plain distillation the reward is only reported, so a row needs no reference."""
     is_plain_distillation = bool(config.teacher.model) and not config.algorithm.resolved.reward_weight
     return is_plain_distillation and config.reward.function == "auto" and not config.data.answer_key
 
