@@ -133,7 +133,7 @@ def calling_lines(rewards: Sequence[RewardInfo], config: Config) -> Iterator[str
     if "judge" in config.reward.weights:
         judge = config.reward.judge
         key = f"the key in {judge.api_key_env}" if judge.api_key_env else "no key"
-        yield f"reward: the judge is {judge.model} at {judge.url}, with {key} and {judge.timeout_s:g} s an answer"
+        yield f"reward: the judge is {judge.model} at {judge.url}, with {key}"
     for reward in rewards:
         if reward.takes_a_group and not config.rollout.is_single_turn:
             yield (

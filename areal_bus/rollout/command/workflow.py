@@ -42,7 +42,7 @@ async def open_command(config: Config, watchdog: Watchdog | None = None) -> Asyn
 class CommandWorkflow:
     def __init__(self, config: Config, home: Path, watchdog: Watchdog | None) -> None:
         assert config.rollout.command
-        self._config, self._home, self._watchdog = config, home, watchdog
+        self._home, self._watchdog = home, watchdog
         self._folder = config.rollout.working_folder
         self._program = find_program(config.rollout.command, self._folder)
         self._words = [to_system(word) for word in config.rollout.command]
@@ -69,7 +69,7 @@ class CommandWorkflow:
 
     async def _run(self, episode: Episode, scratch: Path) -> tuple[KeptCommand, str | None]:
         """The command once it has ended, and what went wrong, if anything did."""
-        sampler, config = episode._sampler, self._config
+        sampler, config = episode._sampler, episode._services.config  # that of the task's source
         self._warn_of_an_edit()
         row = command_row(episode.row, episode.messages, config)
         stdin = json.dumps(row).encode() + b"\n"
