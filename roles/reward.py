@@ -49,12 +49,15 @@ class RewardWorker:
                     tasks.create_task(self.grade(request))
 
     async def keep_the_meter_true(self) -> None:
-        """If a reward blocks, answers wait with few calls in flight. The worker is then fully busy."""
-        meter, most = self.link.meter, self.pool.concurrency
         while True:
             await asyncio.sleep(METER_EVERY_S)
-            meter.read()  # the time so far counts as it was
-            meter.concurrency = min(most, len(self.leases) or 1) if self.pool.is_full else most
+            self.set_the_meter()
+
+    def set_the_meter(self) -> None:
+        """If a reward blocks, answers wait with few calls in flight. The worker is then fully busy."""
+        most = self.pool.concurrency
+        self.link.meter.read()  # the time so far counts as it was
+        self.link.meter.concurrency = min(most, len(self.leases) or 1) if self.pool.is_full else most
 
     async def grade(self, request: Grade) -> None:
         """Waits for: a free grader. If the score is lost, the lease expires and it is graded again."""
