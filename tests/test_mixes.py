@@ -5,6 +5,7 @@ import shutil
 import pytest
 import yaml
 
+from areal_bus.cli.try_group import chosen_task
 from areal_bus.config.load import load_config
 from areal_bus.controller.resuming import gather_inputs, open_run
 from areal_bus.errors import UserError
@@ -62,7 +63,7 @@ def test_the_example_runs_and_resumes_with_other_weights(command, tmp_path, tiny
     assert "source units: 28.7% of the run, which is 0.0719 epochs of its 64 tasks" in checked
     assert "its share is 0% at step 1, 50% at step 4" in checked
     assert checked.count("Give the number and its unit.") == 1
-    assert "Give the number and its unit." in tried and "Hint: 1 hour is 60 minutes." in tried
+    assert "the number and its unit" in tried and "1 hour is 60 minutes" in tried
 
     command(*train, *quick).succeed()
     command(*train, *quick, "train.steps=6", "data.train.units.weight=9").succeed()
@@ -73,9 +74,10 @@ def test_the_example_runs_and_resumes_with_other_weights(command, tmp_path, tiny
     assert len({(row["source"], row["epoch"], row["row"]) for row in answers}) == len(answers) / 2 == 24
     units, decode = read_rows((EXAMPLES / "questions.jsonl").read_text()), make_tokenizer().decode
     for row in answers:
-        is_units = row["source"] == "units"
-        assert ("Hint:" in decode(row["response_ids"])) == is_units
-        assert not is_units or f"{units[row['row']]['question']} Give the" in decode(row["prompt_ids"])
+        is_units, prompt = row["source"] == "units", decode(row["prompt_ids"])  # it has no capitals or stops
+        assert ("ry again" in decode(row["response_ids"])) == is_units
+        assert ("the number and its unit" in prompt) == is_units
+        assert not is_units or units[row["row"]]["question"][1:-1] in prompt
     assert [row["step"] for row in read_rows(folder.evals.read_text())] == [0, 4, 6]
 
 
@@ -132,6 +134,16 @@ def test_a_resume_takes_new_sources_and_refuses_one_whose_rows_have_changed(conf
     ):
         with pytest.raises(UserError, match=message):
             gather_inputs(configure(override))
+
+
+def test_try_finds_a_row_by_the_number_that_a_rollout_gives_it(configure, tmp_path):
+    write_rows(tmp_path / "b.jsonl", [{"question": "no reference"}, *questions(2, answer=1)])
+    inputs = read_inputs(configure("data.train.b.bad_rows=skip", "data.eval=null"))
+    assert "what is 1?" in chosen_task(inputs, "b", 2).prompt_json
+    assert chosen_task(inputs, "b", None) == inputs.train_set[5]
+    for row, message in ((0, "is skipped"), (3, r"the last task of data\.train\.b is 2")):
+        with pytest.raises(UserError, match=message):
+            chosen_task(inputs, "b", row)
 
 
 def test_a_run_without_a_mix_cannot_go_on_with_one(configure, tmp_path):

@@ -3,8 +3,9 @@
 import asyncio
 import sys
 from bdb import BdbQuit
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import structlog
 import typer
@@ -64,7 +65,7 @@ class Trial:
         graded: dict[int, str] = {}
         quit_debugging: asyncio.Future[NoReturn] = asyncio.Future()
 
-        async def workflow(episode: Episode) -> float:
+        async def workflow(episode: Episode) -> float | Mapping[str, Any]:
             try:
                 return await services.workflow(episode)
             except BdbQuit as error:  # which would cost only this answer
@@ -110,7 +111,7 @@ def _quick_to_start(config: Config) -> Config:
     return config.model_copy(update={"generator": config.generator.model_copy(update={"engine": "torch"})})
 
 
-def _chosen_task(inputs: Inputs, source: str | None, row: int | None) -> Task:
+def chosen_task(inputs: Inputs, source: str | None, row: int | None) -> Task:
     """In a mix, `row` counts skipped rows too, as it does in a stored rollout."""
     sources = by_source(inputs.train_set)
     name = source or next(iter(sources))
@@ -154,7 +155,7 @@ def try_group(
     print_notes(inputs.notes)
     work = Generate(
         lease="g0.0",
-        task=_chosen_task(inputs, source, row),
+        task=chosen_task(inputs, source, row),
         answers=answers or settings.rollout.group_size,
         evaluation=False,
         progress=Progress(step=0, steps=settings.train.steps, epoch=0.0),

@@ -98,6 +98,10 @@ def _apply_override(override: str, settings: dict[str, Any]) -> None:
         if setting == SOURCE and settings.get(section):
             settings[section] = long_form(settings[section])
         if not isinstance(settings.get(section), dict):
+            if meant == "data.train" and settings.get(section):
+                log.warning(
+                    f"{key} starts a mix without {settings[section]}. To keep that, give it a name too."
+                )
             settings[section] = {}
         settings = settings[section]
     is_in_a_source = setting == SOURCE

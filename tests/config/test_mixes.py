@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from structlog.testing import capture_logs
 
 from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import changes, commented
@@ -91,6 +92,12 @@ def test_an_override_changes_one_setting_of_a_source_and_keeps_the_others(load):
     assert config.data.mix == {"math": [(0, 2)], "chat": [(0, 0), (50, 4), (100, 1)]}
     reward = config.for_source("chat").reward
     assert (reward.function, reward.judge.request) == ("math", {"temperature": 0, "seed": 3})
+
+
+def test_a_mix_that_replaces_a_plain_path_on_the_command_line_says_so(load):
+    with capture_logs() as logs:
+        assert list(load("data.train=plain.jsonl", "data.train.new=n.jsonl").data.mix) == ["new"]
+    assert "starts a mix without plain.jsonl" in logs[0]["event"]
 
 
 def test_an_including_file_replaces_a_schedule_or_a_sum_and_merges_the_rest(load, tmp_path):
