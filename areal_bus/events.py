@@ -62,6 +62,8 @@ class Welcome(Event):
     bind_host: str  # where the controller listens
     dtype: Precision = "auto"  # what the run computes in, once that is settled
     model_commit: str | None = None  # of a hub model
+    teacher_fingerprint: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    teacher_commit: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Refused(Event):
@@ -187,7 +189,7 @@ class Summary(Event):
 class Heartbeat(Event):
     ready: bool = False
     version: int | None = None
-    capacity: int = 0  # answers that it can generate or grade at once
+    capacity: int = 0  # answers that it can generate or grade at once, or a teacher's groups
     leases: list[str] = Field(default_factory=list)
     progress: int = 0  # any count that rises while work advances
     leaving: bool = False  # a trainer rank that was told to end, and would like to checkpoint first
@@ -245,6 +247,7 @@ class Details(Record):
     whole_text: str | None = None  # with all of them, for AReaL
     whole_prompt: str | None = None
     message_json: str | None = None  # for TRL, if the tokenizer can parse a response
+    prompt_json: str = ""  # the task's, for the judge and the classifier
     turns: int = 2  # as verl counts them: the prompt is the first
     progress: Progress | None = None
 
@@ -283,6 +286,18 @@ class Score(Reply):
     error: str | None = None
     marks: dict[str, Mark] | None = None  # in place of a reward, while only some functions have been called
     group: "list[Score] | None" = None
+
+
+class ScoreTokens(Request):
+    """From a generator, and on to a teacher, where its key is the lease. Answered with `TokenScores`."""
+
+    group: Group
+
+
+class TokenScores(Reply):
+    # For each answer, a float32 for each token. None if it has an id that the teacher lacks.
+    raw_logprobs: list[bytes | None] = Field(default_factory=list)
+    error: str | None = None
 
 
 # Weights.

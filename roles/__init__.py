@@ -1,1 +1,1 @@
-"""The four processes of a run. Installed as areal_bus_roles."""
+"""The processes of a run. Installed as areal_bus_roles."""

@@ -23,10 +23,11 @@ from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.controller.coordinator import Coordinator
 from areal_bus.controller.journal import Journal
 from areal_bus.controller.ledger import Ledger
-from areal_bus.controller.reordering import continue_order
+from areal_bus.controller.reordering import continue_order, given_tasks
 from areal_bus.controller.resuming import open_run, resume_line
 from areal_bus.controller.status import run_status
 from areal_bus.controller.storage import Storage
+from areal_bus.controller.teachers import record_the_teacher
 from areal_bus.controller.waiting import StallReports, waiting_for
 from areal_bus.errors import EndsTheRun, Fatal, describe
 from areal_bus.events import BadEvent
@@ -94,6 +95,7 @@ class Controller:
         if refusal := self.coordinator.join(name, join):
             return refusal
         self.hub.open_work_queue(name)
+        teacher = self.inputs.teacher
         return events.Welcome(
             config_json=self.config.model_dump_json(),
             ports=self.hub.ports,
@@ -103,6 +105,8 @@ class Controller:
             bind_host=self.hub.bind_host,
             dtype=self.dtype,
             model_commit=self.inputs.model_commit,
+            teacher_fingerprint=teacher.fingerprint if teacher else None,
+            teacher_commit=teacher.commit if teacher else None,
         )
 
     def read_dtype(self) -> None:
@@ -167,9 +171,10 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
         ledger = await disk(Ledger, folder)
         try:
             await disk(ledger.transact, [ledger.adopt_restored_version])
+            await disk(record_the_teacher, inputs.teacher, info, ledger)
             history = await disk(ledger.history)
             await disk(ledger.rebuild_files)
-            order = await disk(continue_order, inputs, history)
+            order = await disk(continue_order, inputs, history, given_tasks(ledger))
             storage = Storage(ledger, Journal(ledger.transact, disk), (config.buffer.memory_mb << 20) // 2)
             coordinator = Coordinator(inputs, history, storage, hub, time.monotonic, order)
             info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports
@@ -180,7 +185,8 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             log.info("listening", output=config.output, version=version, key=str(key_file()))
             if history.released:
                 log.info(resume_line(version, history.checkpoint))
-            log.info(f"join with: areal-bus run --role generator|reward|trainer --controller {hub.address}")
+            roles = "|".join(coordinator.workers.roles)
+            log.info(f"join with: areal-bus run --role {roles} --controller {hub.address}")
             controller = Controller(hub, coordinator)
             await disk(controller.read_dtype)
             with registered(hub.address, config.output):

@@ -21,6 +21,7 @@ from areal_bus.bus.queues import Channel, SendQueue
 from areal_bus.bus.sockets import WORKERS_TOPIC, Address, Sockets
 from areal_bus.config.render import changes
 from areal_bus.config.schema import CONTROLLER_ONLY, BusConfig, Config
+from areal_bus.config.source_configs import changed_sources
 from areal_bus.errors import EndsTheRun, Fatal, RunFailed, StartOver, UserError, describe, first_cause
 from areal_bus.events import BadEvent, Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
 from areal_bus.records import Role
@@ -48,14 +49,16 @@ class Link:
         self.leaving = False
         self.trainer_waits = False
         self.meter = Meter()
-        self._role = role
+        self.role = role
         self.device = device
         self._heartbeat: Callable[[], Heartbeat] = Heartbeat
         self._send_queues: dict[str, SendQueue] = {}
         numbers = itertools.count()
-        self._outboxes: dict[type[Event], Outbox] = {
-            events.Grade: Outbox("gradings", numbers),
-            events.GroupDone: Outbox("groups", numbers),
+        gradings, groups = self._outboxes = Outbox("gradings", numbers), Outbox("groups", numbers)
+        self._outbox_for: dict[type[Event], Outbox] = {
+            events.Grade: gradings,
+            events.ScoreTokens: gradings,
+            events.GroupDone: groups,
         }
         self._offering: asyncio.Handle | None = None
         self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold
@@ -82,9 +85,9 @@ class Link:
         return folder.holds_a_run() and folder.info().id == self.run
 
     def require_the_controllers_code(self) -> None:
-        if users_code.fingerprint(self.config, self._role) != self.welcome.code_fingerprints[self._role]:
+        if users_code.fingerprint(self.config, self.role) != self.welcome.code_fingerprints[self.role]:
             raise UserError(
-                f"your own code for this {self._role} differs from the controller's. Copy that file here."
+                f"your own code for this {self.role} differs from the controller's. Copy that file here."
             )
 
     async def serve(self, work: Coroutine[Any, Any, None], heartbeat: Callable[[], Heartbeat]) -> None:
@@ -110,7 +113,7 @@ class Link:
 
     def send(self, event: Event) -> None:
         """Send once, with no promise that it arrives."""
-        if outbox := self._outboxes.get(type(event)):
+        if outbox := self._outbox_for.get(type(event)):
             assert isinstance(event, Request)
             if (size := size_of(event)) > MAX_EVENT_BYTES // 2:
                 encode(self.run, self.name, event)  # if it is too large, its sender must hear of it
@@ -145,7 +148,7 @@ class Link:
         finally:
             timer.cancel()
             del self._unanswered[request.key]
-            if outbox := self._outboxes.get(type(request)):
+            if outbox := self._outbox_for.get(type(request)):
                 outbox.withdraw(request.key)
 
     async def work(self) -> AsyncIterator[Event]:
@@ -161,7 +164,7 @@ class Link:
 
     async def _join(self, timeout_s: float) -> None:
         join = events.Join(
-            role=self._role,
+            role=self.role,
             host=socket.gethostname(),
             pid=os.getpid(),
             device=self.device,
@@ -206,13 +209,13 @@ class Link:
 
     def _offer(self) -> None:
         self._offering = None
-        for outbox in self._outboxes.values():
+        for outbox in self._outboxes:
             if offer := outbox.new_offer():
                 self.send(offer)
 
     def _send_results(self, permit: Permit) -> None:
         queue = self._send_queues["results"]
-        for outbox in self._outboxes.values():
+        for outbox in self._outboxes:
             for result in outbox.take(permit.number):
                 queue.post(partial(encode, self.run, self.name, result))
         queue.post(encode(self.run, self.name, Sent(number=permit.number)))
@@ -225,7 +228,7 @@ class Link:
         while missed < _MISSED_HEARTBEATS:
             heard_at = self._heard_at
             self.send_heartbeat()
-            for outbox in self._outboxes.values():
+            for outbox in self._outboxes:
                 if outbox.open_offer:  # it or its permit may have been lost
                     self.send(outbox.open_offer)
             await asyncio.sleep(interval_s)
@@ -280,8 +283,11 @@ def _require_the_same_settings(old: Welcome, new: Welcome) -> None:
     """Refuse changed settings: a loaded engine or optimizer would go on using the old ones."""
     before, after = (Config.model_validate_json(welcome.config_json) for welcome in (old, new))
     changed = [name for name in changes(before, after) if not name.startswith(CONTROLLER_ONLY)]
+    changed += changed_sources(before, after)
     if old.code_fingerprints != new.code_fingerprints:
         changed.append("your own code")
+    if old.teacher_fingerprint != new.teacher_fingerprint and "teacher.model" not in changed:
+        changed.append("the teacher's files")
     if changed:
         raise RunFailed(
             f"the controller came back with a change to {', '.join(changed)}. Start this worker again."

@@ -31,6 +31,10 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
             groups = [event.key.rsplit("/", 3)[0]]
             if target == "controller":  # it crosses the bus twice
                 text = event.response if isinstance(event, events.Grade) else event.output
+        case events.ScoreTokens() | events.TokenScores():
+            groups = [event.key.rpartition("/")[0]]
+            if isinstance(event, events.ScoreTokens):
+                fields["tokens"] = sum(answer.ids.size for answer in event.group.answers)
         case events.GroupDone():
             rewards = [answer.reward for answer in event.group.answers if answer.reward is not None]
             fields["answers"] = len(event.group.answers)

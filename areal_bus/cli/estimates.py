@@ -9,7 +9,7 @@ from areal_bus.config.schema import Config
 from areal_bus.inputs import Inputs
 from areal_bus.models.precision import cpu_precision, hidden_size
 from areal_bus.models.source import context_tokens, parameter_count, text_config
-from areal_bus.records import BYTES_PER_TOKEN
+from areal_bus.records import BYTES_PER_TOKEN, FLOAT32
 
 _PROCESS_BYTES = 0.5e9  # Python, torch and transformers
 
@@ -86,7 +86,8 @@ def _bytes_per_value(config: Config, model: Path, on_gpu: bool) -> int:
 
 def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     config, shape, parameters = inputs.config, _Shape.of(inputs.model), parameter_count(inputs.model)
-    train, answers = config.train, config.train.batch_size * config.rollout.group_size
+    group_size = 1 if config.algorithm.resolved.is_supervised else config.rollout.group_size
+    train, answers = config.train, config.train.batch_size * group_size
     width, context = _bytes_per_value(config, inputs.model, on_gpu), context_tokens(config, inputs.model)
     trainer = trainer_bytes(config, inputs.model, parameters, on_gpu)
     cache = config.generator.max_concurrent * context * 2 * shape.layers * shape.key_size * width
@@ -96,8 +97,13 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
         f"generator memory: about {_gigabytes(parameters * width + _PROCESS_BYTES)}, and up to "
         f"{_gigabytes(cache)} of cache with the longest prompts and answers"
     )
-    if not (config.rollout.is_single_turn or on_gpu) and (limit := config.generator.prefix_cache_gb) != 0:
+    is_single_turn = all(own.rollout.is_single_turn for own in config.configs_in_use.values())
+    if not (is_single_turn or on_gpu) and (limit := config.generator.prefix_cache_gb) != 0:
         yield f"generator memory: also up to {limit or 4:g} GB for past turns (generator.prefix_cache_gb)"
+    if teacher := inputs.teacher:
+        size = parameter_count(teacher.folder)
+        each = size * _bytes_per_value(config, teacher.folder, on_gpu) / config.teacher.tensor_parallel
+        yield f"teacher memory: about {_gigabytes(each + _PROCESS_BYTES)}, for {size / 1e6:.1f}M parameters"
 
     def kept(setting: int | str) -> int:
         return min(setting, train.steps) if isinstance(setting, int) else train.steps
@@ -112,7 +118,8 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     weights = versions * parameters * width
     rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
     states = max(checkpoints, 2) * 12 * parameters  # a stop adds a checkpoint
-    yield f"disk: about {_gigabytes(weights + states + rollouts * BYTES_PER_TOKEN)}"
+    token_bytes = BYTES_PER_TOKEN + (FLOAT32.itemsize if teacher else 0)
+    yield f"disk: about {_gigabytes(weights + states + rollouts * token_bytes)}"
 
 
 def _gigabytes(size: float) -> str:

@@ -26,7 +26,7 @@ from areal_bus.events import AskConfig, Settings
 from areal_bus.inputs import Inputs
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED, Child
 from areal_bus.launch.ending import controllers_address, exit_if_a_stop_hangs
-from areal_bus.launch.placement import Placement, gpus_per_process
+from areal_bus.launch.placement import Placement, gpus_for_one, gpus_per_process
 from areal_bus.launch.supervisor import Supervisor, require_the_run
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
@@ -85,7 +85,7 @@ async def run_worker(
     if isinstance(found, int):
         return found
     address, config = found
-    default = visible[: config.generator.tensor_parallel if role == "generator" else 1]
+    default = visible[: gpus_for_one(role, config)]
     gpu_lists = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
     if len(gpu_lists) == 1 and not restart:
         exit_if_a_stop_hangs(signals, config, lambda: address, RunFailed.exit_status)
@@ -196,7 +196,7 @@ def run(
 ) -> None:
     """Start one role of a run by hand. Roles may start in any order."""
     if gpus and role in ("controller", "reward"):
-        raise UserError(f"--gpus is for generators and the trainer, not for the {role} role.")
+        raise UserError(f"--gpus is for generators, teachers and the trainer, not for the {role} role.")
     set_aside_cpus(role, reward_cpus)
     if role == "controller":
         if workers > 1:

@@ -18,7 +18,7 @@ from areal_bus.events import BadEvent, Event
 from areal_bus.inputs import Inputs
 from areal_bus.records import Fate, Group, JsonObject, Progress, Role, State, Task
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
-from areal_bus.schedule.data_order import DataOrder
+from areal_bus.schedule.data_order import DataOrder, Order, Pick
 from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
 from areal_bus.schedule.drops import ConsecutiveDrops
 from areal_bus.schedule.evaluation import EvalTask, Evaluations
@@ -54,7 +54,7 @@ class Coordinator:
         storage: Storage,
         bus: Sender,
         clock: Callable[[], float],
-        order: DataOrder | None = None,
+        order: Order | None = None,
     ) -> None:
         self.inputs = inputs
         self.config = config = inputs.config
@@ -63,12 +63,15 @@ class Coordinator:
         self.folder = RunFolder(config.output)
         self.state: State = "running"
         self.error: str | None = None
-        self.order = order or DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
+        self.order: Order = order or DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
-        self.workers: Workers[Work] = Workers(clock, config.bus.lease_s, config.bus.stall_s)
+        self.workers: Workers[Work] = Workers(
+            clock, config.bus.lease_s, config.bus.stall_s, bool(config.teacher.model)
+        )
         self.evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
         self._eval_results = EvalResults(inputs, self.evaluations, storage)
-        group_size, attempts = config.rollout.group_size, config.recovery.max_attempts
+        self._group_size = 1 if config.algorithm.resolved.is_supervised else config.rollout.group_size
+        group_size, attempts = self._group_size, config.recovery.max_attempts
         self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size, attempts)
         self.gradings = Gradings(self.dispatcher, (config.buffer.memory_mb << 20) // 2)
         self.versions = Versions(config, self.evaluations, history)
@@ -118,9 +121,11 @@ class Coordinator:
 
     @property
     def _has_a_backlog(self) -> bool:
-        return len(self.buffer.ready) * self.config.rollout.group_size > self.workers.capacity("generator")
+        return len(self.buffer.ready) * self._group_size > self.workers.capacity("generator")
 
     def join(self, name: str, join: events.Join) -> events.Refused | None:
+        if join.role == "teacher" and not self.config.teacher.model:
+            return events.Refused(reason="this run has no teacher.model, so it takes no teacher")
         if join.incarnation and (refusal := self.team.readmit(name, join.incarnation)):
             return refusal
         announced = self.versions.announcement().version
@@ -181,12 +186,12 @@ class Coordinator:
                 self.remove(sender, how, crashed=bool(event.error))
             case events.Diverged():
                 self._diverge(event.version, event.reason)
-            case events.Grade() if worker.role == "generator":
+            case events.Grade() | events.ScoreTokens() if worker.role == "generator":
                 if score := self.gradings.receive(sender, event):  # a repeat that crossed its score
                     self.bus.send(sender, score)
                 self._assign_gradings()
                 return
-            case events.Score():
+            case events.Score() | events.TokenScores():
                 if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
                     self._send_score(grading, event)
                 self._assign_gradings()
@@ -240,6 +245,7 @@ class Coordinator:
     ) -> None:
         match work:
             case Slot():
+                self.order.forget(work.position)
                 if discarded:
                     self.buffer.discard(work)
                 self.journal.write(partial(self.ledger.deliver, work, discarded, figures, place))
@@ -247,14 +253,20 @@ class Coordinator:
                 if reason := self._drops.note(group, discarded):
                     self.stop(reason)
             case EvalTask():
-                if result := self._eval_results.record(work, group, discarded):
-                    self.versions.checkpoints.note_evaluation(result)
-                    self.publisher.announce()
+                self._eval_results.store(work, group, discarded, then=self._on_evaluated)
+            case Grading(request=events.ScoreTokens()):
+                error = f"{self.config.recovery.max_attempts} teachers died while scoring this group"
+                self._send_score(work, events.TokenScores(key=work.request.key, error=error))
             case Grading():
                 error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
                 self._send_score(work, events.Score(key=work.request.key, error=error))
 
-    def _send_score(self, grading: Grading, score: events.Score) -> None:
+    def _on_evaluated(self, result: JsonObject) -> None:
+        self.versions.checkpoints.note_evaluation(result)
+        self.publisher.announce()
+        self._advance()
+
+    def _send_score(self, grading: Grading, score: events.Reply) -> None:
         self.gradings.finish(grading, score)
         self.bus.send(grading.generator, score)
 
@@ -353,14 +365,20 @@ class Coordinator:
             case EvalTask():
                 self.bus.send(worker, self._generate(work, self.config.eval.samples))
             case Slot():
-                epoch, row = self.order.locate(work.position)
+                epoch, row, _ = self._pick(work)
                 self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
-                self.reply(worker, self._generate(work, self.config.rollout.group_size))
+                self.reply(worker, self._generate(work, self._group_size))
 
     def _task_of(self, work: EvalTask | Slot) -> Task:
         if isinstance(work, EvalTask):
             return self.inputs.eval_sets[work.set][work.row]
-        return self.inputs.train_set[self.order.task_index(self.order.locate(work.position)[1])]
+        return self.inputs.train_set[self._pick(work).task]
+
+    def _pick(self, slot: Slot) -> Pick:
+        """A mix's weights are those of the step that this group would fill, if none before it is dropped."""
+        ahead = len(self.buffer.running) + len(self.buffer.ready) - 1
+        step = self.buffer.released + 1 + ahead // self.config.train.batch_size
+        return self.order.pick(slot.position, step)
 
     def _generate(self, work: EvalTask | Slot, answers: int) -> events.Generate:
         train, evaluation = self.config.train, isinstance(work, EvalTask)

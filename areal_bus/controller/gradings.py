@@ -1,4 +1,4 @@
-"""Answers on their way from a generator to a reward worker, counted in bytes."""
+"""Answers on their way from a generator to a reward worker or a teacher, counted in bytes."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import structlog
 
 from areal_bus.bus.offers import size_of
-from areal_bus.events import Grade, Score
+from areal_bus.events import Grade, Reply, ScoreTokens
 from areal_bus.schedule.dispatch import Dispatcher, Grading
 
 log = structlog.get_logger()
@@ -34,7 +34,7 @@ class Gradings:
         self._dispatcher = dispatcher
         self._held: dict[str, tuple[int, _Row]] = {}
         self._rows: dict[str, _Row] = {}
-        self._scores: OrderedDict[str, tuple[int, str, Score]] = OrderedDict()
+        self._scores: OrderedDict[str, tuple[int, str, Reply]] = OrderedDict()
         self._score_bytes = 0
         self._has_warned = False
 
@@ -42,7 +42,7 @@ class Gradings:
         """A grading of any size can be held alone."""
         if not self._held or self.held_bytes + size <= self._max_held_bytes:
             return True
-        if not self._dispatcher.to_grade and not self._has_warned:
+        if not (self._dispatcher.to_grade or self._dispatcher.to_score or self._has_warned):
             self._has_warned = True
             log.warning(
                 "answers wait in their generators although a reward worker has room, because those being "
@@ -50,7 +50,7 @@ class Gradings:
             )
         return False
 
-    def receive(self, generator: str, request: Grade) -> Score | None:
+    def receive(self, generator: str, request: Grade | ScoreTokens) -> Reply | None:
         """The score, if the request is a repeat of one that has just been graded."""
         if (recent := self._scores.get(request.key)) and recent[1] == generator:
             return recent[2]
@@ -63,7 +63,7 @@ class Gradings:
         self._dispatcher.queue_grading(Grading(generator, request))
         return None
 
-    def finish(self, grading: Grading, score: Score) -> None:
+    def finish(self, grading: Grading, score: Reply) -> None:
         size, row = self._held.pop(grading.request.key)
         self.held_bytes -= size
         row.users -= 1
@@ -71,17 +71,18 @@ class Gradings:
             self.held_bytes -= size_of(self._rows.pop(row.columns_json).columns_json)
         self._remember(grading.generator, score)
 
-    def _hold(self, request: Grade) -> None:
-        row_bytes = size_of(request.columns_json)
-        if not (row := self._rows.get(request.columns_json)):
-            row = self._rows[request.columns_json] = _Row(request.columns_json)
+    def _hold(self, request: Grade | ScoreTokens) -> None:
+        columns_json = request.columns_json if isinstance(request, Grade) else ""
+        row_bytes = size_of(columns_json)
+        if not (row := self._rows.get(columns_json)):
+            row = self._rows[columns_json] = _Row(columns_json)
             self.held_bytes += row_bytes
         row.users += 1
         size = size_of(request) - row_bytes + _OVERHEAD_BYTES
         self._held[request.key] = size, row
         self.held_bytes += size
 
-    def _remember(self, generator: str, score: Score) -> None:
+    def _remember(self, generator: str, score: Reply) -> None:
         size = size_of(score) + _OVERHEAD_BYTES
         if former := self._scores.pop(score.key, None):
             self._score_bytes -= former[0]

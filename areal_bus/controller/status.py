@@ -43,7 +43,7 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
         ports=ports,
         buffer_size=config.buffer_size,
         max_lag=config.staleness.max,
-        recent_rewards=[row["reward_mean"] for row in recent],
+        recent_rewards=[row["reward_mean"] for row in recent if row["reward_mean"] is not None],
         recent_lags=[row["staleness_max"] for row in recent],
         activities=by_role,
         verdict=verdict(by_role, config, stuck_episodes) if can_judge else None,

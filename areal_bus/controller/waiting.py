@@ -7,7 +7,12 @@ from areal_bus.records import Role
 from areal_bus.schedule.dispatch import Work
 from areal_bus.schedule.workers import Worker
 
-_NAMES: dict[Role, str] = {"generator": "a generator", "reward": "a reward worker", "trainer": "the trainer"}
+_NAMES: dict[Role, str] = {
+    "generator": "a generator",
+    "reward": "a reward worker",
+    "trainer": "the trainer",
+    "teacher": "a teacher",
+}
 _MOST_NAMED = 3
 
 
@@ -35,12 +40,12 @@ def waiting_for(run: Coordinator) -> str | None:
 
 def _for_a_role(run: Coordinator) -> str | None:
     workers, team = run.workers, run.team
-    if absent := [role for role in _NAMES if not workers.of(role)]:
+    if absent := [role for role in workers.roles if not workers.of(role)]:
         losses = "".join(f"; {role} {run.last_losses[role]}" for role in absent if role in run.last_losses)
         return f"{' and '.join(_NAMES[role] for role in absent)} to join{losses}"
     if team.joined < team.ranks:
         return f"trainer ranks: {team.joined} of {team.ranks} have joined"
-    if loading := [role for role in _NAMES if not any(worker.ready for worker in workers.of(role))]:
+    if loading := [role for role in workers.roles if not any(worker.ready for worker in workers.of(role))]:
         return f"{' and '.join(_NAMES[role] for role in loading)} to load{stuck_ranks(run)}"
     return None
 
@@ -65,8 +70,9 @@ def _for_work(run: Coordinator) -> str:
 
 
 def _holders(run: Coordinator) -> str:
-    generators, graders = (
-        [worker for worker in run.workers.of(role) if worker.leases] for role in ("generator", "reward")
+    generators, graders, teachers = (
+        [worker for worker in run.workers.of(role) if worker.leases]
+        for role in ("generator", "reward", "teacher")
     )
     words = ""
     if generators:
@@ -75,6 +81,9 @@ def _holders(run: Coordinator) -> str:
     if graders:
         answers = len(run.dispatcher.to_grade) + sum(len(worker.leases) for worker in graders)
         words += f"; {answers} answers to grade on reward worker {_named(run, graders)}"
+    if teachers:
+        groups = len(run.dispatcher.to_score) + sum(len(worker.leases) for worker in teachers)
+        words += f"; {groups} to score on teacher {_named(run, teachers)}"
     return words
 
 

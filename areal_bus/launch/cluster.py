@@ -36,6 +36,15 @@ class ClusterPlan(NamedTuple):
     def processes(self, node: int, *roles: Role) -> int:
         return sum(entry.processes for entry in self.node_roles if entry.node == node and entry.role in roles)
 
+    def computing(self, node: int) -> int:
+        """The node's processes that run a model."""
+        return self.processes(node, "generator", "trainer", "teacher")
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        used = [(entry.node, gpu) for entry in self.node_roles for gpu in entry.gpus]
+        return len(set(used)) < len(used)
+
     def reward_cpus(self, node: int) -> int:
         return self.processes(node, "reward") * self.config.cluster.reward_cpus
 
@@ -76,25 +85,33 @@ def _on_cpus(config: Config) -> Iterator[NodeRole]:
     generators = config.generator.workers or max(nodes - ranks, 1)
     yield from _counted_by_node("trainer", [index % nodes for index in range(ranks)])
     yield from _counted_by_node("generator", [(ranks + index) % nodes for index in range(generators)])
+    teachers = range(ranks + generators, ranks + generators + config.teacher.processes)
+    yield from _counted_by_node("teacher", [index % nodes for index in teachers])
 
 
 def _on_gpus(config: Config) -> Iterator[NodeRole]:
     cluster, size = config.cluster, config.generator.tensor_parallel
     per_node, total = cluster.gpus_per_node, cluster.node_count * cluster.gpus_per_node
-    if total == size == config.train.ranks == 1:
-        yield from (NodeRole("trainer", 0, 1, range(1)), NodeRole("generator", 0, 1, range(1)))
+    teaching = config.teacher.processes * config.teacher.tensor_parallel
+    if total <= 2 and size == config.train.ranks == 1 and 1 in (total, teaching) and teaching <= 1:
+        yield from _sharing_the_first_gpu(config)
         return
     ranks = config.train.ranks
     if ranks == 1:
-        ranks = max(min(round(total * (1 - cluster.generator_share)), total - size), 1)
+        others = total - teaching
+        ranks = max(min(round(others * (1 - cluster.generator_share)), others - size), 1)
     training = [range(min(max(ranks - node * per_node, 0), per_node)) for node in range(cluster.node_count)]
-    engines = [(per_node - len(gpus)) // size for gpus in training]
+    teachers = list(_teachers_after(training, config))
+    taken = {entry.node: entry.gpus.stop for entry in teachers}
+    engines = [(per_node - taken.get(node, len(gpus))) // size for node, gpus in enumerate(training)]
     if not any(engines):
+        beside = f", beside the teacher's {teaching}," if teaching else ""
         raise UserError(
-            f"{ranks} trainer ranks on {cluster.node_count} nodes of {per_node} GPUs leave no node with "
-            f"{size} for a generator. Add GPUs, or lower train.ranks or generator.tensor_parallel."
+            f"{ranks} trainer ranks on {cluster.node_count} nodes of {per_node} GPUs{beside} leave no node "
+            f"with {size} for a generator. Add GPUs, or lower train.ranks or generator.tensor_parallel."
         )
     yield from (NodeRole("trainer", node, len(gpus), gpus) for node, gpus in enumerate(training) if gpus)
+    yield from teachers
     wanted = config.generator.workers or sum(engines)
     if wanted > sum(engines):
         raise UserError(
@@ -103,6 +120,33 @@ def _on_gpus(config: Config) -> Iterator[NodeRole]:
     for node, room in enumerate(engines):
         if count := max(min(room, wanted - sum(engines[:node])), 0):
             yield NodeRole("generator", node, count, range(per_node - count * size, per_node))
+
+
+def _sharing_the_first_gpu(config: Config) -> Iterator[NodeRole]:
+    """On one GPU every role shares it. Of two, a teacher shares the trainer's."""
+    last = config.cluster.gpus_per_node - 1
+    yield NodeRole("trainer", 0, 1, range(1))
+    if config.teacher.model:
+        yield NodeRole("teacher", 0, 1, range(1))
+    yield NodeRole("generator", config.cluster.node_count - 1, 1, range(last, last + 1))
+
+
+def _teachers_after(training: list[range], config: Config) -> Iterator[NodeRole]:
+    """They take the first GPUs that the trainer leaves."""
+    left, size, per_node = (
+        config.teacher.processes,
+        config.teacher.tensor_parallel,
+        config.cluster.gpus_per_node,
+    )
+    for node, gpus in enumerate(training):
+        if count := min((per_node - len(gpus)) // size, left):
+            yield NodeRole("teacher", node, count, range(len(gpus), len(gpus) + count * size))
+            left -= count
+    if left:
+        raise UserError(
+            f"teacher.workers is {config.teacher.workers}, but the GPUs that do not train have room for "
+            f"{config.teacher.workers - left}. Add GPUs, or lower train.ranks or teacher.tensor_parallel."
+        )
 
 
 def _counted_by_node(role: Role, nodes: list[int]) -> Iterator[NodeRole]:

@@ -17,7 +17,12 @@ def expected_workers(config: Config) -> int:
     if config.cluster.node_count > 1 or config.cluster.gpus_per_node:
         with suppress(UserError):  # a cluster that cannot be launched; its roles may be started by hand
             return sum(node_role.processes for node_role in plan_cluster(config).node_roles)
-    return (config.generator.workers or 1) + config.reward.workers + config.train.ranks
+    return (
+        (config.generator.workers or 1)
+        + config.reward.workers
+        + config.train.ranks
+        + config.teacher.processes
+    )
 
 
 def require_enough_files(config: Config) -> None:

@@ -1,4 +1,4 @@
-"""`areal-bus train`: all four roles on this machine, supervised until the run ends."""
+"""`areal-bus train`: every role on this machine, supervised until the run ends."""
 
 import asyncio
 from collections.abc import Sequence

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from areal_bus.config.schema import Config
 from areal_bus.engines.load import check_temperatures, choose_engine
+from areal_bus.engines.teacher import engine_config, naming_the_teachers_settings
 from areal_bus.engines.vllm_options import check_options, installed_options
 from areal_bus.errors import UserError
 from areal_bus.records import Role
@@ -28,20 +29,32 @@ class Placement(NamedTuple):
         return f"CPU, {self.threads} thread{'s' if self.threads > 1 else ''}"
 
 
+def gpus_for_one(role: Role, config: Config) -> int:
+    sizes = {"generator": config.generator.tensor_parallel, "teacher": config.teacher.tensor_parallel}
+    return sizes.get(role, 1)
+
+
+def engine_of(role: Role, config: Config, on_gpu: bool) -> str:
+    if role != "teacher":
+        return choose_engine(config.generator, on_gpu)
+    with naming_the_teachers_settings():
+        return choose_engine(engine_config(config).generator, on_gpu)
+
+
 def gpus_per_process(role: Role, config: Config, gpus: Sequence[str]) -> list[Sequence[str]]:
-    """Split the GPUs among processes: one list for each generator or trainer rank."""
-    size = config.generator.tensor_parallel if role == "generator" else 1
+    """Split the GPUs among processes: one list for each generator, teacher or trainer rank."""
+    size = gpus_for_one(role, config)
     if len(gpus) % size:
         raise UserError(
-            f"generator.tensor_parallel is {size}, which does not divide the {len(gpus)} GPUs given."
+            f"{role}.tensor_parallel is {size}, which does not divide the {len(gpus)} GPUs given."
         )
     if role == "trainer" and len(gpus) > config.train.ranks:
         raise UserError(
             f"--gpus makes {len(gpus)} ranks, but train.ranks is {config.train.ranks}. "
             "Give the controller the total over all nodes."
         )
-    if size > 1 and gpus and choose_engine(config.generator, True) != "vllm":
-        raise UserError("generator.tensor_parallel needs vLLM. Install the [vllm] extra.")
+    if size > 1 and gpus and engine_of(role, config, True) != "vllm":
+        raise UserError(f"{role}.tensor_parallel needs vLLM. Install the [vllm] extra.")
     return [gpus[start : start + size] for start in range(0, len(gpus), size)]
 
 
@@ -53,11 +66,14 @@ def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Pl
             f"train.ranks is {ranks}, but there are {len(gpus)} GPUs here. Try `areal-bus launch`."
         )
     spare = gpus[:-ranks] if len(gpus) - ranks >= size else gpus
+    teaching = _teachers_gpus(config, gpus)
+    if teaching and gpus[-1] not in teaching[-1]:
+        spare = spare[: gpus.index(teaching[0][0])]
     room = gpus_per_process("generator", config, spare[: len(spare) // size * size] or spare)
     generators = config.generator.workers or max(len(room), 1)
     if gpus and generators > len(room):
         raise UserError(f"generator.workers is {generators}, but the GPUs here have room for {len(room)}.")
-    threads, alone = max(core_count // (generators + ranks), 1), None
+    threads, alone = max(core_count // (generators + ranks + config.teacher.processes), 1), None
     rank_threads = max((core_count - generators * threads) // ranks, 1)
     if given := given_threads():
         threads = rank_threads = given
@@ -69,7 +85,23 @@ def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Pl
         *(Placement("trainer", gpus[-ranks:][rank : rank + 1], rank_threads) for rank in range(ranks)),
         *(Placement("generator", room[index] if room else [], threads, alone) for index in range(generators)),
         *(Placement("reward", [], 1) for _ in range(config.reward.workers)),
+        *(Placement("teacher", own, threads) for own in teaching or [[]] * config.teacher.processes),
     ]
+
+
+def _teachers_gpus(config: Config, gpus: Sequence[str]) -> list[Sequence[str]]:
+    """Those before the trainer's, if that leaves the generators enough. Otherwise they share the last."""
+    teacher, generator = config.teacher, config.generator
+    if not (gpus and (wanted := teacher.processes * teacher.tensor_parallel)):
+        return []
+    if wanted > len(gpus):
+        raise UserError(
+            f"teacher.workers and teacher.tensor_parallel ask for {wanted} GPUs, "
+            f"but there are {len(gpus)} here."
+        )
+    spare = gpus[: -config.train.ranks]
+    has_room = len(spare) - wanted >= (generator.workers or 1) * generator.tensor_parallel
+    return gpus_per_process("teacher", config, (spare if has_room else gpus)[-wanted:])
 
 
 def describe_placements(config: Config, placements: Sequence[Placement]) -> list[str]:
@@ -77,10 +109,10 @@ def describe_placements(config: Config, placements: Sequence[Placement]) -> list
     training = {gpu for rank in ranks for gpu in rank.gpus}
     lines = []
     for placement in placements:
-        if placement.role == "generator":
+        if placement.role in ("generator", "teacher"):
             shared = ", with the memory that the trainer leaves" if training & set(placement.gpus) else ""
-            engine = choose_engine(config.generator, bool(placement.gpus))
-            lines.append(f"generator: {engine} engine on {placement.describe()}{shared}")
+            engine = engine_of(placement.role, config, bool(placement.gpus))
+            lines.append(f"{placement.role}: {engine} engine on {placement.describe()}{shared}")
     return [*lines, *(f"trainer: on {rank.describe()}" for rank in ranks)]
 
 
@@ -93,4 +125,9 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
         check_options(config.generator.vllm, installed_options())
     elif config.generator.vllm:
         notes.append("warning: generator.vllm has no effect on an engine other than vLLM")
+    if config.teacher.vllm and engine_of("teacher", config, bool(gpus)) == "vllm":
+        with naming_the_teachers_settings():
+            check_options(config.teacher.vllm, installed_options())
+    elif config.teacher.vllm:
+        notes.append("warning: teacher.vllm has no effect on an engine other than vLLM")
     return placements, notes

@@ -151,17 +151,19 @@ class SlurmJob:
 
     def _steps(self) -> Iterator[str]:
         """A step for each role on each node, so that a node that fails takes no other's workers with it."""
-        shares_one_gpu = self._cluster.node_count * self._cluster.gpus_per_node == 1
         for role_range in self._plan.role_ranges():
             first = role_range[0]
+            # SLURM chooses a step's GPUs, so steps that must share one get them all, and then choose.
+            overlaps = first.gpus and self._plan.shares_a_gpu
+            count = self._cluster.gpus_per_node if overlaps else len(first.gpus)
             options = self._srun(
                 # Without --exact and its own --gres, a step would wait for the others to end.
                 f"--exact --mem=0 --cpus-per-task={self._cpus(role_range)}",
-                f"--gres=gpu:{len(first.gpus)}" if first.gpus else "--gres=none",
-                *(["--overlap"] if first.gpus and shares_one_gpu else []),
+                f"--gres=gpu:{count}" if first.gpus else "--gres=none",
+                *(["--overlap"] if overlaps else []),
             )
             # SLURM numbers a step's own GPUs from 0.
-            worker = self._shell.worker(first._replace(gpus=range(len(first.gpus))))
+            worker = self._shell.worker(first if overlaps else first._replace(gpus=range(count)))
             yield _on_each_node(first.node, len(role_range), first.role, options, worker)
 
     def _checks(self, needs_sandbox: bool) -> Iterator[str]:
@@ -191,8 +193,8 @@ class SlurmJob:
         return f"$(((cores - {_in_cores(grading)}) * {role_range[0].processes} / {computing} * threads))"
 
     def _load(self, node: int) -> tuple[int, int]:
-        """The node's CPUs for grading, and its number of generator and trainer processes."""
-        return self._plan.reward_cpus(node), self._plan.processes(node, "generator", "trainer")
+        """The node's CPUs for grading, and its number of processes that run a model."""
+        return self._plan.reward_cpus(node), self._plan.computing(node)
 
 
 def _on_each_node(first: int, count: int, name: str, options: str, command: str) -> str:

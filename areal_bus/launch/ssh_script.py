@@ -20,6 +20,7 @@ esac
 offset=$3
 if mkdir -m 700 "$home" 2>/dev/null; then
   offset=0
+  while IFS= read -rd '' secret; do export "$secret"; done  # by stdin, because `ps` shows arguments
   # systemd does not clear old files out of a folder that is locked.
   (setsid bash -c 'trap : TERM; echo $$ >"$0/pid"; exec 9<"$0"; flock -s 9 2>/dev/null
     bash -c "$1" areal-bus "$2" 9<&-; echo $? >"$0/status"' \
@@ -38,15 +39,21 @@ QUOTED = r"""
 quoted() { local word escaped="'\\''"; for word; do printf "'%s' " "${word//\'/"$escaped"}"; done; }
 """
 
-# Runs in the window, which defines `remote`, `script`, `address`, `log` and `patience_s`.
+# Runs in the window, which defines `remote`, `script`, `address`, `log`, `patience_s`, and `secrets`, the
+# names of the variables that the role needs and no script may hold.
 FOLLOW = r"""
+print_secrets() {
+  local name
+  for name in $secrets; do [[ ${!name} ]] && printf '%s=%s\0' "$name" "${!name}"; done
+}
 follow() {
   local before=$(wc -c <"$log") lost_at= began status
   trap 'remote signal INT </dev/null' INT
   trap 'trap "" HUP TERM; remote end </dev/null &>/dev/null; exit 129' HUP TERM
   while :; do
     began=$SECONDS
-    { remote follow $(($(wc -c <"$log") - before)) "$script" "$address" | tee -ai "$log"; } </dev/null &
+    { remote follow $(($(wc -c <"$log") - before)) "$script" "$address" < <(print_secrets) |
+      tee -ai "$log"; } </dev/null &
     while wait $!; kill -0 $! 2>/dev/null; do :; done  # a trap ends a wait early
     wait $!
     status=$?

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from shlex import quote
 
+from areal_bus.config.reward_names import key_variables
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.launch import ssh_script
 from areal_bus.launch.cluster import ClusterPlan, NodeRole
@@ -191,7 +192,9 @@ class TmuxSession:
             return [f"{self._on(node, command)} 2>&1 | tee -ai {log}"]
         home = f"areal-bus-{self._shell.files.name}-{name}"
         on_the_host = quote(f"bash -c {quote(ssh_script.ON_THE_HOST)} areal-bus {home}")
+        secrets = key_variables(self._plan.config) if name.startswith(("controller", "reward")) else []
         return [
+            f"secrets={quote(' '.join(secrets))}",
             f"log={log} patience_s={math.ceil(self._plan.config.bus.controller_timeout_s)}",
             f"script={quote(self._script(command))}",
             ssh_script.QUOTED,
@@ -204,7 +207,7 @@ class TmuxSession:
         return ["--reward-cpus", str(cpus)] if (cpus := self._plan.reward_cpus(node)) else []
 
     def _thread_limit(self, node: int) -> str:
-        processes = self._plan.processes(node, "generator", "trainer")
+        processes = self._plan.computing(node)
         threads = f"($(getconf _NPROCESSORS_ONLN) - {self._plan.reward_cpus(node)}) / {processes}"
         return f"n=$(({threads})); export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-$((n > 0 ? n : 1))}}"
 

@@ -12,7 +12,7 @@ from areal_bus.observe.status import ENDED
 from areal_bus.observe.status_text import remarks, worker_table
 from areal_bus.observe.terminal import ROLE_COLOURS, console
 from areal_bus.observe.text import one_line
-from areal_bus.schedule.bottleneck import busy
+from areal_bus.schedule.bottleneck import awaiting, busy
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _STYLES = {"error:": "red", "warning:": "yellow", "verdict:": "bold"}
@@ -89,8 +89,8 @@ def _gauges(status: Status, bar_width: int) -> Table:
             for name, share in parts
             if name != "idle" and share >= 0.01
         )
-        bar = _bar(busy(shares), shares.get("awaiting_rewards", 0), bar_width, ROLE_COLOURS[role])
-        label = {"generator": "generators", "reward": "reward workers"}.get(role, role)
+        bar = _bar(busy(shares), awaiting(shares), bar_width, ROLE_COLOURS[role])
+        label = {"generator": "generators", "reward": "reward workers", "teacher": "teachers"}.get(role, role)
         gauges.add_row(label, bar, f"{busy(shares):.0%} busy{': ' if words else ''}{words}")
     return gauges
 

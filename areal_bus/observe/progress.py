@@ -70,7 +70,7 @@ class Progress:
             self.say(self._step_line(row))
         for row in self._evals.read():
             name = one_line(row["set"])
-            self.say(f"{name} at step {row['step']}: accuracy {_accuracy(row)}{_caveats(row)}")
+            self.say(f"{name} at step {row['step']}: {_figures(row)}{_caveats(row)}")
 
     def _step_line(self, row: dict[str, Any]) -> str:
         first, *since = self._recent
@@ -85,8 +85,12 @@ class Progress:
         problems = {"grading errors": row["grading_errors"], "updates skipped": row["skipped_updates"]} | {
             f"groups {fate}": count for fate, count in row["dropped"].items()
         }
+        figures = {"reward": row["reward_mean"], "teacher KL": row.get("teacher_kl")}
+        if all(value is None for value in figures.values()):
+            figures = {"loss": row.get("loss")}
+        learning = "".join(f"{name} {value:.3f}  " for name, value in figures.items() if value is not None)
         return (
-            f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  reward {row['reward_mean']:.3f}  "
+            f"step {row['step']:>{len(str(self._steps))}}/{self._steps}  {learning}"
             f"{rate:.0f} tokens/s  lag {row['staleness_max']}  {left} left"
         ) + "".join(f"  {count} {name}" for name, count in problems.items() if count)
 
@@ -98,10 +102,30 @@ def result_lines(folder: RunFolder) -> Iterator[str]:
     for name, rows in by_set.items():
         first, last = first_comparable(rows), rows[-1]
         when = "before" if first["step"] == 0 else f"at step {first['step']}"
-        before = "" if first is last else f"{_accuracy(first)} {when}, "
-        after = f"{_accuracy(last)} after {last['step']} steps"
-        yield f"{one_line(name)}: accuracy {before}{after}, on {last['tasks']} held-out tasks"
+        figure, shown = ("loss", _loss) if _has_only_a_loss(last) else ("accuracy", _accuracy)
+        before = "" if first is last else f"{shown(first)} {when}, "
+        after = f"{shown(last)} after {last['step']} steps"
+        yield f"{one_line(name)}: {figure} {before}{after}, on {last['tasks']} held-out tasks"
     yield f"The model is in {one_line(str(folder.final))}"
+
+
+def _figures(row: dict[str, Any]) -> str:
+    """An evaluation's accuracy, a supervised run's loss, and each of several rewards."""
+    parts = [] if _has_only_a_loss(row) else [f"accuracy {_accuracy(row)}"]
+    if row.get("loss") is not None:
+        parts.append(f"loss {_loss(row)}")
+    for name, value in row.items():
+        if name.startswith("reward/") and name.count("/") == 1 and value is not None:
+            parts.append(f"{one_line(name.removeprefix('reward/'))} {value:.3f}")
+    return ", ".join(parts)
+
+
+def _has_only_a_loss(row: dict[str, Any]) -> bool:
+    return row["accuracy"] is None and row.get("loss") is not None
+
+
+def _loss(row: dict[str, Any]) -> str:
+    return "unknown" if row.get("loss") is None else f"{row['loss']:.3f}"
 
 
 def _accuracy(row: dict[str, Any]) -> str:

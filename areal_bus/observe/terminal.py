@@ -6,7 +6,13 @@ from rich.console import Console
 
 from areal_bus.system.escapes import unescaped
 
-ROLE_COLOURS = {"controller": "blue", "generator": "cyan", "reward": "yellow", "trainer": "magenta"}
+ROLE_COLOURS = {
+    "controller": "blue",
+    "generator": "cyan",
+    "reward": "yellow",
+    "trainer": "magenta",
+    "teacher": "green",
+}
 
 
 def console(stderr: bool = False) -> Console:

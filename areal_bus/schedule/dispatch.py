@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from areal_bus.events import Grade
+from areal_bus.events import Grade, ScoreTokens
 from areal_bus.records import Role
 from areal_bus.schedule.buffer import Buffer, Release, Slot
 from areal_bus.schedule.evaluation import EvalTask, Evaluations
@@ -12,8 +12,10 @@ from areal_bus.schedule.workers import Worker, Workers
 
 
 class Grading(NamedTuple):
+    """What a generator asks of a reward worker, or of a teacher."""
+
     generator: str
-    request: Grade
+    request: Grade | ScoreTokens
 
 
 Work = Slot | EvalTask | Grading
@@ -32,13 +34,17 @@ class Dispatcher:
         self.workers = workers
         self.evaluations = evaluations
         self.to_grade: OrderedDict[str, Grading] = OrderedDict()
+        self.to_score: OrderedDict[str, Grading] = OrderedDict()  # for teachers
         self._group_size = group_size
         self._max_attempts = max_attempts
         self._deaths: Counter[Hashable] = Counter()  # of workers, by what they were working on
 
     def queue_grading(self, grading: Grading) -> None:
         if not self.workers.holder(grading.request.key):
-            self.to_grade[grading.request.key] = grading
+            self._queue_of(grading)[grading.request.key] = grading
+
+    def _queue_of(self, grading: Grading) -> OrderedDict[str, Grading]:
+        return self.to_grade if isinstance(grading.request, Grade) else self.to_score
 
     def assignments(self) -> Iterator[tuple[str, Work]]:
         """Lease out all the work that may start now."""
@@ -74,7 +80,7 @@ class Dispatcher:
                     self.evaluations.retry(work)
                 case Grading():
                     self.queue_grading(work)
-                    self.to_grade.move_to_end(work.request.key, last=False)  # it may crash workers
+                    self._queue_of(work).move_to_end(work.request.key, last=False)  # it may crash workers
         return slots
 
     def release(self) -> Release | None:
@@ -103,9 +109,14 @@ class Dispatcher:
 
     def grading_assignments(self) -> Iterator[tuple[str, Work]]:
         """All that a grading's arrival or end can make possible."""
-        while self.to_grade and (room := self._find_room("reward", next(iter(self.to_grade)), 1)):
+        yield from self._gradings(self.to_grade, "reward")
+        if self.to_score:
+            yield from self._gradings(self.to_score, "teacher")
+
+    def _gradings(self, queue: OrderedDict[str, Grading], role: Role) -> Iterator[tuple[str, Work]]:
+        while queue and (room := self._find_room(role, next(iter(queue)), 1)):
             worker, weight = room
-            lease, grading = self.to_grade.popitem(last=False)
+            lease, grading = queue.popitem(last=False)
             self.workers.grant(worker, lease, grading, weight)
             yield worker.name, grading
 

@@ -54,7 +54,12 @@ class Worker(Generic[Work]):
 class Workers(Generic[Work]):
     """A lease lives while its worker's heartbeats name it and show progress."""
 
-    def __init__(self, clock: Callable[[], float], lease_s: float, stall_s: float) -> None:
+    def __init__(
+        self, clock: Callable[[], float], lease_s: float, stall_s: float, has_a_teacher: bool = False
+    ) -> None:
+        self.roles: list[Role] = ["generator", "reward", "trainer"]  # those that the run needs
+        if has_a_teacher:
+            self.roles.append("teacher")
         self.by_name: dict[str, Worker[Work]] = {}
         self._clock = clock
         self._lease_s = lease_s
@@ -110,7 +115,7 @@ class Workers(Generic[Work]):
 
     @property
     def has_every_role(self) -> bool:
-        return all(self._ready[role] for role in ("generator", "reward", "trainer"))
+        return all(self._ready[role] for role in self.roles)
 
     def capacity(self, role: Role) -> int:
         """Of those that are ready."""

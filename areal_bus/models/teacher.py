@@ -1,0 +1,129 @@
+"""Finding a run's teacher, and checking that it can score the student's tokens. No weights are loaded."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from areal_bus.config.schema import Config
+from areal_bus.errors import UserError, describe
+from areal_bus.models import hub, source
+from areal_bus.models.refusals import require_usable
+from areal_bus.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Teacher:
+    folder: Path
+    commit: str | None  # of a hub model
+    notes: tuple[str, ...]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """It reads all of the weights."""
+        return source.exact_fingerprint(self.folder)
+
+
+def find_teacher(config: Config, student: Path) -> Teacher | None:
+    """None for a run that has none. A run that is resumed must have the teacher that it had."""
+    if not (name := config.teacher.model):
+        return None
+    run = RunFolder(config.output)
+    earlier = run.info() if run.holds_a_run() else None
+    try:
+        folder, commit = _find(name, config.teacher.revision, earlier.teacher_commit if earlier else None)
+        require_usable(folder, name, for_training=False)
+        _require_the_same_tokens(name, folder, student)
+        _require_enough_context(config, folder, student)
+    except UserError as error:
+        message = str(error).replace("model_revision", "teacher.revision")
+        raise UserError(f"teacher.{message}" if message.startswith("model ") else message) from None
+    teacher = Teacher(folder, commit, _notes(config, folder, student))
+    if earlier and earlier.teacher_fingerprint and earlier.teacher_fingerprint != teacher.fingerprint:
+        raise UserError(
+            f"{run.path} holds a run with a different teacher: the files of {name} are not those that it "
+            "has learned from. Go back to what it had, or set output to a new folder."
+        )
+    return teacher
+
+
+def embedding_rows(folder: Path) -> int | None:
+    """The ids that a model can read and write. Padding may make them more than its tokenizer's."""
+    return source.text_config(folder).get("vocab_size")
+
+
+def longest_path(config: Config, model: Path) -> int:
+    """The most tokens of a training prompt with its answer. Evaluations are not scored."""
+    rollout = config.rollout
+    return min(rollout.max_prompt_tokens + rollout.max_new_tokens, source.context_tokens(config, model))
+
+
+def _find(name: str, revision: str | None, earlier_commit: str | None) -> tuple[Path, str | None]:
+    if source.is_on_the_hub(name):
+        stays = earlier_commit and not hub.is_a_commit(revision)
+        folder = source.find_model(name, earlier_commit if stays else revision)
+        return folder, folder.name
+    if revision:
+        raise UserError(
+            f"teacher.revision is for a model on the Hugging Face hub, and {name} is a folder. "
+            "Set teacher.revision=null."
+        )
+    return source.find_model(name), None
+
+
+def _require_the_same_tokens(name: str, teacher: Path, student: Path) -> None:
+    """The teacher reads the student's ids as they are, so its chat template and merges do not matter."""
+    ours, theirs = _tokens_by_id(student), _tokens_by_id(teacher)
+    used = sorted(ours)[: embedding_rows(student)]
+    if differing := [id_ for id_ in used if theirs.get(id_) != ours[id_]]:
+        first = differing[0]
+        found = repr(theirs[first]) if first in theirs else "no token"
+        raise UserError(
+            f"model {name}: it has another tokenizer than the student. {len(differing)} of {len(used)} ids "
+            f"differ: id {first} is {ours[first]!r} to the student, and {found} to the teacher. "
+            "Choose a teacher of the student's own family."
+        )
+    if (rows := embedding_rows(teacher)) and used[-1] >= rows:
+        raise UserError(
+            f"model {name}: it scores only ids below {rows}, and the student's tokenizer has ids up to "
+            f"{used[-1]}. Choose a teacher of the student's own family."
+        )
+
+
+def _tokens_by_id(folder: Path) -> dict[int, str]:
+    try:
+        if (folder / "tokenizer.json").exists():
+            vocabulary = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+        else:
+            from transformers import AutoTokenizer  # takes seconds
+
+            vocabulary = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab()
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UserError(f"{folder}: its tokenizer cannot be read: {describe(error)}") from None
+    return {id_: token for token, id_ in vocabulary.items()}
+
+
+def _require_enough_context(config: Config, teacher: Path, student: Path) -> None:
+    needed, limit = longest_path(config, student), config.teacher.vllm.get("max_model_len")
+    limit = limit if isinstance(limit, int) and limit > 0 else source.context_limit(teacher)
+    if limit and limit < needed:
+        raise UserError(
+            f"model {config.teacher.model}: it holds {limit} tokens, and a prompt with its answer may have "
+            f"{needed}. Lower rollout.max_prompt_tokens or rollout.max_new_tokens."
+        )
+
+
+def _notes(config: Config, teacher: Path, student: Path) -> tuple[str, ...]:
+    notes = []
+    if not config.algorithm.resolved.reward_weight:
+        notes.append(
+            "algorithm.reward_weight is 0, so the model learns only from the teacher. Where a task has a "
+            "reward, that is only reported."
+        )
+    if (rows := embedding_rows(teacher)) and (embedding_rows(student) or 0) > rows:
+        notes.append(
+            f"the student's embedding is padded beyond the teacher's {rows} ids. An answer with such an id "
+            "cannot be scored, and counts as a grading error."
+        )
+    return tuple(notes)

@@ -1,0 +1,86 @@
+"""Which models may teach which, decided before any weights load."""
+
+import json
+import shutil
+
+import pytest
+
+from areal_bus import UserError
+from areal_bus.config.load import default_config
+from areal_bus.inputs import read_inputs
+from tests.support.models import SHAPE, edit_config
+
+IDS = SHAPE["vocab_size"]
+
+
+@pytest.fixture
+def teacher(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "teacher")
+
+
+@pytest.fixture
+def read(tiny_model, teacher, tmp_path):
+    settings = f"model={tiny_model}", f"output={tmp_path / 'run'}", f"teacher.model={teacher}"
+    return lambda *more: read_inputs(default_config([*settings, "algorithm.preset=distill", *more]))
+
+
+def edit_vocabulary(folder, changes):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= changes
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def test_a_teacher_with_another_tokenizer_is_refused(read, teacher):
+    edit_vocabulary(teacher, {"x": 27, "y": 26})
+    with pytest.raises(UserError, match=r"teacher\.model .*another tokenizer.* id 26 is 'x' .* and 'y'"):
+        read()
+
+
+def test_more_tokens_padding_and_another_template_are_no_reason(read, teacher):
+    edit_vocabulary(teacher, {"<think>": IDS})
+    edit_config(teacher, vocab_size=IDS + 8)
+    (teacher / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert read().teacher.folder == teacher
+
+
+def test_a_teacher_that_cannot_score_the_students_tokens_is_refused(read, teacher):
+    edit_config(teacher, vocab_size=IDS - 1)
+    with pytest.raises(UserError, match=f"only ids below {IDS - 1}"):
+        read()
+
+
+def test_the_teacher_must_hold_a_training_answer_but_not_an_evaluations(read, teacher):
+    edit_config(teacher, max_position_embeddings=100)
+    assert read(
+        "rollout.max_prompt_tokens=60", "rollout.max_new_tokens=40", "eval.max_new_tokens=500"
+    ).teacher
+    with pytest.raises(UserError, match=r"holds 100 tokens.* may have 101"):
+        read("rollout.max_prompt_tokens=61", "rollout.max_new_tokens=40")
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("teacher.model=/no/such/teacher", "teacher.model /no/such/teacher: no such folder"),
+        ("teacher.revision=main", "teacher.revision is for a model on the Hugging Face hub"),
+    ],
+)
+def test_a_teacher_that_cannot_be_found_is_refused(read, setting, words):
+    with pytest.raises(UserError, match=words):
+        read(setting)
+
+
+def test_a_damaged_tokenizer_is_refused(read, teacher):
+    (teacher / "tokenizer.json").write_text("{")
+    with pytest.raises(UserError, match="its tokenizer cannot be read"):
+        read()
+
+
+def test_the_user_is_told_when_a_reward_is_only_reported(read):
+    assert any("only reported" in note for note in read().notes)
+    assert not any("only reported" in note for note in read("algorithm.reward_weight=1").notes)
+
+
+def test_a_teachers_setting_needs_a_teacher():
+    with pytest.raises(UserError, match=r"teacher\.workers would have no effect"):
+        default_config(["teacher.workers=2"])
