@@ -32,7 +32,7 @@ from areal_bus.data.targets import choice_ways
 from areal_bus.data.views import columns_json
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import Details, Grade, Score
-from areal_bus.models.reward_models import require_complete
+from areal_bus.models import reward_models
 from areal_bus.records import pack_ids
 from areal_bus.rewards.judge_client import JudgeClient
 from areal_bus.rewards.pool import GraderPool
@@ -57,8 +57,8 @@ async def grade_rows(source: str, config: Config) -> None:
     jobs = list(_jobs(source, config))
     if not jobs:
         raise UserError(f"{source}: has no rows.")
+    reward_models.require_usable([config.reward], config, for_training=False)
     if "judge" in config.reward.weights:
-        require_complete(config.reward.judge)
         await JudgeClient(config.reward.judge).require_a_server()
     needs_sandbox = bool(built_in_graders(config.reward) - {"math"}) and any(job.is_code for job in jobs)
     # One grader keeps a judge busy, and each would load a classifier of its own.

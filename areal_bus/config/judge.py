@@ -32,7 +32,7 @@ class JudgeConfig(Section):
     request: Arguments = Field(default_factory=dict)
     """More fields for each request, such as `{temperature: 0, max_tokens: 1024}`."""
     timeout_s: PositiveFloat = 300.0
-    """Seconds that the judge has for one answer, with all retries. They are added to `reward.timeout_s`."""
+    """Seconds that the judge has for one answer, with its retries. It is not held to `reward.timeout_s`."""
     retries: Whole = 8
     """How often a request is repeated when the server is busy, fails or cannot be reached."""
     reads_reasoning: bool = False

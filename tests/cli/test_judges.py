@@ -138,7 +138,7 @@ def test_the_pages_judge_trains_and_its_key_is_nowhere(call, command, server, tm
     grade, check, train, rollouts, _ = commands(PAGE, "areal-bus")
     assert [row["reward"] > 0 for row in read_rows(call(*grade, *ours).out)] == [True, True, True, False]
     assert "the judge is stand-in" in call(*check, *ours).out and len(server.requests) <= 4 + 2 * 4 * 4
-    printed = command(*train, *ours, "bus.heartbeat_s=0.1", cwd=tmp_path).succeed()
+    printed = command(*train, *ours, "bus.heartbeat_s=0.1").succeed()
     answers = read_rows(call(*rollouts).out)
     assert len(answers) == 32 and any(answer["reward"] for answer in answers)
     for answer in answers:

@@ -119,6 +119,14 @@ async def test_a_command_gets_its_row_and_only_our_address_and_its_stdout_is_gra
     assert variables["no_proxy"] == variables["NO_PROXY"] == "intranet,127.0.0.1,localhost"
 
 
+async def test_a_command_does_not_inherit_the_judges_key(player, monkeypatch):
+    for name in ("JUDGE_KEY", "OTHER_KEY"):
+        monkeypatch.setenv(name, "inherited")
+    does = "call(); print([name for name, value in os.environ.items() if value == 'inherited'])"
+    await player.play(does, "reward.function=judge", "reward.judge.api_key_env=JUDGE_KEY")
+    assert [request.response for request in player.graded] == ["['OTHER_KEY']"]
+
+
 @pytest.mark.parametrize(
     ("does", "ending"),
     [
