@@ -303,6 +303,8 @@ class Config(WithSources):
             )
         if self.algorithm.resolved.is_supervised and self.rollout.top_p < 1:
             raise ValueError("rollout.top_p would have no effect under algorithm.preset=sft; set eval.top_p")
+        if self.data.response_key and not self.algorithm.resolved.is_supervised:
+            raise ValueError("data.response_key would have no effect: it needs algorithm.preset=sft")
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
         if self.generator.int8 and (

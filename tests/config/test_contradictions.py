@@ -23,6 +23,7 @@ from areal_bus.config.load import default_config
         ("algorithm={preset: distill, reward_scale: 2}", "reward_weight above 0"),
         ("algorithm={preset: dapo, reward_weight: 0, teacher_weight: 1}", "refill and"),
         ("algorithm={preset: sft, clip: 0.1}", "clip would have no effect under algorithm.preset=sft"),
+        ("data.response_key=reply", "response_key would have no effect"),
         ("lora.alpha=8", "need lora.rank"),
         ("train.final_lr_share=0.1", "needs a train.lr_decay"),
     ],
