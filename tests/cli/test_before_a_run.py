@@ -36,7 +36,7 @@ def test_the_data_command_prints_each_task(call, tmp_path):
         ("model=.", "no readable config.json"),
         ("model=torn", "damaged or cut short"),
         ("reward.function=absent.py:f", "absent.py: no such file"),
-        ("reward.function=maths", "auto, math, code, FILE.py:NAME"),
+        ("reward.function=maths", "auto, math, code, judge, classifier, FILE.py:NAME"),
         ("rollout.max_new_tokens=5000", "holds 2048 tokens"),
         ("output=mine", "holds final but no run"),
     ],
