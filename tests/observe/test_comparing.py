@@ -129,7 +129,7 @@ def test_seeds_of_different_lengths_are_summed_up_at_steps_that_all_reached(tmp_
         "Seconds to there": "6.0 ± 2.8",
         "Reward, last 5 of those steps": "0.200 ± 0.141",
         "Accuracy on held": "0.100 ± 0.000 at step 0 (2 seeds)\n0.300 ± 0.141 at step 2 (2 seeds)\n"
-        "0.500 ± 0.283 at each one's last, steps 4 to 6 (2 seeds)",
+        "0.500 ± 0.283 at each seed's last\nevaluation, steps 4 to 6 (2 seeds)",
     }
 
 
@@ -137,7 +137,9 @@ def test_the_chart_has_the_mean_and_its_band_against_steps_and_seconds(tmp_path,
     short = written_run(tmp_path / "a", rewards=[0] * 4, accuracies={0: 0.0, 4: 0.4})
     long = written_run(tmp_path / "b", "seed=1", rewards=[0] * 6, step_s=2, accuracies={0: 0, 3: 0.9, 6: 0.9})
     monkeypatch.setattr(charts, "as_image", lambda figure, kind: figure.axes[0])
-    drawn = dict(next(charts.sections(compared(short, long).variants)).charts)
+    drawn = {
+        chart.title: chart.image for chart in next(charts.sections(compared(short, long).variants)).charts
+    }
     for title, unit, mean, highest in (
         ("Held-out accuracy", "step", [(0, 0), (3, 0.6), (4, 0.65)], 0.6 + statistics.stdev([0.3, 0.9])),
         ("Held-out accuracy against time", "seconds", [(0, 0), (4, 0.5)], 0.5 + statistics.stdev([0.4, 0.6])),

@@ -102,7 +102,7 @@ def test_a_run_with_no_step_or_without_its_model_still_gets_a_report(run, tmp_pa
     Call("report", run.folder.path).succeed()
     assert "No step has finished yet" in page.read_text()
     run.finish(f"model={model}", "train.steps=1")
-    for folder in (model, run.folder.final):
+    for folder in (model, run.folder.final, run.folder.path / "weights"):  # each has the tokenizer
         shutil.rmtree(folder)
     with run.folder.activity.open("a") as file:
         file.write('{"elapsed_s": 1')

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import AutoLocator, MaxNLocator, PercentFormatter
 
 from areal_bus.observe.report.curves import Curve, band
 from areal_bus.observe.report.plots import (
@@ -45,6 +45,7 @@ _DASHES = ("-", "--", "-.")  # for when the ten colours are used up
 class Chart(NamedTuple):
     title: str
     image: str  # a data: URL. Being an image, it cannot inject markup into the page.
+    has_bars: bool = False  # of one run's standard error
 
 
 def as_image(figure: Figure, kind: str) -> str:
@@ -117,11 +118,13 @@ def _chart(plot: Plot, all_series: Sequence[_Series], window: int) -> Chart:
         longest = max(curve.positions[-1] for series in all_series for curve in series.curves)
         name, unit = ("seconds", 1) if longest < 1200 else ("minutes", 60)
         axes.set_xlabel(name)
+        axes.xaxis.set_major_locator(AutoLocator())
     for series in all_series:
         curves = [Curve(curve.positions / unit, curve.values) for curve in series.curves]
         style: dict[str, Any] = {"color": f"C{series.colour % 10}"}
         smoothed = [curve.smoothed(window) if plot.smooth else curve for curve in curves]
-        main = style | {"label": series.label, "linestyle": _DASHES[series.colour // 10 % len(_DASHES)]}
+        dashes = _DASHES[series.colour // 10 % len(_DASHES)]
+        main: dict[str, Any] = {"label": series.label, "linestyle": dashes, **style}
         if len(curves) > 1:
             _draw_seeds(axes, smoothed, style, main)
         elif series.line.error:
@@ -136,7 +139,8 @@ def _chart(plot: Plot, all_series: Sequence[_Series], window: int) -> Chart:
                 axes.plot(*series.line.dotted(run), ":", linewidth=1, **style)
     if plot.from_zero:
         axes.update_datalim([(all_series[0].curves[0].positions[0], 0)])
-    return _finished(plot.title, axes)
+    has_bars = any(series.line.error and len(series.runs) == 1 for series in all_series)
+    return _finished(plot.title, axes)._replace(has_bars=has_bars)
 
 
 def _draw_seeds(axes: Axes, curves: Sequence[Curve], style: dict[str, Any], main: dict[str, Any]) -> None:

@@ -1,14 +1,14 @@
 """The arithmetic of a chart: smoothing a curve, and the mean of several seeds' curves."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from areal_bus.records import JsonObject
 
-Numbers = NDArray[np.float64]
+Numbers = NDArray[np.floating[Any]]
 Metric = Callable[[JsonObject], float | None]
 
 

@@ -64,7 +64,7 @@ def _before_and_after(by_step: Sequence[dict[int, float]]) -> Iterator[str]:
     ends = [max(found) for found in by_step]
     if min(ends) < max(ends):
         last = _mean_and_spread([found[max(found)] for found in by_step])
-        yield f"{last} at each one's last, steps {min(ends)} to {max(ends)}"
+        yield f"{last} at each seed's last\nevaluation, steps {min(ends)} to {max(ends)}"
 
 
 def _last_figures(run: Run, steps: int) -> dict[str, float]:
