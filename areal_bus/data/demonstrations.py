@@ -23,7 +23,7 @@ Row = dict[str, Any]
 
 
 class _Parts(NamedTuple):
-    asked: Row  # the row without its replies
+    asked: Row  # the row, with a finished chat cut before its replies
     chat_key: str | None  # if the prompt is the start of a finished chat, the column of that chat
     replies: Messages
     key: str  # the column of the replies
@@ -43,13 +43,15 @@ def parse_demonstration(
                 raise
     parts = _split(row, config)
     _require_usable(parts, row, config)
-    if parts.chat_key:
-        config = config.model_copy(update={"prompt_key": parts.chat_key})
+    hidden = {"not_in_prompt": [*config.not_in_prompt, parts.key]}
+    config = config.model_copy(update={"prompt_key": parts.chat_key} if parts.chat_key else hidden)
     try:  # a reference or tests can change how the question is put, and it should be put as in RL
         reading = parse_row(parts.asked, config, graders, fits)
     except BadRow:
         no_target = config.model_copy(update={"answer_key": None, "tests_key": None})
         reading = parse_row(parts.asked, no_target, frozenset(), fits)
+    if reading.prompt_key == parts.key and not parts.chat_key:
+        raise BadRow(f'"{parts.key}" is both the prompt and the response. Name another in data.prompt_key.')
     replies = restored(parts.replies)
     is_text = not (replies[1:] or any(map(replies[0].get, ("tool_calls", *_REASONING_KEYS))))
     if (reading.prompt.prefill or split_prefill(reading.prompt.messages)[1]) and not is_text:
@@ -118,8 +120,7 @@ def _split(row: Row, config: DataConfig) -> _Parts:
     replies = _as_replies(value, key)
     if replies[0]["role"] != "assistant":  # the whole chat again, as preference data has it
         return _split_chat(row, key, replies)
-    own = _only_a_response(row, config)
-    return _Parts({name: item for name, item in row.items() if name != own}, None, replies, key)
+    return _Parts(row, None, replies, key)
 
 
 def _split_chat(row: Row, key: str, chat: Messages) -> _Parts:

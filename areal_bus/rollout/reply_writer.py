@@ -93,7 +93,7 @@ class ReplyWriter:
         if begins_alike and thought.strip() in text and (reasoning.closing in text or not is_open):
             return text
         finished = template.finished(message | {"reasoning_content": ""} if thought else message, **options)
-        text = _after_opening(finished, opened)
+        text = _after_opening(finished, opened, message)
         if not is_open:
             return reasoning.written(thought, text) if thought else text
         if not thought and reasoning.closing in finished:  # with the template's own spacing
@@ -101,10 +101,10 @@ class ReplyWriter:
         return f"{thought}\n{reasoning.closing}{reasoning.before_text}{text}"
 
 
-def _after_opening(finished: str, opened: str) -> str:
+def _after_opening(finished: str, opened: str, message: Message) -> str:
     """Of a turn with no reasoning, what follows the speaker's name and any empty block."""
     name = without_outer_tags(opened)
     for opening in (name, name.rstrip()):
         if finished.startswith(opening):
             return without_outer_tags(finished.removeprefix(opening), at_start=True)
-    raise TemplateError("it begins a finished reply in another way than the prompt for that reply")
+    return str(message["content"])  # the template writes a finished reply in another way altogether

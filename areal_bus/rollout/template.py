@@ -104,7 +104,9 @@ class Template:
 
     def finished(self, reply: dict[str, Any], **options: Any) -> str:
         """What follows the text of `ASKED`, if this reply ends the chat. Raises TemplateError."""
-        return self._render([ASKED, reply], **options, add_generation_prompt=False).partition(_QUESTION)[2]
+        text = self._render([ASKED, reply], **options, add_generation_prompt=False).partition(_QUESTION)[2]
+        always_prompts = self.after_question.strip() and self.after_last_reply == self.after_question
+        return text.removesuffix(self.after_question) if always_prompts else text
 
     def without_opening(self, from_question: str) -> str:
         """From the model's first token on. A reasoning block that only prompts have may be missing."""

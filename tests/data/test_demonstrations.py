@@ -103,7 +103,7 @@ def test_a_chat_is_cut_at_its_first_reply_and_a_prompt_is_kept_whole(read):
     [
         ({"question": "Why?"}, 'no response to learn from.*add "response"'),
         ({"question": "Why?", "answer": "7"}, "set data.response_key=answer"),
-        ({"response": "Because."}, "no prompt"),
+        ({"response": "Because."}, 'no prompt. The columns are "response"'),
         ({"question": "", "response": "Because."}, '"question" is empty'),
         *((GOOD | {"response": blank}, '"response" is empty') for blank in ("", " \n", None, [])),
         *((GOOD | {"response": odd}, '"response" must be text') for odd in (["a", "b"], {"a": 1}, True)),
@@ -161,6 +161,11 @@ def test_a_held_out_row_with_only_a_reply_keeps_it_for_the_loss(read, row):
 def test_a_held_out_row_with_a_missing_reference_is_still_refused(read, row, message):
     with pytest.raises(UserError, match=message):
         read(row, held_out=True)
+
+
+def test_the_response_cannot_be_the_prompt_too(read):
+    with pytest.raises(UserError, match="both the prompt and the response"):
+        read(GOOD, response_key="question")
 
 
 def test_a_question_is_the_same_in_a_chat_and_in_a_held_out_set(read):

@@ -136,6 +136,15 @@ async def test_a_base_model_with_no_template_learns_to_end_each_reply(tmp_path, 
     assert model.chat().format.decode(second[0][len(first[0]) :] + second[1]) == "ONE</s>\n\nSECONDTWO</s>"
 
 
+@pytest.mark.parametrize(
+    ("each", "trained"), [("{{ m.role }}: {{ m.content }}\n", " ONE</s>"), ("- {{ m.content }}\n", "ONE</s>")]
+)
+async def test_a_template_that_always_prompts_and_has_no_end_token_still_works(tmp_path, each, trained):
+    model = ChatModel(tmp_path, "{% for m in messages %}" + each + "{% endfor %}assistant:")
+    ((context, text),) = await texts_of(model, {"messages": CHAT[:2]})
+    assert (context, text) == (model.rendered(CHAT[:1]), trained)
+
+
 async def test_a_row_that_is_too_long_is_dropped_whole_and_never_cut(chatml):
     row = {"prompt": "FIRST", "response": "ONE"}
     ((prompt, response),) = [map(len, turn) for turn in await turns_of(chatml, row)]
