@@ -15,7 +15,7 @@ from areal_bus.errors import EndsTheRun
 from areal_bus.events import Heartbeat, ScoreTokens, TokenScores
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import matching_model
-from areal_bus.models.teacher import embedding_rows, longest_path
+from areal_bus.models.teacher import embedding_rows, longest_path, teachers_limit
 from areal_bus.records import TokenPath
 from areal_bus.system.threads import in_thread
 
@@ -45,9 +45,8 @@ class TeacherWorker:
                 model = await self.load()
                 tasks.create_task(self.engine.run())
                 if self.link.on_gpu:  # take the memory that scoring needs, before a generator here does
-                    await self.engine.score(
-                        ModelInput([0]), [0] * (longest_path(self.link.config, model) - 1)
-                    )
+                    longest = longest_path(self.link.config, teachers_limit(self.link.config, model))
+                    await self.engine.score(ModelInput([0]), [0] * (longest - 1))
                 await self.find_model()  # again, in case its files were overwritten while we read them
             self.ready = True
             self.link.send_heartbeat()

@@ -36,7 +36,8 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
             if isinstance(event, events.ScoreTokens):
                 fields["tokens"] = sum(answer.ids.size for answer in event.group.answers)
         case events.GroupDone():
-            rewards = [answer.reward for answer in event.group.answers if answer.reward is not None]
+            graded = (answer for answer in event.group.answers if not answer.ungraded)
+            rewards = [answer.reward for answer in graded if answer.reward is not None]
             fields["answers"] = len(event.group.answers)
             fields["tokens"] = sum(answer.ids.size for answer in event.group.answers)
             fields["reward"] = sum(rewards) / len(rewards) if rewards else None

@@ -93,7 +93,8 @@ def _on_gpus(config: Config) -> Iterator[NodeRole]:
     cluster, size = config.cluster, config.generator.tensor_parallel
     per_node, total = cluster.gpus_per_node, cluster.node_count * cluster.gpus_per_node
     teaching = config.teacher.processes * config.teacher.tensor_parallel
-    if total <= 2 and size == config.train.ranks == 1 and 1 in (total, teaching) and teaching <= 1:
+    is_short = total == 1 or (total == 2 and teaching and config.generator.workers in (None, 1))
+    if is_short and size == config.train.ranks == 1 and teaching <= 1:
         yield from _sharing_the_first_gpu(config)
         return
     ranks = config.train.ranks

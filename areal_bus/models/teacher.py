@@ -1,14 +1,18 @@
 """Finding a run's teacher, and checking that it can score the student's tokens. No weights are loaded."""
 
+import json
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from areal_bus.config.load import read_config
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError, describe
-from areal_bus.models import hub, source
+from areal_bus.models import source
 from areal_bus.models.refusals import require_usable
 from areal_bus.store.folder import RunFolder
 
@@ -31,8 +35,9 @@ def find_teacher(config: Config, student: Path) -> Teacher | None:
         return None
     run = RunFolder(config.output)
     earlier = run.info() if run.holds_a_run() else None
+    commit = earlier.teacher_commit if earlier and _names_the_same(run, config) else None
     try:
-        folder, commit = _find(name, config.teacher.revision, earlier.teacher_commit if earlier else None)
+        folder, commit = _find(name, config.teacher.revision, commit)
         require_usable(folder, name, for_training=False)
         _require_the_same_tokens(name, folder, student)
         _require_enough_context(config, folder, student)
@@ -53,16 +58,25 @@ def embedding_rows(folder: Path) -> int | None:
     return source.text_config(folder).get("vocab_size")
 
 
-def longest_path(config: Config, model: Path) -> int:
+def longest_path(config: Config, limit: int | None) -> int:
     """The most tokens of a training prompt with its answer. Evaluations are not scored."""
-    rollout = config.rollout
-    return min(rollout.max_prompt_tokens + rollout.max_new_tokens, source.context_tokens(config, model))
+    wanted = config.rollout.max_prompt_tokens + config.rollout.max_new_tokens
+    return min(wanted, limit or wanted)
+
+
+def teachers_limit(config: Config, teacher: Path) -> int | None:
+    chosen = config.teacher.vllm.get("max_model_len")
+    return chosen if isinstance(chosen, int) and chosen > 0 else source.context_limit(teacher)
+
+
+def _names_the_same(run: RunFolder, config: Config) -> bool:
+    former, teacher = (read_config(run.config) if run.config.exists() else config).teacher, config.teacher
+    return (former.model, former.revision) == (teacher.model, teacher.revision)
 
 
 def _find(name: str, revision: str | None, earlier_commit: str | None) -> tuple[Path, str | None]:
     if source.is_on_the_hub(name):
-        stays = earlier_commit and not hub.is_a_commit(revision)
-        folder = source.find_model(name, earlier_commit if stays else revision)
+        folder = source.find_model(name, earlier_commit or revision)
         return folder, folder.name
     if revision:
         raise UserError(
@@ -96,17 +110,26 @@ def _tokens_by_id(folder: Path) -> dict[int, str]:
         if (folder / "tokenizer.json").exists():
             vocabulary = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
         else:
-            from transformers import AutoTokenizer  # takes seconds
-
-            vocabulary = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).get_vocab()
+            vocabulary = _ask_transformers(folder)
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"{folder}: its tokenizer cannot be read: {describe(error)}") from None
     return {id_: token for token, id_ in vocabulary.items()}
 
 
+def _ask_transformers(folder: Path) -> dict[str, int]:
+    """In a child process, so that the controller does not import torch."""
+    script = (
+        "import json, sys; from transformers import AutoTokenizer; "
+        "print(json.dumps(AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False).get_vocab()))"
+    )
+    child = subprocess.run([sys.executable, "-P", "-c", script, folder], capture_output=True, text=True)
+    if child.returncode:
+        raise UserError(child.stderr.strip().rpartition("\n")[2])
+    return dict(json.loads(child.stdout.splitlines()[-1]))
+
+
 def _require_enough_context(config: Config, teacher: Path, student: Path) -> None:
-    needed, limit = longest_path(config, student), config.teacher.vllm.get("max_model_len")
-    limit = limit if isinstance(limit, int) and limit > 0 else source.context_limit(teacher)
+    needed, limit = longest_path(config, source.context_limit(student)), teachers_limit(config, teacher)
     if limit and limit < needed:
         raise UserError(
             f"model {config.teacher.model}: it holds {limit} tokens, and a prompt with its answer may have "

@@ -70,6 +70,17 @@ def test_a_teacher_that_cannot_be_found_is_refused(read, setting, words):
         read(setting)
 
 
+@pytest.mark.slow
+def test_a_tokenizer_in_the_older_format_is_compared_too(read, teacher):
+    model = json.loads((teacher / "tokenizer.json").read_text())["model"]
+    (teacher / "tokenizer.json").unlink()
+    (teacher / "vocab.json").write_text(json.dumps(model["vocab"] | {"x": 27, "y": 26}))
+    (teacher / "merges.txt").write_text("#version: 0.2\n")
+    (teacher / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with pytest.raises(UserError, match="id 26 is 'x' to the student, and 'y' to the teacher"):
+        read()
+
+
 def test_a_damaged_tokenizer_is_refused(read, teacher):
     (teacher / "tokenizer.json").write_text("{")
     with pytest.raises(UserError, match="its tokenizer cannot be read"):
