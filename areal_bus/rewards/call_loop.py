@@ -65,7 +65,7 @@ class CallLoop(asyncio.SelectorEventLoop):
         self._longest_step_s = longest_step_s + _GRACE_S
         self._steps_s = self._long_steps_s = 0.0
         self._calls: dict[_Call, asyncio.Future[None]] = {}  # each with a future that ends the wait for it
-        self._abandoned: set[asyncio.Task[Fields]] = set()
+        self._abandoned: set[asyncio.Task[bool]] = set()
         with Path(note_path).open("r+b") as file:
             self._note = mmap.mmap(file.fileno(), NOTE.size)
         self._leave_note(NOBODY, self._longest_step_s)
@@ -91,11 +91,16 @@ class CallLoop(asyncio.SelectorEventLoop):
         call = _Call(number, limit_s, limit_s + job["waiting_s"], self._idle_clock(), self._long_steps_s)
         over = self._calls[call] = self.create_future()
 
-        async def run() -> Fields:
+        async def run() -> bool:
+            """It replies in its last step, because the loop's next step may block or crash."""
             _owner.set(call)
             try:
                 await asyncio.sleep(0)  # so that the next step starts with its owner known
-                return await do(job)
+                reply = await do(job)
+                if is_in_time := not call.is_late and self._left_s(call) >= 0:
+                    held_up = self._long_steps_s - call.long_steps_s > _LONG_STEP_S / 2
+                    send(reply | {"number": number, "was_held_up": held_up})
+                return is_in_time
             finally:
                 call.has_ended = True
                 if not over.done():
@@ -104,9 +109,7 @@ class CallLoop(asyncio.SelectorEventLoop):
         task = self.create_task(run())
         await over
         del self._calls[call]
-        if task.done() and call.left_s >= 0:  # it may have blocked for too long, but within the grace
-            held_up = self._long_steps_s - call.long_steps_s > _LONG_STEP_S / 2
-            send(task.result() | {"number": number, "was_held_up": held_up})
+        if task.done() and task.result():
             return
         send({"number": number, "is_late": True})
         call.is_late, call.left_s = True, limit_s

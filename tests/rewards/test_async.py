@@ -55,7 +55,7 @@ async def act(response):
                     time.sleep(0.02)
             case "pause", seconds: await asyncio.sleep(float(seconds))
             case "block", seconds: time.sleep(float(seconds))
-            case "own_limit", name: await asyncio.wait_for(until(name), 0.3)
+            case "own_limit", name: await asyncio.wait_for(until(name), 1)
             case ["thread"]: await asyncio.to_thread(threads.wait)
             case ["hold_the_gil"]: re.match("(a+)+$", "a" * 99 + "b")
             case ["die"]: os._exit(1)
@@ -189,10 +189,10 @@ async def test_a_time_out_costs_only_its_call_and_what_that_left_behind_is_ended
 
 @pytest.mark.slow
 async def test_time_behind_a_call_that_blocks_counts_against_no_other(graders):
-    async with graders("act", timeout_s=1.5) as pool:
-        assert await outcomes(pool, *["note:in until:in:6 block:0.4 pause:0.01"] * 6) == [1] * 6
+    async with graders("act", timeout_s=2) as pool:
+        assert await outcomes(pool, *["note:in until:in:5 block:0.5 pause:0.01"] * 5) == [1] * 5
         # Nor does it where the reward sets a limit of its own.
-        assert await outcomes(pool, "own_limit:go", "block:0.5 pause:0.1 note:go") == [1, 1]
+        assert await outcomes(pool, "own_limit:go", "block:1.1 pause:0.1 note:go") == [1, 1]
 
 
 @pytest.mark.slow
@@ -244,7 +244,7 @@ def test_grade_has_the_calls_of_a_whole_file_in_flight(command, graders, tmp_pat
 def test_a_worker_offers_its_concurrency_to_the_controller(run, graders, tmp_path):
     run.controller(f"reward.function={tmp_path}/mine.py:act", "reward.concurrency=200", "reward.processes=1")
     run.worker("reward")
-    (worker,) = until(lambda: [worker for worker in run.status().workers if worker.capacity])
+    (worker,) = until(lambda: [worker for worker in run.status().workers if worker.capacity and worker.ready])
     assert worker.capacity == 204
 
 
