@@ -21,7 +21,8 @@ class RewardConfig(Section):
     concurrency: Count = 64
     """Calls of an async reward that each reward worker has in flight."""
     timeout_s: PositiveFloat = 10.0
-    """Seconds allowed for grading one answer. After that the grader is killed, and the answer left out."""
+    """Seconds allowed for grading one answer. After that an async call is cancelled, any other has its
+    grader killed, and the answer is left out."""
     memory_mb: Annotated[int, Field(ge=64)] | None = 8192
     """The most resident memory, in MB, for a grader and the processes that it starts. Beyond that it is
     killed, and the answer left out. `null` sets no limit."""
