@@ -1,6 +1,7 @@
 """What only the vLLM engine has to get right. test_conformance.py has what every engine must."""
 
 import asyncio
+import inspect
 import multiprocessing
 import os
 import time
@@ -10,11 +11,13 @@ from pathlib import Path
 import psutil
 import pytest
 import pytest_asyncio
+import torch
 from structlog.testing import capture_logs
 
 from areal_bus import Config
 from areal_bus.engines.protocol import ModelInput, Sampling
-from areal_bus.errors import UserError
+from areal_bus.engines.vllm_nucleus import replace_ranks, size_from
+from areal_bus.errors import RunFailed, UserError
 from areal_bus.launch.placement import local_plan
 from tests.support.engines import ON_VLLM, sample_more, start_engine
 from tests.support.models import worst_logprob_gap
@@ -46,6 +49,26 @@ async def engine(tiny_model):
     yield engine
     running.cancel()
     await asyncio.wait([running])
+
+
+def test_the_gpus_sampler_reports_sizes_too_and_a_true_rank_is_never_taken_for_one(monkeypatch):
+    """Its kernels need a GPU, so only the function that it calls for logprobs has a stand-in."""
+    from vllm.v1.outputs import LogprobsTensors
+    from vllm.v1.sample.sampler import Sampler
+    from vllm.v1.worker.gpu.sample import sampler
+
+    for name in ("gather_logprobs", "gather_specific_token_logprobs"):  # so that they are put back
+        monkeypatch.setattr(Sampler, name, vars(Sampler)[name])
+    assert "compute_topk_scores" in sampler.Sampler.__call__.__code__.co_names
+    assert next(iter(inspect.signature(sampler.compute_topk_scores).parameters)) == "logits"
+    monkeypatch.setattr(
+        sampler, "compute_topk_scores", lambda *_: LogprobsTensors(0, 0, torch.tensor([1, 1]))
+    )
+    replace_ranks()
+    gathered = sampler.compute_topk_scores(torch.tensor([[1.0, 2.0, 0.0], [0.0, 0.0, 3.0]]).log(), 0)
+    assert [size_from(rank) for rank in gathered.selected_token_ranks.tolist()] == [2, 1]
+    with pytest.raises(RunFailed, match="did not report"):
+        size_from(1)
 
 
 @in_the_engines_loop
