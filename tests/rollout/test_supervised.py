@@ -20,7 +20,9 @@ THINKING = {"chat_template_args": {"enable_thinking": True, "thinking": True}}
 
 @pytest.fixture(scope="module", params=ALL if os.environ.get("THOROUGH") else SAMPLE.split())
 def model(request, tmp_path_factory):
-    return ChatModel(tmp_path_factory.mktemp("model"), template(request.param))
+    model = ChatModel(tmp_path_factory.mktemp("model"), template(request.param))
+    model.takes_parts = request.param.startswith(("idefics", "llava", "smolvlm"))
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +55,10 @@ async def test_each_reply_is_trained_after_the_prompt_that_deployment_gives_it(m
     first, second = await turns_of(model, {"messages": CHAT})
     assert first[0] == (await model.prompt("FIRST")).ids
     assert [read_back(model, first), read_back(model, second)] == [("ONE", None, []), ("TWO", None, [])]
+    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in CHAT]
+    deployed = model.rendered((in_parts if model.takes_parts else CHAT)[:3])
     # An episode keeps its own tokens where the template would only space them otherwise.
-    assert "".join(model.tokenizer.decode(second[0]).split()) == "".join(model.rendered(CHAT[:3]).split())
+    assert "".join(model.tokenizer.decode(second[0]).split()) == "".join(deployed.split())
 
 
 async def test_a_call_is_trained_and_its_result_is_not(model):
