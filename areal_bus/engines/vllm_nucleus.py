@@ -8,7 +8,11 @@ put the size in its place, negated, so that a true rank is never taken for a siz
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from areal_bus.errors import RunFailed
+
+_ROWS = 64  # that are counted at once, because vLLM has set no memory aside for it
 
 
 def replace_ranks() -> None:
@@ -25,9 +29,8 @@ def replace_ranks() -> None:
 def _with_sizes(gather: Callable[..., Any], place_of_logits: int) -> Callable[..., Any]:
     def gather_with_sizes(*arguments: Any, **options: Any) -> Any:
         gathered = gather(*arguments, **options)
-        is_kept_BV = arguments[place_of_logits] > float("-inf")
-        sizes_B = is_kept_BV.sum(-1, dtype=gathered.selected_token_ranks.dtype)
-        return gathered._replace(selected_token_ranks=-sizes_B)
+        sizes_B = torch.cat([(part > -torch.inf).sum(-1) for part in arguments[place_of_logits].split(_ROWS)])
+        return gathered._replace(selected_token_ranks=-sizes_B.to(gathered.selected_token_ranks))
 
     return gather_with_sizes
 

@@ -19,7 +19,7 @@ from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.tokens import Tokens
 from areal_bus.models.source import find_model
-from areal_bus.records import Group
+from areal_bus.records import Answer, Group
 from areal_bus.rollout.tree import EpisodeTree
 from areal_bus.system.devices import keep_freed_memory
 from tools.bench.figures import ratios
@@ -35,7 +35,7 @@ async def sample(config: Config, model: Path, on_gpu: bool) -> dict[float, list[
     async def group(question: str, top_p: float) -> Group:
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        rollout, answers = config.rollout, []
+        rollout, answers = config.rollout, list[Answer]()
         samplings = (
             Sampling(
                 rollout.max_new_tokens, rollout.temperature, seed=seed, top_p=top_p, counts_nucleus=top_p < 1
@@ -60,20 +60,12 @@ async def sample(config: Config, model: Path, on_gpu: bool) -> dict[float, list[
 @torch.no_grad()
 def gaps(learner: Learner, tokens: Tokens, top_p: float, temperature: float) -> Tensor:
     """Two rows: the trainer's, and that of a trainer which would apply top-p to its own logits."""
-    model, seen = learner.policy.model, []
-    head = learner.policy.head
-
-    def recording(hidden_NE: Tensor, *others: Tensor | None) -> Tensor:
-        seen.append(model.logits(hidden_NE).div(temperature).softmax(-1))
-        return head(hidden_NE, *others)
-
-    learner.policy.head = recording
-    ours_N = learner.forward(tokens).logprobs_N
-    learner.policy.head = head
-    ordered_NV, sampled_N = (
-        seen[0].sort(descending=True).values,
-        seen[0].gather(1, tokens.ids_N[:, None])[:, 0],
-    )
+    model, ours_N = learner.policy.model, learner.forward(tokens).logprobs_N
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=learner.precision == "bfloat16"):
+        logits_NV = model.logits(model.hidden_as_sampled(tokens.pack)[tokens.predictors_N])
+    probabilities_NV = (logits_NV / temperature).softmax(-1)
+    ordered_NV = probabilities_NV.sort(descending=True).values
+    sampled_N = probabilities_NV.gather(1, tokens.ids_N[:, None])[:, 0]
     kept_NV = ordered_NV * ((ordered_NV.cumsum(-1) - ordered_NV < top_p) | (top_p == 1))
     is_outside_N = sampled_N < kept_NV.masked_fill(kept_NV == 0, 1).amin(-1)
     again_N = (sampled_N / (kept_NV.sum(-1) + sampled_N * is_outside_N)).log()  # it keeps the sampled token
