@@ -105,7 +105,8 @@ def result_lines(folder: RunFolder) -> Iterator[str]:
         figure, shown = ("loss", _loss) if _has_only_a_loss(last) else ("accuracy", _accuracy)
         before = "" if first is last else f"{shown(first)} {when}, "
         after = f"{shown(last)} after {last['step']} steps"
-        yield f"{one_line(name)}: {figure} {before}{after}, on {last['tasks']} held-out tasks"
+        tasks = last["loss_tasks" if figure == "loss" else "tasks"]
+        yield f"{one_line(name)}: {figure} {before}{after}, on {tasks} held-out tasks"
     yield f"The model is in {one_line(str(folder.final))}"
 
 
