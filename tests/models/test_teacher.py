@@ -7,7 +7,11 @@ import pytest
 
 from areal_bus import UserError
 from areal_bus.config.load import default_config
+from areal_bus.config.render import commented
 from areal_bus.inputs import read_inputs
+from areal_bus.store.folder import RunFolder, RunInfo
+from tests.models.test_hub import hub, other_model, sharded  # noqa: F401 - fixtures
+from tests.support.model_hub import NAME
 from tests.support.models import SHAPE, edit_config
 
 IDS = SHAPE["vocab_size"]
@@ -79,6 +83,22 @@ def test_a_tokenizer_in_the_older_format_is_compared_too(read, teacher):
     (teacher / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     with pytest.raises(UserError, match="id 26 is 'x' to the student, and 'y' to the teacher"):
         read()
+
+
+def test_a_run_stays_on_its_teachers_commit_and_refuses_another(read, hub, other_model):  # noqa: F811
+    began = read(f"teacher.model={NAME}")
+    folder, teacher = RunFolder(began.config.output), began.teacher
+    folder.create()
+    folder.config.write_text(commented(began.config))
+    recorded = {"teacher_fingerprint": teacher.fingerprint, "teacher_commit": teacher.commit}
+    folder.write_info(RunInfo(id="run", model_fingerprint="", data_fingerprint="", **recorded))
+    hub.push(other_model, "main", "v2")
+    shutil.rmtree(teacher.folder.parents[1])
+    assert read(f"teacher.model={NAME}").teacher.commit == hub.first
+    with pytest.raises(UserError, match="a different teacher"):
+        read(f"teacher.model={NAME}", "teacher.revision=v2")
+    with pytest.raises(UserError, match=r'no branch, tag or commit "v9".*teacher\.revision'):
+        read(f"teacher.model={NAME}", "teacher.revision=v9")
 
 
 def test_a_damaged_tokenizer_is_refused(read, teacher):
