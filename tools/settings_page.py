@@ -105,7 +105,7 @@ themselves and for the processes that they start.
 | Group | All the answers sampled for one task |
 | Step | Training on one batch of groups. Each step makes a new *version* of the weights. |
 | Lag | For a token, the number of steps that finished between sampling it and training on it |
-| Worker | A process that samples answers (a *generator*), grades them (a *reward worker*), scores their tokens (a *teacher*) or trains |
+| Worker | A *generator* samples answers, a *reward worker* grades, a *teacher* scores, a *trainer* trains |
 | Role | One of those kinds of worker, or the *controller*, which gives them their work |
 
 ## Top-level settings
