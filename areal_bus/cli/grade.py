@@ -34,7 +34,7 @@ from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import Details, Grade, Score
 from areal_bus.models import reward_models
 from areal_bus.records import pack_ids
-from areal_bus.rewards.judge_client import JudgeClient
+from areal_bus.rewards.model_rewards import require_a_judge
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rewards.reasoning import after_reasoning, opens_reasoning
 from areal_bus.system.devices import cores
@@ -58,8 +58,7 @@ async def grade_rows(source: str, config: Config) -> None:
     if not jobs:
         raise UserError(f"{source}: has no rows.")
     reward_models.require_usable([config.reward], config, for_training=False)
-    if "judge" in config.reward.weights:
-        await JudgeClient(config.reward.judge).require_a_server()
+    await require_a_judge(config)
     needs_sandbox = bool(built_in_graders(config.reward) - {"math"}) and any(job.is_code for job in jobs)
     # One grader keeps a judge busy, and each would load a classifier of its own.
     size = 1 if config.reward.weights.keys() & MODEL_REWARDS else min(cores(), len(jobs) // 8 + 1)

@@ -17,7 +17,7 @@ from areal_bus.errors import UserError
 from areal_bus.events import Details, Grade, Score
 from areal_bus.records import Task, pack_ids
 from areal_bus.rewards.frameworks import RewardInfo
-from areal_bus.rewards.judge_client import JudgeClient
+from areal_bus.rewards.model_rewards import require_a_judge
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import Chat, Passage
 from areal_bus.schedule.evaluation import FULL_MARKS
@@ -54,8 +54,8 @@ class RewardTester:
 
     async def try_sample(self, sample: Sample, must_run: bool) -> tuple[str, list[Trial]]:
         """The form in which results were written, and the trials. With `must_run`, a failure is an error."""
+        await require_a_judge(self._config)
         if "judge" in self._config.reward.weights:
-            await JudgeClient(self._config.reward.judge).require_a_server()
             sample = sample[:: math.ceil(len(sample) / _JUDGED_TASKS)]
         # One task goes first, or a reward that hangs would use up its time on every response.
         form, first = BOXED, await self._try_task(*sample[0], BOXED)

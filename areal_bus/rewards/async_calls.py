@@ -23,13 +23,15 @@ from areal_bus.rewards.processes import GraderProcesses
 from areal_bus.system.threads import race
 
 _A_TIMEOUT = re.compile(r"^[\w.]*Timeout\w*", re.MULTILINE)  # an exception's name, in a traceback
+_LOWER_THE_CONCURRENCY = ". If its calls queue at a server, lower reward.concurrency."
 
 
 @dataclass(eq=False)
 class _Call:
     job: Job
     company: int  # the most calls that its grader may hold, with itself
-    was_alone: bool = False
+    was_alone: bool = False  # with nothing left behind by a late call either
+    had_company: bool = False
 
 
 @dataclass(eq=False)
@@ -95,7 +97,7 @@ class AsyncCalls:
     def _send(self, seat: Seat, call: _Call) -> None:
         assert seat.grader
         for other in seat.calls.values():
-            other.was_alone = False
+            other.was_alone, other.had_company, call.had_company = False, True, True
         call.was_alone = not seat.calls and not seat.has_been_late
         number, job = next(self._numbers), call.job
         seat.calls[number], seat.is_listening = call, False
@@ -126,7 +128,8 @@ class AsyncCalls:
             seat.left_behind += 1
         elif "is_late" in reply:
             seat.has_been_late = True
-            seat.calls.pop(reply["number"]).job.time_out()
+            call = seat.calls.pop(reply["number"])
+            call.job.time_out(_LOWER_THE_CONCURRENCY if call.had_company else "")
         else:
             call = seat.calls.pop(reply.pop("number"))
             # The reward's own time limits, such as its client's, ran on while a neighbour blocked the loop.

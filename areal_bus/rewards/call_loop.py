@@ -1,6 +1,7 @@
 """A grader's event loop, on which many calls of async rewards are in flight, each with a clock of its own.
 
 A call's clock stands still while the loop runs another call, so one that blocks costs the others no time.
+So it does while the call queues for a lock or a semaphore, with which a reward limits its own calls.
 A blocked loop cannot report anything. So before each step it leaves a note, which the pool can read, of
 whose step it is and when to give up on it.
 """
@@ -27,6 +28,7 @@ NOBODY = -1
 LOOK_EVERY_S = 0.05
 _GRACE_S = 1.0  # for a step that starts as its call's time ends, and for a cancelled call to clean up
 _LONG_STEP_S = 0.1
+_ACQUIRING = (asyncio.Lock.acquire.__code__, asyncio.Semaphore.acquire.__code__)
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class _Call:
     is_late: bool = False
     has_ended: bool = False
     threads: set[Future[Any]] = field(default_factory=set)
+    locks: set[asyncio.Future[Any]] = field(default_factory=set)  # a future for each that it queues for
 
 
 _owner: ContextVar[_Call | None] = ContextVar("call", default=None)  # a call's own tasks inherit it
@@ -63,7 +66,7 @@ class CallLoop(asyncio.SelectorEventLoop):
         super().__init__()
         self.set_default_executor(_Threads())
         self._longest_step_s = longest_step_s + _GRACE_S
-        self._steps_s = self._long_steps_s = 0.0
+        self._steps_s = self._long_steps_s = self._lock_passed_at = 0.0
         self._calls: dict[_Call, asyncio.Future[None]] = {}  # each with a future that ends the wait for it
         self._abandoned: set[asyncio.Task[bool]] = set()
         with Path(note_path).open("r+b") as file:
@@ -76,10 +79,25 @@ class CallLoop(asyncio.SelectorEventLoop):
         """Every step of every task passes through here."""
         return super().call_soon(self._step, callback, args, context=context)
 
+    def create_future(self) -> asyncio.Future[Any]:
+        """Every wait for a lock or a semaphore starts here."""
+        future = super().create_future()
+        if (call := _owner.get()) and sys._getframe(1).f_code in _ACQUIRING:
+            call.locks.add(future)
+            future.add_done_callback(call.locks.discard)
+            future.add_done_callback(self._note_a_passed_lock)
+        return future
+
     async def keep_time(self) -> NoReturn:
+        now = self._idle_clock()
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
+            before, now = now, self._idle_clock()
             for call, over in self._calls.items():
+                # No holder keeps a lock beyond its limit, so a queue that stands for longer is a deadlock.
+                stood_s = now - max(self._lock_passed_at, call.started_at)
+                if call.locks and stood_s < self._longest_step_s:
+                    call.left_s += now - max(before, call.started_at)
                 if self._left_s(call) < 0 and not over.done():
                     over.set_result(None)
 
@@ -140,6 +158,10 @@ class CallLoop(asyncio.SelectorEventLoop):
         if call:
             call.left_s -= took_s
             call.long_steps_s += long_s
+
+    def _note_a_passed_lock(self, wait: asyncio.Future[Any]) -> None:
+        if not wait.cancelled():
+            self._lock_passed_at = self._idle_clock()
 
     def _idle_clock(self) -> float:
         """It runs only between steps. A call's time is this, and its own steps."""

@@ -26,8 +26,8 @@ class Job:
         if not self.reply.cancelled():
             self.reply.set_result(reply)
 
-    def time_out(self) -> None:
-        self.finish({"error": f"grading took over {self.limit_name}"})
+    def time_out(self, advice: str = "") -> None:
+        self.finish({"error": f"grading took over {self.limit_name}{advice}"})
 
     def die(self, memory_problem: str | None) -> None:
         self.finish({"error": f"grading {memory_problem}" if memory_problem else "the grader's process died"})

@@ -141,12 +141,17 @@ class JudgeClient:
             if isinstance(text, list):
                 text = "".join(part["text"] for part in text if part["type"] == "text")
             reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+            refusal = message.get("refusal")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise self._error(f"did not send a chat completion, but {self.excerpt(body)}") from None
         if ending in ("length", "model_length", "max_tokens"):
             raise self._error("was cut off at its token limit. Raise it in reward.judge.request")
         if ending in ("content_filter", "abort", "error"):
             raise self._error(f"was cut off by its server, with the finish_reason {ending}")
+        if refusal and not text:
+            raise self._error(f"declined to grade: {self.excerpt(str(refusal))}")
+        if reasoning and not text:
+            raise self._error(f"sent only its reasoning, and no verdict: {self.excerpt(str(reasoning))}")
         return Reply(str(text), str(reasoning), retries)
 
     def _error(self, problem: str) -> BadRow:

@@ -1,4 +1,4 @@
-"""The judge's messages, and reading its verdict.
+"""The judge's messages.
 
 The quotations' tags and the verdict's line carry a code, which is a hash of all that is quoted. So an answer
 cannot hold its own code, and can neither close its quotation nor contain a verdict.
@@ -7,11 +7,10 @@ cannot hold its own code, and can neither close its quotation nor contain a verd
 import hashlib
 import json
 import re
-import unicodedata
 from typing import Any
 
 from areal_bus.data.prompts import Messages
-from areal_bus.data.references import BadRow
+from areal_bus.rewards.judge_verdict import read_verdict
 
 _INSTRUCTIONS = """\
 You grade one response by this rubric:
@@ -30,11 +29,6 @@ Score-{code}: N"""
 _IN_A_CONTROL_TOKEN = re.compile(
     r"(?<=<)(?=[|\uff5c]|\w{1,30}\|>|(start|end)_of_\w+>|/?s>|[be]os>|</?SYS>>|seed:\w+>|SPECIAL_\d+>)"
     r"|(?<=\[)(?=/?(INST|SYSTEM_PROMPT|TOOL_[A-Z]+|AVAILABLE_TOOLS|gMASK)\])"
-)
-_NUMBER = r"[-+]?(?:\d{1,20}(?:\.\d{1,20})?|\.\d{1,20})"
-_MARKUP = r"[ \t*_`]{0,9}"
-_VALUE = re.compile(
-    rf"[\s*_`]{{0,9}}({_NUMBER})(?: ?(?:/|out of) ?({_NUMBER}))?{_MARKUP}\.?{_MARKUP}(?:\r?\n|\Z)"
 )
 
 
@@ -68,26 +62,11 @@ class JudgePrompt:
         ]
 
     def verdict(self, reply: str) -> tuple[float, str]:
-        """The reward from 0 to 1, and the rest of the reply. BadRow if it has no score on the scale."""
-        labels = list(re.finditer(rf"(?i){_MARKUP}score[- ]{self._code}{_MARKUP}:", reply))
-        if not labels and "score" not in _letters(self._response):
-            # Small judges leave out the code. That is safe if the answer has no verdict to be quoted.
-            labels = list(re.finditer(rf"(?im)^[ \t*_`#]{{0,9}}(?:final )?score{_MARKUP}:", reply))
-        value = _VALUE.match(reply, labels[-1].end()) if labels else None
-        if not value:
-            raise BadRow("has no line with one score, as it was asked for")
-        score, (low, high) = float(value[1]), self._scale
-        if not low <= score <= high or (value[2] and float(value[2]) != high):
-            raise BadRow(f"has a score that is not on reward.judge.scale, from {low:g} to {high:g}")
-        return (score - low) / (high - low), (reply[: labels[-1].start()] + reply[value.end() :]).strip()
+        return read_verdict(reply, self._code, self._response, self._scale)
 
 
 def _inert(text: str) -> str:
     return _IN_A_CONTROL_TOKEN.sub("\u200b", text)
-
-
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalpha, unicodedata.normalize("NFKD", text))).casefold()
 
 
 def _as_text(messages: Messages) -> str:

@@ -24,3 +24,13 @@ def after_reasoning(response: str, opened: bool) -> str | None:
     if not tags:
         return None if opened else response
     return response[tags[-1].end() :] if tags[-1][0] in _CLOSINGS else None
+
+
+def split_off_reasoning(reply: str) -> tuple[str, str]:
+    """The block that a reply starts with, and the rest. Tags that it merely talks about do not count."""
+    if not reply.lstrip().startswith(_OPENINGS):
+        return "", reply
+    opening, *others = _TAG.finditer(reply)
+    if closing := next((tag for tag in others if tag[0] in _CLOSINGS), None):
+        return reply[opening.end() : closing.start()], reply[closing.end() :]
+    return reply[opening.end() :], ""

@@ -64,12 +64,45 @@ def values_of(annotation):
     return SIMPLE[annotation]
 
 
+WEIGHT = st.floats(0.001, 1e6)
+REWARD = st.sampled_from(["math", "judge", "r.py:f"])
+SOURCE = st.fixed_dictionaries(
+    {"path": TEXT | st.lists(TEXT, min_size=1, max_size=2)},
+    optional={
+        "system_prompt": st.none() | TEXT,
+        "workflow": st.sampled_from(["retry", "w.py:play"]),
+        "max_turns": st.integers(1, 9),
+        "reward": REWARD
+        | st.dictionaries(REWARD, WEIGHT, min_size=1)
+        | st.fixed_dictionaries({"function": REWARD, "judge": st.fixed_dictionaries({"rubric": TEXT})}),
+    },
+)
+WEIGHTED = st.builds(
+    lambda source, weight: source | {"weight": weight},
+    SOURCE,
+    WEIGHT | st.dictionaries(st.integers(0, 200), WEIGHT, min_size=1, max_size=3),
+)
+NAMES = st.sampled_from(["z", "on", "007", "1e5", "null", "数"])
+# Values of their types are hardly ever valid, so these are offered too.
+WELL_FORMED = {
+    "data.train": st.dictionaries(NAMES, WEIGHTED | SOURCE, min_size=1, max_size=3),
+    "data.eval": st.dictionaries(NAMES, SOURCE, min_size=1, max_size=2),
+    "reward.judge.url": st.sampled_from(["http://[::1]:8000/v1", "https://a.example/v1?api-version=1.10"]),
+    "reward.judge.api_key_env": st.sampled_from(["ON", "null", "JUDGE_KEY"]),
+    "reward.judge.scale": st.sampled_from([(1, 5), (-1e-5, 1e5)]),
+    "reward.classifier.device": st.just("cuda:1"),
+}
+
+
 def every_setting(section=Config, path=()):
     for name, field in section.model_fields.items():
+        place = (*path, name)
         if hasattr(field.annotation, "model_fields"):
-            yield from every_setting(field.annotation, (*path, name))
-        else:
-            yield (*path, name), values_of(field.annotation)
+            yield from every_setting(field.annotation, place)
+            continue
+        yield place, values_of(field.annotation)
+        if ".".join(place) in WELL_FORMED:
+            yield place, WELL_FORMED[".".join(place)]
 
 
 @st.composite
@@ -79,7 +112,7 @@ def configs(draw, candidates=tuple(every_setting())):  # noqa: B008
     for (*section, name), values in candidates:
         offered = config.model_dump()
         reduce(dict.get, section, offered)[name] = draw(values)
-        with suppress(ValidationError):
+        with suppress(ValidationError, UserError):
             config = Config.model_validate(offered)
     return config
 
@@ -100,6 +133,7 @@ def seeded(examples):
 @given(configs())
 def test_any_config_is_the_same_after_saving_and_after_the_bus(config):
     """Compared as JSON text, in which order counts and 1 is neither 1.0 nor true."""
+    assert config.data.mix and config.reward.judge.url, "the generator should reach these settings"
     exactly, saved = config.model_dump_json(), commented(config)
     assert read_config(write("saved.yaml", saved)).model_dump_json() == exactly
     assert json.dumps(yaml.safe_load(saved)) == json.dumps(json.loads(exactly))
@@ -107,7 +141,7 @@ def test_any_config_is_the_same_after_saving_and_after_the_bus(config):
     try:
         absolute = load_config(config)
     except UserError as error:
-        assert "as a path" in str(error) or "the same function" in str(error)
+        assert any(words in str(error) for words in ("as a path", "the same function", "rubric: cannot read"))
     else:
         assert load_config(absolute).model_dump_json() == absolute.model_dump_json()
 

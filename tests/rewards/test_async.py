@@ -30,6 +30,11 @@ import asyncio, functools, os, re, signal, subprocess, threading, time
 from pathlib import Path
 
 LOG, loops, threads = Path(__file__).with_name("log"), set(), threading.Barrier(40)
+gates = {"lock": asyncio.Lock(), "semaphore": asyncio.Semaphore(1)}
+
+async def hold(gate, seconds):
+    async with gates[gate]:
+        await asyncio.sleep(seconds)
 
 def note(word):
     with LOG.open("a") as file:
@@ -56,6 +61,8 @@ async def act(response):
             case "pause", seconds: await asyncio.sleep(float(seconds))
             case "block", seconds: time.sleep(float(seconds))
             case "own_limit", name: await asyncio.wait_for(until(name), 1)
+            case "hold", gate, seconds: await asyncio.gather(hold(gate, float(seconds)))
+            case ["keep_the_lock"]: await gates["lock"].acquire()
             case ["thread"]: await asyncio.to_thread(threads.wait)
             case ["hold_the_gil"]: re.match("(a+)+$", "a" * 99 + "b")
             case ["die"]: os._exit(1)
@@ -178,7 +185,7 @@ async def test_a_time_out_costs_only_its_call_and_what_that_left_behind_is_ended
         while not noted(tmp_path, "swallowed"):
             assert await outcomes(pool, "note:in pause:0.2") == [1]
             served += 1
-        assert await stubborn == [late]
+        assert await stubborn == [f"{late}. If its calls queue at a server, lower reward.concurrency."]
         assert Counter(noted(tmp_path, "in")).most_common()[0][1] == 1 + served  # once each, in one process
         child = next(word for word in (tmp_path / "log").read_text().split()[::2] if word.isdigit())
         await asyncio.to_thread(
@@ -193,6 +200,16 @@ async def test_time_behind_a_call_that_blocks_counts_against_no_other(graders):
         assert await outcomes(pool, *["note:in until:in:5 block:0.5 pause:0.01"] * 5) == [1] * 5
         # Nor does it where the reward sets a limit of its own.
         assert await outcomes(pool, "own_limit:go", "block:1.1 pause:0.1 note:go") == [1, 1]
+
+
+@pytest.mark.slow
+async def test_queueing_for_the_rewards_own_lock_is_free_unless_it_is_never_released(graders):
+    async with graders("act", timeout_s=0.5) as pool:
+        calls = ["hold:lock:0.1", "hold:semaphore:0.1"] * 8
+        hung, *others = await outcomes(pool, "hold:lock:600", *calls)
+        assert "timeout_s" in hung and others == [1] * 16
+        first, stuck = await outcomes(pool, "keep_the_lock", "hold:lock:0")
+        assert first == 1 and "timeout_s" in stuck
 
 
 @pytest.mark.slow
