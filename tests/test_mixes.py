@@ -5,9 +5,11 @@ import shutil
 import pytest
 import yaml
 
+from areal_bus.cli.mix_report import mix_lines
 from areal_bus.cli.try_group import chosen_task
 from areal_bus.config.load import load_config
 from areal_bus.controller.resuming import gather_inputs, open_run
+from areal_bus.data.dataset import DataSet
 from areal_bus.errors import UserError
 from areal_bus.inputs import read_inputs
 from areal_bus.rollout.services import open_rollout
@@ -144,6 +146,18 @@ def test_try_finds_a_row_by_the_number_that_a_rollout_gives_it(configure, tmp_pa
     for row, message in ((0, "is skipped"), (3, r"the last task of data\.train\.b is 2")):
         with pytest.raises(UserError, match=message):
             chosen_task(inputs, "b", row)
+
+
+def test_a_program_that_reads_data_train_as_one_set_is_told_that_it_is_a_mix(configure):
+    config = configure()
+    with pytest.raises(UserError, match=r"not a mix\. Choose one of a, b"):
+        DataSet(config.data.train, config)
+
+
+def test_check_names_no_reward_for_a_source_whose_responses_are_given(configure):
+    supervised = configure("algorithm.preset=sft", "data.response_key=other")
+    assert "reward" in next(mix_lines(read_inputs(configure())))
+    assert next(mix_lines(read_inputs(supervised))).endswith("epochs of its 5 tasks")
 
 
 def test_a_run_without_a_mix_cannot_go_on_with_one(configure, tmp_path):

@@ -13,7 +13,7 @@ from areal_bus.inputs import Inputs
 from areal_bus.models.source import context_tokens
 from areal_bus.records import Fate
 from areal_bus.rollout.chat import Chat
-from areal_bus.rollout.supervised import Turn, encode_turns, has_replies, lengths, too_long
+from areal_bus.rollout.supervised import Turn, encode_turns, excess, has_replies, lengths, too_long
 
 MOST_ROWS = 10_000  # that are tokenised, of each set
 _SHOWN_TURNS = 3
@@ -43,9 +43,14 @@ def demonstration_lines(name: str, tasks: TaskSource, chat: Chat, inputs: Inputs
             yield from _turn_lines(turns, chat)
         sizes[fate].append(lengths(turns))
         tokens += 0 if fate else sum(len(turn.ids) for turn in turns)
-    usable = len(sizes.pop(None, []))
+    usable = len(sizes[None])
     of_all = f"of {len(sample)} {rows} of {name}"
-    faults = [f"{len(found)} {of_all} {_excess(fate, found, inputs)}" for fate, found in sizes.items()]
+    faults = [
+        f"{len(found)} {of_all} will be skipped, as too long. "
+        f"The longest {excess(fate, found, config, context)}."
+        for fate, found in sizes.items()
+        if fate
+    ]
     faults += [f"{len(refusals)} {of_all} will be skipped. The first is {refusals[0]}"] if refusals else []
     if sample and not usable and not held_out:
         raise UserError(f"there is nothing to train on: {' '.join(faults)}")
@@ -57,19 +62,6 @@ def demonstration_lines(name: str, tasks: TaskSource, chat: Chat, inputs: Inputs
     elif sample:
         yield f"supervised: {tokens} tokens to learn in {usable} {rows} of {name}"
     yield from (f"warning: {fault}" for fault in faults)
-
-
-def _excess(fate: Fate | None, sizes: list[tuple[int, int]], inputs: Inputs) -> str:
-    rollout, context = inputs.config.rollout, context_tokens(inputs.config, inputs.model)
-    if fate == "prompt_too_long":
-        part, longest = "prompt", max(prompt for prompt, _ in sizes)
-        limit = f"rollout.max_prompt_tokens is {rollout.max_prompt_tokens}"
-    else:
-        part, longest = "response", max(response for _, response in sizes)
-        limit = f"rollout.max_new_tokens is {rollout.max_new_tokens}"
-    if context < rollout.max_prompt_tokens + inputs.config.longest_answer and max(map(sum, sizes)) > context:
-        limit += f". The model holds {context} tokens in all"
-    return f"will be skipped, as too long. The longest {part} has {longest} tokens, and {limit}."
 
 
 def _turn_lines(turns: list[Turn], chat: Chat) -> Iterator[str]:

@@ -86,8 +86,7 @@ def _bytes_per_value(config: Config, model: Path, on_gpu: bool) -> int:
 
 def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     config, shape, parameters = inputs.config, _Shape.of(inputs.model), parameter_count(inputs.model)
-    group_size = 1 if config.algorithm.resolved.is_supervised else config.rollout.group_size
-    train, answers = config.train, config.train.batch_size * group_size
+    train, answers = config.train, config.train.batch_size * config.answers_per_task
     width, context = _bytes_per_value(config, inputs.model, on_gpu), context_tokens(config, inputs.model)
     trainer = trainer_bytes(config, inputs.model, parameters, on_gpu)
     cache = config.generator.max_concurrent * context * 2 * shape.layers * shape.key_size * width

@@ -25,9 +25,10 @@ def mix_lines(inputs: Inputs) -> Iterator[str]:
     for name, tasks in by_source(inputs.train_set).items():
         share = fmean(shares[name] for shares in sampled)
         epochs = share * steps * config.train.batch_size / len(tasks)
+        treatment = "" if config.algorithm.resolved.is_supervised else _treatment(config.for_source(name))
         yield (
             f"source {name}: {100 * share:.3g}% of the run, which is {epochs:.3g} epochs of its {len(tasks)} "
-            f"tasks, {_treatment(config.for_source(name))}"
+            f"tasks{treatment}"
         )
         course = {step: shares[name] for step, shares in at_turns.items()}
         if len(set(course.values())) > 1:
@@ -43,10 +44,10 @@ def mix_lines(inputs: Inputs) -> Iterator[str]:
         origin = f"those of the source {name}" if name in schedules else "the run's general ones"
         own = ", and its own" if tasks.source not in ("", name) else ""
         treatment = _treatment(config.for_source(tasks.source))
-        yield f"evaluation set {name}: its settings are {origin}{own}, {treatment}"
+        yield f"evaluation set {name}: its settings are {origin}{own}{treatment}"
 
 
 def _treatment(config: Config) -> str:
     rewards = " + ".join(short_names(config.reward).values())
     workflow = "rollout.command" if config.rollout.command else config.rollout.workflow.rpartition(":")[2]
-    return f"with the reward {rewards} and the workflow {workflow}"
+    return f", with the reward {rewards} and the workflow {workflow}"

@@ -156,7 +156,7 @@ def try_group(
     work = Generate(
         lease="g0.0",
         task=chosen_task(inputs, source, row),
-        answers=answers or settings.rollout.group_size,
+        answers=answers or settings.answers_per_task,
         evaluation=False,
         progress=Progress(step=0, steps=settings.train.steps, epoch=0.0),
     )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from areal_bus.config.base import Arguments, Section, Sources, Text
-from areal_bus.config.mix import Schedule, Source, checked, long_form, schedule_of
+from areal_bus.config.mix import NEEDS_NAMES, Schedule, Source, checked, long_form, schedule_of
 
 _OF_AN_EVAL_SET = "eval/"  # starts the source's name of an evaluation set that has settings of its own
 
@@ -87,6 +87,12 @@ class DataConfig(Section):
             if isinstance(sources, dict) and name in sources
         }
 
+    @property
+    def settings_by_place(self) -> dict[str, dict[str, Any]]:
+        """Those of this section, and what was given for each source."""
+        of_sources = (pair for source in self.source_names for pair in self.settings_of(source).items())
+        return {"data": self.model_dump(), **dict(of_sources)}
+
     def path_of(self, source: str) -> str | list[str]:
         path: str | list[str] = [*self.settings_of(source).values()][-1]["path"]
         return path
@@ -96,6 +102,9 @@ class DataConfig(Section):
     def _check_sources(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        for key in ("train", "eval"):
+            if isinstance(given.get(key), list) and any(isinstance(item, dict) for item in given[key]):
+                raise ValueError(f"data.{key} {NEEDS_NAMES}, and not a list")
         reading = [name for name in cls.model_fields if name not in ("train", "eval")]
         named = [key for key in ("train", "eval") if isinstance(given.get(key), dict)]
         return given | {key: checked(f"data.{key}", given[key], reading) for key in named}

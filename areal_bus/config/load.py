@@ -107,6 +107,9 @@ def _apply_override(override: str, settings: dict[str, Any]) -> None:
     is_in_a_source = setting == SOURCE
     setting, meant = _step_into(name, setting, meant)
     value = parse_yaml(text, override, setting) if _is_yaml(meant, text) else text
+    if setting == SOURCE and value is None and name not in settings:
+        # No error, since the same command must resume a run from its own config.yaml, which now lacks it.
+        log.warning(f"{override} removes nothing. The names there are: {', '.join(settings) or 'none'}.")
     if is_in_a_source and name == "reward":
         value = long_form({name: value})[name]
     if meant in SECTIONS and isinstance(value, dict) and isinstance(settings.get(name), dict):
@@ -138,9 +141,7 @@ def _warn_of_a_run_left_behind(typed: str, output: str) -> None:
 
 def _warn_of_eaten_backslashes(config: Config) -> None:
     """A Python string, or a run folder of an earlier release, may hold what we would have mended in YAML."""
-    places = {"data": config.data.model_dump()}
-    for source in config.data.source_names:
-        places |= config.data.settings_of(source)
+    places = config.data.settings_by_place
     for place, key in product(places, (name.removeprefix("data.") for name in _PROMPTS)):
         name = f"{place}.{key}"
         if found := _EATEN_BACKSLASH.search(str(places[place].get(key))):

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from areal_bus.config.base import Section, Sources
 from areal_bus.config.reward import RewardConfig
+from areal_bus.config.rollout import RolloutConfig
 
 Source = Sources | dict[str, Any]
 Schedule = list[tuple[int, float]]  # steps in rising order, each with its weight
@@ -22,6 +23,7 @@ OF_ROLLOUT = ("workflow", "max_turns")
 REWARD_SECTIONS = [
     name for name, field in RewardConfig.model_fields.items() if isinstance(field.default, Section)
 ]
+NEEDS_NAMES = "needs a name for each source, as in {math: {path: FILE}}"
 MAX_SOURCES = 1000
 MAX_WEIGHT = 1e15
 _NAME = re.compile(r"\w[\w-]{0,63}")
@@ -50,12 +52,13 @@ def _holds_settings(reward: Any) -> bool:
 def checked(setting: str, sources: dict[Any, Any], reading: Collection[str]) -> dict[str, Source]:
     """`null` removes a source. `reading` names the settings of `data` that a source may have."""
     is_mix = setting == "data.train"
-    known = ["path", *(["weight"] if is_mix else []), *reading, "reward", *OF_ROLLOUT]
+    known = ["path", "weight", *reading, "reward", *OF_ROLLOUT]
+    known = [key for key in known if is_mix or key not in ("weight", "shuffle")]
     sources = {str(name): source for name, source in sources.items() if source is not None}
     if is_mix and not 0 < len(sources) <= MAX_SOURCES:
         raise ValueError(f"{setting} has {len(sources)} sources, but should have from 1 to {MAX_SOURCES}")
     if is_mix and "path" in sources:
-        raise ValueError(f"{setting} needs a name for each source, as in {{math: {{path: FILE}}}}")
+        raise ValueError(f"{setting} {NEEDS_NAMES}")
     for name, source in sources.items():
         if is_mix and not _NAME.fullmatch(name):
             raise ValueError(
@@ -75,6 +78,8 @@ def checked(setting: str, sources: dict[Any, Any], reading: Collection[str]) -> 
 
 def _checked_source(place: str, source: dict[str, Any], known: list[str]) -> dict[str, Any]:
     for key in source:
+        if key in RolloutConfig.model_fields and key not in known:
+            raise ValueError(f"{place}.{key} cannot differ by source. Set rollout.{key}")
         if key not in known:
             close = difflib.get_close_matches(str(key), known, 1)
             advice = f"Use {place}.{close[0]}" if close else f"It may have {', '.join(known)}"

@@ -275,7 +275,7 @@ class Config(WithSources):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        answers = max(self.rollout.group_size, self.eval.samples)
+        answers = max(self.answers_per_task, self.eval.samples)
         if answers > self.generator.max_concurrent:
             raise ValueError(
                 f"generator.max_concurrent is {self.generator.max_concurrent}, too few for the {answers} "
@@ -303,8 +303,9 @@ class Config(WithSources):
             )
         if self.algorithm.resolved.is_supervised and self.rollout.top_p < 1:
             raise ValueError("rollout.top_p would have no effect under algorithm.preset=sft; set eval.top_p")
-        if self.data.response_key and not self.algorithm.resolved.is_supervised:
-            raise ValueError("data.response_key would have no effect: it needs algorithm.preset=sft")
+        for place, given in self.data.settings_by_place.items():
+            if given.get("response_key") and not self.algorithm.resolved.is_supervised:
+                raise ValueError(f"{place}.response_key would have no effect: it needs algorithm.preset=sft")
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
         if self.generator.int8 and (

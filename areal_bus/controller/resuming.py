@@ -11,7 +11,12 @@ from areal_bus.config.load import read_config
 from areal_bus.config.render import changes, commented
 from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config
-from areal_bus.controller.copies import forbidden_changes, require_no_differences, wrong_copies
+from areal_bus.controller.copies import (
+    forbidden_changes,
+    recorded_settings,
+    require_no_differences,
+    wrong_copies,
+)
 from areal_bus.controller.inspection import Parts, copy_of_the_ledger, final_model
 from areal_bus.controller.mix_record import forbidden_source_changes, require_the_same_sources
 from areal_bus.controller.reordering import SameData, match_rows, record_of
@@ -20,6 +25,7 @@ from areal_bus.errors import UserError
 from areal_bus.events import Status
 from areal_bus.inputs import Inputs, read_inputs
 from areal_bus.records import State
+from areal_bus.schedule.history import History
 from areal_bus.store.damage import repair_advice
 from areal_bus.store.data_record import DataRecord, read_data_record, write_data_record
 from areal_bus.store.files import write_atomically
@@ -45,6 +51,9 @@ def prepare_resume(config: Config, deep: bool = True) -> None:
         for path, text, damage in wrong:
             if damage and text is None and path != folder.status:
                 raise damage
+        if recorded := recorded_settings(ledger):  # config.yaml may have been edited since
+            require_no_differences(folder, list(forbidden_source_changes(recorded, config)))
+            _require_answers_that_suit(recorded, config, ledger.history())
         parts = Parts(folder, ledger)
         if config.train.steps < parts.released:
             reach = "has reached" if parts.released == parts.committed else "has begun"
@@ -61,6 +70,17 @@ def prepare_resume(config: Config, deep: bool = True) -> None:
             write_atomically(path, text)
     if is_finished(config) and (damage := final_model(folder).damage(deep)):
         raise damage
+
+
+def _require_answers_that_suit(recorded: Config, config: Config, history: History) -> None:
+    """RL cannot train on a row's response, which has no logprobs, and a sampled answer is no example."""
+    has_answers = history.ready or history.checkpoint < history.released
+    if has_answers and recorded.algorithm.resolved.is_supervised != config.algorithm.resolved.is_supervised:
+        raise UserError(
+            f"{config.output} still has to train on answers of algorithm.preset={recorded.algorithm.preset}, "
+            f"which {config.algorithm.preset} cannot use. Change it in a branch (`areal-bus branch`), or "
+            "start a new run with this one's weights as its model."
+        )
 
 
 def _check_parts(parts: Parts, folder: RunFolder, deep: bool, needs_none: bool) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -53,13 +53,15 @@ class DataSet:
 
     def __init__(
         self,
-        sources: str | Sequence[str],
+        sources: str | Sequence[str] | Mapping[str, Any],
         config: Config,
         held_out: bool = False,
         earlier: EarlierRun | None = None,
         source: str = "",
     ) -> None:
-        """For a named `source`, `config` is that source's."""
+        """For a named `source`, `config` is that source's. `config.data.train` will do unless it is a mix."""
+        if isinstance(sources, Mapping):
+            raise UserError(f"this reads one data set, not a mix. Choose one of {', '.join(sources)}.")
         self.source = source
         self._is_supervised, self._held_out = config.algorithm.resolved.is_supervised, held_out
         self._takes_bare_prompts = not held_out and _needs_no_reward(config)

@@ -1,6 +1,7 @@
 """Rows for supervised training: a prompt, and the replies that the model should learn to write."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ from areal_bus.data.targets import keys_to_try
 
 RESPONSE_KEYS = ("response", "completion", "output")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 Row = dict[str, Any]
 
@@ -58,6 +60,8 @@ def parse_demonstration(
         raise BadRow(f'"{parts.key}" must be text alone, since it goes on from a prefill.')
     if replies != parts.replies and RESTORED not in reading.remarks:
         reading.remarks.append(RESTORED)
+    for role in sorted({message["role"] for message in reading.prompt.messages + replies} - _USUAL_ROLES):
+        reading.remarks.append(f'a message with the role "{role}" is not learned, as only "assistant" is.')
     unread = {lookup(row, *keys_to_try(config.answer_key, ANSWER_KEYS))[0]} - template_columns(row, config)
     columns = (reading.columns - unread) | {parts.key if parts.key in row else parts.key.partition(".")[0]}
     return reading._replace(prompt=reading.prompt._replace(replies=replies), answer=None, columns=columns)
@@ -134,7 +138,7 @@ def _split_chat(row: Row, key: str, chat: Messages) -> _Parts:
 
 
 def _as_replies(value: Any, key: str) -> Messages:
-    if value in (None, []):
+    if value in (None, []) or (isinstance(value, float) and math.isnan(value)):  # as pandas leaves a gap
         raise BadRow(f'"{key}" is empty, so there is nothing to learn.')
     if chat := read_chat([value] if isinstance(value, dict) else value):
         return chat
@@ -148,6 +152,10 @@ def _no_response(row: Row, config: DataConfig) -> BadRow:
         return BadRow(f'no column "{config.response_key}" for the response. The columns are {quoted(row)}.')
     key, value = lookup(row, *keys_to_try(config.prompt_key, (*PROMPT_KEYS, *OTHER_PROMPT_KEYS)))
     others = [name for name in row if name != key]
+    if key is None and len(others) == 1:
+        return BadRow(f"a row needs both a prompt and a response, and its only column is {quoted(row)}.")
+    if isinstance(value, list) and not read_chat(value):
+        return BadRow(f'"{key}" must be a list of messages, each with a "role" and text as its "content".')
     way_out = f"set data.response_key={others[0] if len(others) == 1 else 'COLUMN'}"
     if chat := read_chat(value):
         return BadRow(

@@ -1,4 +1,4 @@
-"""What the user should hear of an agent, which may hide it. Each is logged once, and `train` prints it."""
+"""What the user should hear from a generator. Each is logged once, and `train` prints it."""
 
 import time
 from collections import defaultdict
@@ -12,9 +12,9 @@ _MOST_LOGGED = 50
 _said: dict[str, dict[str, float]] = defaultdict(dict)  # by kind, each with its time
 
 
-def warn_once(kind: str, detail: str = "", most: int = _MOST_LOGGED) -> None:
-    """The message is "an agent's KIND: DETAIL"."""
-    message = f"an agent's {kind}" + (f": {detail:.1000}" if detail else "")
+def warn_once(kind: str, detail: str = "", most: int = _MOST_LOGGED, about: str = "an agent's") -> None:
+    """The message is "ABOUT KIND: DETAIL"."""
+    message = f"{about} {kind}" + (f": {detail:.1000}" if detail else "")
     if message not in (said := _said[kind]) and len(said) < most:
         said[message] = time.monotonic()
         log.warning(message)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import structlog
 from jinja2 import TemplateError
 
 from areal_bus.config.schema import Config
@@ -15,11 +14,10 @@ from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.control_tokens import unescaped
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.history import Call, History, usable_id
+from areal_bus.rollout.notices import warn_once
 from areal_bus.rollout.requests.chats import from_workflow
 from areal_bus.rollout.template import ASKED
 from areal_bus.rollout.tree import EpisodeTree
-
-log = structlog.get_logger()
 
 
 class Turn(NamedTuple):
@@ -33,15 +31,14 @@ def has_replies(task: Task) -> bool:
 
 async def demonstrate(services: RolloutServices, work: Generate) -> GroupDone:
     """A group of one answer. In an evaluation the engine scores it, which gives the held-out loss."""
-    chat, engine = services.chat, services.engine
+    chat, engine, config, context = services.chat, services.engine, services.config, services.context_tokens
     with services.meter.doing(services.activity):
         try:
             turns = await chat.thread(encode_turns, chat, work.task)
         except TemplateError as error:
-            log.warning("the chat template refuses a task", row=work.task.row, error=str(error))
-            return GroupDone(key=work.lease, group=Group(), discarded="prompt_refused")
-        if fate := too_long(turns, services.config, services.context_tokens, work.evaluation):
-            return GroupDone(key=work.lease, group=Group(), discarded=fate)
+            return _left_out(work, "prompt_refused", f"the chat template refuses it: {error}.")
+        if fate := too_long(turns, config, context, work.evaluation):
+            return _left_out(work, fate, f"its {excess(fate, [lengths(turns)], config, context)}.")
         logprobs = [
             await engine.score(ModelInput(turn.context), turn.ids)
             if work.evaluation
@@ -53,8 +50,17 @@ async def demonstrate(services: RolloutServices, work: Generate) -> GroupDone:
     if work.evaluation:
         update["logged"] = {"loss": -float(answer.logprobs.sum()) / answer.sampled_versions.size}
     answers = [answer.model_copy(update=update)]
-    group = Group(raw_prompt_ids=answer.raw_prompt_ids, answers=answers, source=work.task.source)
+    group = Group(raw_prompt_ids=answer.raw_prompt_ids, answers=answers)
     return GroupDone(key=work.lease, group=group, discarded=None)
+
+
+def _left_out(work: Generate, fate: Fate, why: str) -> GroupDone:
+    """`train` does not tokenise the rows before it starts, so this may be the first that its user hears."""
+    rows = "held-out rows" if work.evaluation else "rows"
+    kind = f"{rows} of {work.task.source}" if work.task.source else rows
+    detail = f"the first was task {work.task.row + 1}, because {why} `areal-bus check` counts them."
+    warn_once(f"{kind} are left out as {fate}", detail, most=1, about="some")
+    return GroupDone(key=work.lease, group=Group(), discarded=fate)
 
 
 def encode_turns(chat: Chat, task: Task) -> list[Turn]:
@@ -91,6 +97,21 @@ def too_long(turns: list[Turn], config: Config, context_tokens: int, evaluation:
         return "prompt_too_long"
     longest = config.longest_answer if evaluation else config.rollout.max_new_tokens
     return "response_too_long" if response > min(longest, context_tokens - prompt) else None
+
+
+def excess(fate: Fate, sizes: list[tuple[int, int]], config: Config, context_tokens: int) -> str:
+    """For rows of these `lengths` that are `too_long`, the longest and the limit."""
+    rollout = config.rollout
+    if fate == "prompt_too_long":
+        part, longest = "prompt", max(prompt for prompt, _ in sizes)
+        limit = f"rollout.max_prompt_tokens is {rollout.max_prompt_tokens}"
+    else:
+        part, longest = "response", max(response for _, response in sizes)
+        limit = f"rollout.max_new_tokens is {rollout.max_new_tokens}"
+    is_the_models = context_tokens < rollout.max_prompt_tokens + config.longest_answer
+    if is_the_models and max(map(sum, sizes)) > context_tokens:
+        limit += f". The model holds {context_tokens} tokens in all"
+    return f"{part} has {longest} tokens, and {limit}"
 
 
 def _answer(turns: list[Turn], logprobs: list[list[float]], version: int) -> Answer:

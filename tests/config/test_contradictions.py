@@ -39,3 +39,10 @@ def test_options_that_contradict_each_other_are_refused(settings, message):
 def test_options_that_would_undo_each_other_are_refused(generator):
     with pytest.raises(UserError, match=r"int8|keep_cache"):
         load_config("quickstart", [f"generator={generator}"])
+
+
+def test_a_supervised_row_needs_room_for_one_answer_whatever_the_group_size():
+    settings = ["generator.max_concurrent=2", "rollout.group_size=8"]
+    assert default_config([*settings, "algorithm.preset=sft"]).answers_per_task == 1
+    with pytest.raises(UserError, match="too few for the 8 answers"):
+        default_config(settings)

@@ -100,6 +100,20 @@ def test_a_mix_that_replaces_a_plain_path_on_the_command_line_says_so(load):
     assert "starts a mix without plain.jsonl" in logs[0]["event"]
 
 
+def test_removing_a_source_that_is_not_there_says_so(load):
+    with capture_logs() as logs:
+        assert list(load("data.train.chat=null", "data.train.mth=null").data.mix) == ["math", "2024"]
+    assert [log["event"] for log in logs] == [
+        "data.train.mth=null removes nothing. The names there are: math, chat, 2024."
+    ]
+
+
+def test_evaluation_sets_may_be_called_like_a_sources_settings(load, tmp_path):
+    config = load("data.eval={path: p, weight: [w]}", "data.eval.reward=007")
+    expected = {"path": f"{tmp_path}/p", "weight": [f"{tmp_path}/w"], "reward": f"{tmp_path}/007"}
+    assert config.data.eval == config.data.eval_sets == expected
+
+
 def test_an_including_file_replaces_a_schedule_or_a_sum_and_merges_the_rest(load, tmp_path):
     sources = "{math: {weight: 5}, chat: {weight: {7: 1}}, 2024: {reward: {math: 1}}}"
     (tmp_path / "own.yaml").write_text(f"include: mix.yaml\ndata: {{train: {sources}}}")
@@ -158,6 +172,11 @@ def test_only_the_controller_needs_to_know_of_new_weights_or_paths(load):
         ("data.train.math.reward=[]", "data.train.math.reward.function is [], but"),
         ("data.train.math.reward.workers=2", "data.train.math.reward.workers cannot differ by source"),
         ("data.eval.chat.weight=2", 'data.eval.chat has the unknown setting "weight"'),
+        ("data.eval.chat.shuffle=false", 'data.eval.chat has the unknown setting "shuffle"'),
+        ("data.train.math.max_new_tokens=9", "cannot differ by source. Set rollout.max_new_tokens"),
+        ("data.train.math.response_key=reply", "data.train.math.response_key would have no effect"),
+        ("data.eval.other.response_key=reply", "data.eval.other.response_key would have no effect"),
+        ("data.train=[{path: a, weight: 2}]", "data.train needs a name for each source"),
     ],
 )
 def test_a_mistake_in_a_source_is_named(load, override, message):

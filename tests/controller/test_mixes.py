@@ -5,9 +5,11 @@ from collections import Counter
 
 import pytest
 
+from areal_bus import UserError, load_config
 from areal_bus.controller.branching import branch
 from areal_bus.controller.coordinator import Coordinator
 from areal_bus.controller.reordering import given_tasks
+from areal_bus.controller.resuming import prepare_resume
 from areal_bus.data.dataset import DataSet
 from areal_bus.data.mix import Mix
 from areal_bus.schedule.mixed_order import MixedOrder
@@ -96,3 +98,12 @@ def test_a_group_that_never_came_back_is_stored_with_its_source_and_row(mix, tmp
         ("c", 1)
     ]
     run.close()
+
+
+def test_a_sources_fixed_settings_cannot_be_changed_by_editing_the_runs_config(mix, tmp_path):
+    run = Simulation(tmp_path / "run", 0, Faults(), mix(a=1, b=1)).run_to_the_end(stop_after_step=1)
+    run.close()
+    edited = load_config(run.config, ["data.train.a.answer_key=other"])
+    run.folder.config.write_text(edited.model_dump_json(exclude_defaults=True))
+    with pytest.raises(UserError, match=r"a different data\.train\.a\.answer_key"):
+        prepare_resume(edited)

@@ -1,6 +1,7 @@
 """Rows for supervised training: which part is the prompt, and which is learned."""
 
 import json
+import math
 
 import pytest
 
@@ -105,7 +106,9 @@ def test_a_chat_is_cut_at_its_first_reply_and_a_prompt_is_kept_whole(read):
         ({"question": "Why?", "answer": "7"}, "set data.response_key=answer"),
         ({"response": "Because."}, 'no prompt. The columns are "response"'),
         ({"question": "", "response": "Because."}, '"question" is empty'),
-        *((GOOD | {"response": blank}, '"response" is empty') for blank in ("", " \n", None, [])),
+        *((GOOD | {"response": blank}, '"response" is empty') for blank in ("", " \n", None, [], math.nan)),
+        ({"text": "Why? Because."}, 'needs both a prompt and a response, and its only column is "text"'),
+        ({"messages": [ASKED, said("assistant", None)]}, 'each with a "role" and text'),
         *((GOOD | {"response": odd}, '"response" must be text') for odd in (["a", "b"], {"a": 1}, True)),
         (GOOD | {"response": "\ud83d"}, "surrogate"),
         (GOOD | {"response": [REPLY, ASKED]}, 'ends with a "user" message'),
@@ -171,3 +174,12 @@ def test_the_response_cannot_be_the_prompt_too(read):
 def test_a_question_is_the_same_in_a_chat_and_in_a_held_out_set(read):
     held_out = read({"question": "Why?", "answer": "7"}, held_out=True)
     assert read({"messages": [ASKED, REPLY]}).statement(0) == held_out.statement(0) == "Why?"
+
+
+@pytest.mark.parametrize("place", [1, 3])
+def test_a_reply_under_a_misspelt_role_is_pointed_out(read, place):
+    chat = [ASKED, REPLY] * 3
+    assert not read({"messages": chat}).notes
+    chat[place] = REPLY | {"role": "assistent"}
+    (note,) = read({"messages": chat}).notes
+    assert 'line 1: a message with the role "assistent" is not learned' in note

@@ -1,10 +1,12 @@
 """Which tokens of a row are trained, and in what context. With THOROUGH=1, under every template of TRL's."""
 
 import os
+from collections import defaultdict
 
 import pytest
 
 from areal_bus.records import NOT_SAMPLED
+from areal_bus.rollout import notices
 from areal_bus.rollout.chat_format import Rendered
 from tests.support.chats import TEMPLATES, ChatModel, said, template
 from tests.support.demonstrations import VERSION, delivered, trained_turns
@@ -175,3 +177,13 @@ async def test_a_reply_that_the_template_has_no_place_for_is_refused(tmp_path, n
     row = {"messages": [CHAT[0], reply], "tools": TOOLS}
     (done,) = await delivered(ChatModel(tmp_path, template(name)), [row])
     assert done.discarded == "prompt_refused"
+
+
+async def test_the_user_hears_once_why_rows_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(notices, "_said", defaultdict(dict))
+    responses = "So.", "So. " * 20, "<think>Hmm.</think>So.", "So. " * 30
+    rows = [{"prompt": "Why?", "response": response} for response in responses]
+    await delivered(ChatModel(tmp_path, template("qwen3_5_nothink")), rows, rollout={"max_new_tokens": 20})
+    refused, too_long = sorted(notices.recent_warnings())
+    assert "task 2" in too_long and "rollout.max_new_tokens is 20" in too_long
+    assert "task 3" in refused and "data.chat_template_args" in refused
