@@ -2,15 +2,18 @@
 
 import asyncio
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import structlog
+from numpy.typing import NDArray
 
 from areal_bus.bus.link import Link
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine, ModelInput, NotFinite
-from areal_bus.engines.teacher import engine_config, naming_the_teachers_settings, score_paths
+from areal_bus.engines.teacher import engine_config, naming_the_teachers_settings, score_own_tokens
 from areal_bus.errors import EndsTheRun
 from areal_bus.events import Heartbeat, ScoreTokens, TokenScores
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
@@ -30,12 +33,12 @@ class TeacherWorker:
         self.link = link
         self.ready = False
         self.leases: set[str] = set()
-        self.scored = 0
+        self.scored_paths = 0
         self.id_limit = math.inf
 
     def heartbeat(self) -> Heartbeat:
         return Heartbeat(
-            ready=self.ready, capacity=GROUPS_AT_ONCE, leases=list(self.leases), progress=self.scored
+            ready=self.ready, capacity=GROUPS_AT_ONCE, leases=list(self.leases), progress=self.scored_paths
         )
 
     async def run(self) -> None:
@@ -46,7 +49,8 @@ class TeacherWorker:
                 tasks.create_task(self.engine.run())
                 if self.link.on_gpu:  # take the memory that scoring needs, before a generator here does
                     longest = longest_path(self.link.config, teachers_limit(self.link.config, model))
-                    await self.engine.score(ModelInput([0]), [0] * (longest - 1))
+                    with self.ending_the_run_on_nan():
+                        await self.engine.score(ModelInput([0]), [0] * (longest - 1))
                 await self.find_model()  # again, in case its files were overwritten while we read them
             self.ready = True
             self.link.send_heartbeat()
@@ -82,17 +86,24 @@ class TeacherWorker:
     async def score_answer(self, paths: list[TokenPath]) -> bytes | None:
         if max(path.ids.max() for path in paths) >= self.id_limit:
             return None
+        return np.concatenate(await asyncio.gather(*map(self.score_path, paths))).tobytes()
+
+    async def score_path(self, path: TokenPath) -> NDArray[np.float32]:
+        with self.ending_the_run_on_nan():
+            logprobs = await score_own_tokens(self.engine, path)
+        self.scored_paths += 1  # not answers, because an agent's may have hundreds of long paths
+        return logprobs
+
+    @contextmanager
+    def ending_the_run_on_nan(self) -> Iterator[None]:
+        """A restart would only load the same weights. Minus infinity is a proper score."""
         try:
-            logprobs = await score_paths(self.engine, paths)
+            yield
         except NotFinite:
-            logprobs = None
-        if logprobs is None or not np.isfinite(logprobs).all():
             raise EndsTheRun(
                 f"teacher.model {self.link.config.teacher.model} gives logprobs that are not finite. Use "
                 "another copy of it, or dtype=float32."
-            )
-        self.scored += 1
-        return logprobs.tobytes()
+            ) from None
 
 
 async def main(link: Link) -> None:

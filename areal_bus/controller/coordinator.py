@@ -70,8 +70,7 @@ class Coordinator:
         )
         self.evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
         self._eval_results = EvalResults(inputs, self.evaluations, storage)
-        self._group_size = 1 if config.algorithm.resolved.is_supervised else config.rollout.group_size
-        group_size, attempts = self._group_size, config.recovery.max_attempts
+        group_size, attempts = config.answers_per_task, config.recovery.max_attempts
         self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size, attempts)
         self.gradings = Gradings(self.dispatcher, (config.buffer.memory_mb << 20) // 2)
         self.versions = Versions(config, self.evaluations, history)
@@ -121,7 +120,7 @@ class Coordinator:
 
     @property
     def _has_a_backlog(self) -> bool:
-        return len(self.buffer.ready) * self._group_size > self.workers.capacity("generator")
+        return len(self.buffer.ready) * self.config.answers_per_task > self.workers.capacity("generator")
 
     def join(self, name: str, join: events.Join) -> events.Refused | None:
         if join.role == "teacher" and not self.config.teacher.model:
@@ -254,12 +253,8 @@ class Coordinator:
                     self.stop(reason)
             case EvalTask():
                 self._eval_results.store(work, group, discarded, then=self._on_evaluated)
-            case Grading(request=events.ScoreTokens()):
-                error = f"{self.config.recovery.max_attempts} teachers died while scoring this group"
-                self._send_score(work, events.TokenScores(key=work.request.key, error=error))
             case Grading():
-                error = f"{self.config.recovery.max_attempts} reward workers died while grading this answer"
-                self._send_score(work, events.Score(key=work.request.key, error=error))
+                self._send_score(work, work.failure(self.config.recovery.max_attempts))
 
     def _on_evaluated(self, result: JsonObject) -> None:
         self.versions.checkpoints.note_evaluation(result)
@@ -367,7 +362,7 @@ class Coordinator:
             case Slot():
                 epoch, row, _ = self._pick(work)
                 self.journal.write(partial(self.ledger.lease, work, epoch, row, worker))
-                self.reply(worker, self._generate(work, self._group_size))
+                self.reply(worker, self._generate(work, self.config.answers_per_task))
 
     def _task_of(self, work: EvalTask | Slot) -> Task:
         if isinstance(work, EvalTask):

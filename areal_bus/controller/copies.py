@@ -10,6 +10,7 @@ from areal_bus.config.load import read_config
 from areal_bus.config.render import changes
 from areal_bus.config.schema import Config
 from areal_bus.controller.ledger import Ledger
+from areal_bus.controller.mix_record import forbidden_source_changes
 from areal_bus.errors import UserError
 from areal_bus.events import Status
 from areal_bus.store.damage import MISSING, Damaged
@@ -83,6 +84,7 @@ def recorded_settings(copy: Ledger) -> Config | None:
 
 def forbidden_changes(former: Config, config: Config) -> list[str]:
     differs = [name for name in changes(former, config) if name.startswith(_FIXED_FOR_A_RUN)]
+    differs += forbidden_source_changes(former, config)
     if former.algorithm.resolved.has_values != config.algorithm.resolved.has_values:
         differs.append("algorithm.advantage (only gae has a value head)")
     return differs

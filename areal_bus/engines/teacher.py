@@ -1,6 +1,5 @@
 """An engine as a teacher: its settings, and the logprobs that it gives to an answer's tree."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,12 +37,8 @@ def naming_the_teachers_settings() -> Iterator[None]:
         raise UserError(str(error).replace("generator.", "teacher.")) from None
 
 
-async def score_paths(engine: Engine, paths: list[TokenPath]) -> NDArray[np.float32]:
-    """A logprob for each token in an answer's arrays, in the context of the path that holds it."""
-    return np.concatenate(await asyncio.gather(*(_score_own_tokens(engine, path) for path in paths)))
-
-
-async def _score_own_tokens(engine: Engine, path: TokenPath) -> NDArray[np.float32]:
+async def score_own_tokens(engine: Engine, path: TokenPath) -> NDArray[np.float32]:
+    """A logprob for each token that the path adds to its answer's arrays, in the context of that path."""
     # A branch may share nothing. Its first token then has no context, and was not sampled either.
     ids, start = path.ids.tolist(), max(path.shared, 1)
     logprobs = await engine.score(ModelInput(ids[:start]), ids[start:]) if ids[start:] else []

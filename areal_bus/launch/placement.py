@@ -1,6 +1,6 @@
 """Which worker gets which of this machine's cores and GPUs, and which engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from areal_bus.config.schema import Config
@@ -67,8 +67,9 @@ def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Pl
         )
     spare = gpus[:-ranks] if len(gpus) - ranks >= size else gpus
     teaching = _teachers_gpus(config, gpus)
-    if teaching and gpus[-1] not in teaching[-1]:
-        spare = spare[: gpus.index(teaching[0][0])]
+    untaught = [gpu for gpu in spare if not any(gpu in own for own in teaching)]
+    if len(untaught) >= (config.generator.workers or 1) * size:
+        spare = untaught
     room = gpus_per_process("generator", config, spare[: len(spare) // size * size] or spare)
     generators = config.generator.workers or max(len(room), 1)
     if gpus and generators > len(room):
@@ -125,9 +126,17 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
         check_options(config.generator.vllm, installed_options())
     elif config.generator.vllm:
         notes.append("warning: generator.vllm has no effect on an engine other than vLLM")
-    if config.teacher.vllm and engine_of("teacher", config, bool(gpus)) == "vllm":
+    return placements, [*notes, *_check_the_teachers_engine(config, bool(gpus))]
+
+
+def _check_the_teachers_engine(config: Config, on_gpu: bool) -> Iterator[str]:
+    given = config.teacher.model_dump(exclude_defaults=True)
+    is_vllm = bool(given) and engine_of("teacher", config, on_gpu) == "vllm"
+    if "vllm" in given and is_vllm:
         with naming_the_teachers_settings():
             check_options(config.teacher.vllm, installed_options())
-    elif config.teacher.vllm:
-        notes.append("warning: teacher.vllm has no effect on an engine other than vLLM")
-    return placements, notes
+    elif "vllm" in given:
+        yield "warning: teacher.vllm has no effect on an engine other than vLLM"
+    for name in ("tensor_parallel", "gpu_memory"):
+        if name in given and not (is_vllm and on_gpu):
+            yield f"warning: teacher.{name} has no effect here: it is for vLLM on a GPU"

@@ -7,9 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import structlog
 import torch
 
 from areal_bus.config.schema import Config
+from areal_bus.config.teacher import TEACHER_LOGPROBS
 from areal_bus.engines.load import vllm_context
 from areal_bus.errors import UserError
 from areal_bus.learning import checkpoints, kernels
@@ -37,6 +39,7 @@ from areal_bus.weights.tensors import Snapshot, whole
 if TYPE_CHECKING:
     from areal_bus.learning.lora import Lora
 
+log = structlog.get_logger()
 Metrics = dict[str, float | int | None]
 Plan = list[Tokens]  # this rank's micro-batches of one minibatch
 _PROBE_TOKENS = 16
@@ -156,7 +159,11 @@ class Learner:
             return {"trained_tokens": 0, "skipped_updates": self._config.train.minibatches}
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_share
-        parts = minibatches(self.advantages(batch), self._config.train.minibatches)
+        answers = self.advantages(batch)
+        is_scored = all(TEACHER_LOGPROBS in trained.answer.raw_arrays for trained in answers)
+        if self._algorithm.teacher_weight and not is_scored:
+            log.warning(f"the batch of step {step} was made before the run had a teacher, so none scored it")
+        parts = minibatches(answers, self._config.train.minibatches)
         plans = [self.plan(part, step) for part in parts]
         self._run_proximal_passes(plans)
         health, losses, norms = Health(self._device), list[float](), []

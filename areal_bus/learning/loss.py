@@ -168,7 +168,8 @@ class Loss:
 
     def _teacher_logprobs(self, tokens: SampledTokens) -> Tensor | None:
         """A batch that was made before a resume added the teacher has none."""
-        if not self._algorithm.teacher_weight or TEACHER_LOGPROBS not in tokens.answers[0].answer.raw_arrays:
+        is_scored = any(TEACHER_LOGPROBS in answer.answer.raw_arrays for answer in tokens.answers)
+        if not (self._algorithm.teacher_weight and is_scored):
             return None
         return tokens.array_N(TEACHER_LOGPROBS).clamp(min=_LOWEST_TEACHER_LOGPROB)
 

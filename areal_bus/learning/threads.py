@@ -50,5 +50,6 @@ def _with_the_team(function: Callable[..., T], *arguments: Any) -> T:
         with starting_over_if_a_rank_is_lost():
             return function(*arguments)
     except SystemExit as request:  # a user's loss must not choose our status, nor end us with no reason given
-        *_, place = (frame for frame in traceback.extract_tb(request.__traceback__) if frame.line)
+        frames = traceback.extract_tb(request.__traceback__)
+        *_, place = (frame for frame in frames if frame.line and frame.name != "exit")  # wandb wraps sys.exit
         raise RunFailed(f"{place.filename}:{place.lineno} called sys.exit({request.code!r:.200}).") from None

@@ -1,5 +1,7 @@
 """What a generator asks of the teacher, between finishing a group and delivering it."""
 
+from uuid import uuid4
+
 import numpy as np
 
 from areal_bus.bus.link import Link
@@ -15,9 +17,9 @@ async def with_teacher_logprobs(link: Link, work: Generate, done: GroupDone) -> 
     if not link.config.teacher.model or work.evaluation or done.discarded:
         return done
     wanted = [_without_texts(answer) for answer in done.group.answers if answer.trainable]
-    request = ScoreTokens(
-        key=f"{work.lease}/teacher", group=done.group.model_copy(update={"answers": wanted})
-    )
+    # A ledger that was rebuilt may give a lease out again, while a teacher still scores its former answers.
+    key = f"{work.lease}/{uuid4().hex}"
+    request = ScoreTokens(key=key, group=done.group.model_copy(update={"answers": wanted}))
     with link.meter.doing("awaiting_teacher"):
         scores = await link.request(request)
     assert isinstance(scores, TokenScores)

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from areal_bus.events import Grade, ScoreTokens
+from areal_bus.events import Grade, Reply, Score, ScoreTokens, TokenScores
 from areal_bus.records import Role
 from areal_bus.schedule.buffer import Buffer, Release, Slot
 from areal_bus.schedule.evaluation import EvalTask, Evaluations
@@ -16,6 +16,13 @@ class Grading(NamedTuple):
 
     generator: str
     request: Grade | ScoreTokens
+
+    def failure(self, deaths: int) -> Reply:
+        """The generator's reply, once it has killed that many workers."""
+        key = self.request.key
+        if isinstance(self.request, ScoreTokens):
+            return TokenScores(key=key, error=f"{deaths} teachers died while scoring this group")
+        return Score(key=key, error=f"{deaths} reward workers died while grading this answer")
 
 
 Work = Slot | EvalTask | Grading
@@ -110,8 +117,7 @@ class Dispatcher:
     def grading_assignments(self) -> Iterator[tuple[str, Work]]:
         """All that a grading's arrival or end can make possible."""
         yield from self._gradings(self.to_grade, "reward")
-        if self.to_score:
-            yield from self._gradings(self.to_score, "teacher")
+        yield from self._gradings(self.to_score, "teacher")
 
     def _gradings(self, queue: OrderedDict[str, Grading], role: Role) -> Iterator[tuple[str, Work]]:
         while queue and (room := self._find_room(role, next(iter(queue)), 1)):

@@ -58,7 +58,9 @@ class Symptoms:
         self._compares_groups = not is_per_group or config.rollout.group_size == 1
         self._last_rewards: list[float] = []
         self._solved_groups = 0  # in a row
-        self._trends = {name: Trend(share) for name, (share, _) in _FALLS.items()}
+        # A model that only imitates should become as terse and as sure as its teacher or its rows.
+        watched = _FALLS.keys() if algorithm.reward_weight else {"mean reward"}
+        self._trends = {name: Trend(_FALLS[name][0]) for name in watched}
         self._warnings: dict[str, str] = {}
 
     @property
@@ -84,13 +86,13 @@ class Symptoms:
         if "lr" in metrics:  # a step in train.skip_steps has none
             self._update("skipped", bool(metrics["skipped_updates"]), lambda: _SKIPPED)
         tokens, samples = metrics.get("response_tokens"), metrics.get("samples")
-        values = (
-            metrics.get("entropy"),
-            tokens / samples if tokens and samples else None,
-            metrics.get("reward_mean"),
-        )
-        for (name, trend), value in zip(self._trends.items(), values, strict=True):
-            if value is not None:
+        values = {
+            "entropy": metrics.get("entropy"),
+            "mean answer length": tokens / samples if tokens and samples else None,
+            "mean reward": metrics.get("reward_mean"),
+        }
+        for name, trend in self._trends.items():
+            if (value := values[name]) is not None:
                 trend.add(value)
                 self._update(name, trend.has_fallen, partial(self._fall_warning, name))
 
@@ -136,6 +138,7 @@ class Symptoms:
             "generator.swap=recompute": generator.swap == "keep_cache",
             "generator.engine=torch": generator.engine != "torch",
             "dtype=float32": self._config.dtype != "float32",
+            "rollout.top_p=1": self._config.rollout.top_p < 1,
         }
         changes = " or ".join(change for change, applies in suspects.items() if applies)
         advice = f"Try {changes or 'another generator.engine'}, if that is not in use already."

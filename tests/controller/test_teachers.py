@@ -1,11 +1,16 @@
 """Groups on their way to a teacher and back, with the real coordinator and no processes."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from areal_bus import events
-from areal_bus.records import Answer, Group, pack_ids
+from areal_bus.config.teacher import TEACHER_LOGPROBS
+from areal_bus.records import FLOAT32, Answer, Group, pack_ids
+from areal_bus.rollout.teaching import with_teacher_logprobs
+from areal_bus.system.meter import Meter
 from tests.controller.simulation import Faults, Simulation
 
 GROUP = Group(raw_prompt_ids=pack_ids([3]), answers=[Answer.of([4] * 1000, [0.0] * 1000, [0] * 1000, 1.0)])
@@ -56,3 +61,19 @@ def test_a_group_that_keeps_killing_teachers_is_given_up(run):
     ((receiver, reply),) = sent(run)
     assert receiver == "generator-1" and "2 teachers died" in reply.error
     assert run.coordinator.given_up == 1 and run.coordinator.gradings.held_bytes == 0
+
+
+async def test_a_lease_that_is_given_out_again_never_gets_the_scores_of_its_former_answers(run):
+    teacher, given = join(run, "teacher", 2), []
+
+    async def request(asked):
+        run.coordinator.handle("generator-1", asked)
+        given.append(np.full(1000, -len(given), FLOAT32).tobytes())
+        run.coordinator.handle(teacher, events.TokenScores(key=asked.key, raw_logprobs=given[-1:]))
+        return [event for *_, to, event in run.in_flight if to == "generator-1"][-1]
+
+    link = SimpleNamespace(config=run.coordinator.config, meter=Meter(), request=request)
+    work, done = SimpleNamespace(lease="g0.0", evaluation=False), events.GroupDone(key="g0.0", group=GROUP)
+    for expected in (0, -1):
+        (answer,) = (await with_teacher_logprobs(link, work, done)).group.answers
+        assert set(answer.arrays[TEACHER_LOGPROBS]) == {expected}

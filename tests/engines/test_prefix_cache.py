@@ -94,7 +94,8 @@ def gap(folders, call, token_by_token):
     if not token_by_token:
         return worst_logprob_gap(folders, call.prompt, found.ids, found.logprobs, found.versions)
     gaps = []
-    for index, (token, logprob, version) in enumerate(zip(*vars(found).values(), strict=True)):
+    tokens = zip(found.ids, found.logprobs, found.versions, strict=True)
+    for index, (token, logprob, version) in enumerate(tokens):
         logits = plain_model(folders[version])(torch.tensor([[*call.prompt, *found.ids[:index]]])).logits
         gaps.append(abs(logits[0, -1].log_softmax(-1)[token].item() - logprob))
     return max(gaps)

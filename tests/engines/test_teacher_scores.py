@@ -2,15 +2,19 @@
 
 import asyncio
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from areal_bus_roles.teacher import TeacherWorker
 
 from areal_bus.config.load import default_config
 from areal_bus.engines.load import load_engine
-from areal_bus.engines.protocol import ModelInput
-from areal_bus.engines.teacher import engine_config, score_paths
+from areal_bus.engines.protocol import ModelInput, checked_scores
+from areal_bus.engines.teacher import engine_config
+from areal_bus.errors import EndsTheRun
 from areal_bus.models.causal import CausalModel
+from areal_bus.records import FLOAT32
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.trees import answer_of, group_of, random_calls
 
@@ -20,6 +24,13 @@ async def teachers_engine(model, *settings):
         [f"teacher.model={model}", "algorithm.preset=distill", "dtype=float32", *settings]
     )
     return await load_engine(engine_config(config), model, on_gpu=False)
+
+
+def worker_with(engine):
+    config = default_config(["teacher.model=org/large", "algorithm.preset=distill"])
+    worker = TeacherWorker(SimpleNamespace(config=config))
+    worker.engine = engine
+    return worker
 
 
 @pytest.mark.parametrize(("pass_tokens", "packs"), [(4096, True), (20, True), (4096, False)])
@@ -32,7 +43,9 @@ async def test_every_path_is_scored_in_its_own_context(tiny_model, pass_tokens, 
     group = group_of([answer_of(calls, 1.0) for calls in episodes])
     trees = [answer.paths(group.prompt_of(answer)) for answer in group.answers]
     assert any(path.shared == 0 for paths in trees for path in paths)
-    scores = await asyncio.gather(*(score_paths(engine, paths) for paths in trees))
+    worker = worker_with(engine)
+    scores = [np.frombuffer(raw, FLOAT32) for raw in await asyncio.gather(*map(worker.score_answer, trees))]
+    assert worker.heartbeat().progress == sum(map(len, trees)) > len(trees)
     for calls, paths, logprobs in zip(episodes, trees, scores, strict=True):
         # A token is named by the sequence that it ends.
         found = {
@@ -68,3 +81,18 @@ async def test_a_call_that_fails_or_is_cancelled_leaves_later_ones_working(tiny_
     await asyncio.sleep(0)
     cancelled.cancel()
     assert len(await kept) == 2
+
+
+async def test_a_teacher_may_rule_a_token_out_but_nan_ends_the_run():
+    group = group_of([answer_of(random_calls(random.Random(0), [3, 4, 5]), 1.0)])
+    paths = group.answers[0].paths(group.prompt_of(group.answers[0]))
+
+    def giving(logprob):
+        async def score(_, ids):
+            return checked_scores([logprob] * len(ids), 0)
+
+        return worker_with(SimpleNamespace(score=score))
+
+    assert np.frombuffer(await giving(-np.inf).score_answer(paths), FLOAT32).min() == -np.inf
+    with pytest.raises(EndsTheRun, match="org/large gives logprobs that are not finite"):
+        await giving(np.nan).score_answer(paths)

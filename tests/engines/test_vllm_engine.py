@@ -19,8 +19,9 @@ from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.engines.vllm_nucleus import replace_ranks, size_from
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.launch.placement import local_plan
+from tests.learning.test_top_p import plain_nucleus
 from tests.support.engines import ON_VLLM, sample_more, start_engine
-from tests.support.models import worst_logprob_gap
+from tests.support.models import plain_model, worst_logprob_gap
 from tests.support.processes import alive, until
 from tests.support.vllm_forks import spawning_by_fork
 
@@ -113,6 +114,21 @@ async def test_a_full_cache_is_reported_once_and_a_swap_is_not_taken_for_one(eng
         await answers(8, 140)  # each needs a second block
     (warning,) = logs
     assert warning["log_level"] == "warning" and "generator.max_concurrent" in warning["event"]
+
+
+@in_the_engines_loop
+async def test_each_token_keeps_its_nucleus_through_a_swap_and_a_full_cache(engine, tiny_model, monkeypatch):
+    monkeypatch.setattr(engine._preemptions, "record", (preemptions := []).append)
+    samplings = [Sampling(140, seed=seed, top_p=0.8, counts_nucleus=True) for seed in range(8)]
+    running = asyncio.gather(*(engine.generate(ModelInput([3]), sampling) for sampling in samplings))
+    await sample_more(engine, 40)
+    await engine.swap(tiny_model, engine.version + 1)
+    answers = await running
+    assert preemptions and any(len(set(answer.versions)) == 2 for answer in answers)
+    for answer in answers:
+        logits = plain_model(tiny_model)(torch.tensor([[3, *answer.ids]])).logits[0, :-1]
+        found = plain_nucleus(logits, answer.ids, answer.nucleus_sizes).tolist()
+        assert answer.logprobs == pytest.approx(found, abs=1e-3)
 
 
 @in_the_engines_loop

@@ -9,7 +9,7 @@ from areal_bus import UserError, load_config
 from areal_bus.events import WorkerStatus
 from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.gpu_sharing import may_allocate
-from areal_bus.launch.placement import place_roles
+from areal_bus.launch.placement import local_plan, place_roles
 from areal_bus.launch.slurm import SlurmJob
 from areal_bus.launch.tmux import TmuxSession
 from areal_bus.schedule.bottleneck import verdict
@@ -96,3 +96,17 @@ def test_the_verdict_names_a_teacher_that_holds_the_run_up(generator, scoring, b
     shares = {role: spent | {"idle": 1 - sum(spent.values())} for role, spent in shares.items()}
     found = verdict(shares, distilling())
     assert found.bottleneck == bottleneck and ("teacher.workers" in found.advice) == (bottleneck == "teacher")
+
+
+def test_a_generator_keeps_off_the_teachers_gpus_while_another_is_free():
+    placements = place_roles(distilling("teacher.workers=2"), list("012"), 8)
+    found = [(placement.role, *placement.gpus) for placement in placements if placement.gpus]
+    assert found == [("trainer", "2"), ("generator", "0"), ("teacher", "1"), ("teacher", "2")]
+
+
+@pytest.mark.parametrize("setting", ["tensor_parallel=2", "gpu_memory=0.3", "vllm.enforce_eager=true"])
+def test_a_setting_that_the_teachers_engine_does_not_read_is_named(setting):
+    assert not [note for note in local_plan(distilling(), [])[1] if "warning" in note]
+    assert local_plan(distilling(f"teacher.{setting}"), [])[1][-1].startswith(
+        f"warning: teacher.{setting[:4]}"
+    )

@@ -9,6 +9,7 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
+from structlog.testing import capture_logs
 
 from areal_bus import UserError
 from areal_bus.config.algorithm import Preset
@@ -95,6 +96,19 @@ def test_teacher_kl_is_the_students_logprob_less_the_teachers_and_a_masked_token
         metrics = learner.step([scored])
         assert metrics["teacher_kl"] == pytest.approx(kl, abs=1e-4)
         assert metrics["grad_norm"] > 0 == metrics["skipped_updates"]
+
+
+def test_a_batch_from_before_the_teacher_is_named_and_one_answer_does_not_hide_the_others_scores(tiny_model):
+    learner = Learner(learner_config(tiny_model, algorithm={"preset": "distill"}), tiny_model, False)
+    (unscored,) = make_batch(tiny_model, [[0.0, 1.0]])
+    (scored,) = with_a_teacher([unscored])
+    with capture_logs() as logs:
+        assert learner.step([scored], 1)["teacher_kl"] is not None
+        assert learner.step([unscored], 2)["teacher_kl"] is None
+    assert ["step 2 was made before" in line["event"] for line in logs] == [True]
+    for first, second in itertools.permutations([scored, unscored]):
+        with pytest.raises(KeyError, match=TEACHER_LOGPROBS):
+            learner.step([scored.model_copy(update={"answers": [first.answers[0], second.answers[1]]})])
 
 
 @pytest.mark.slow

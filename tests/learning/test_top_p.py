@@ -102,6 +102,15 @@ def test_the_head_has_autograds_gradient_for_a_nucleus_of_any_size(tiny_model, k
         assert relative_error(found.double(), wanted.double()) < 1e-5
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fused_head_passes_its_start_up_check_with_nuclei_in_bf16(tiny_model, device):
+    tried = head.Head(CausalModel(load_pretrained(tiny_model, torch.float32).to(device)), 0.7, 64, True)
+    tried.expects_top_p = True
+    with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+        tried.try_to_fuse(compiled=device == "cuda")
+    assert tried.fused
+
+
 def test_the_fused_and_the_plain_head_share_a_tie_alike(tiny_model):
     torch.manual_seed(0)
     model = CausalModel(load_pretrained(tiny_model, torch.float32))

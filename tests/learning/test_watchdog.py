@@ -74,6 +74,17 @@ def test_bytes_are_progress_and_sleeping_is_not(tmp_path):
         turn.wait()
 
 
+async def test_a_librarys_wrapper_around_exit_is_not_named_in_place_of_the_users_line():
+    def exit(code):
+        raise SystemExit(code)
+
+    def loss():
+        exit(0)
+
+    with pytest.raises(RunFailed, match=f":{loss.__code__.co_firstlineno + 1} called"):
+        await Threads(None, None).compute(loss)
+
+
 async def test_a_users_function_that_exits_is_a_crash_that_names_its_line():
     with pytest.raises(RunFailed, match=r"test_watchdog.py:\d+ called sys.exit\(0\)"):
         await Threads(None, None).compute(lambda: sys.exit(0))

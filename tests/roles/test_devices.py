@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+from areal_bus.config.teacher import TEACHER_LOGPROBS
+from areal_bus.store.rollouts import read_rollouts
+from tests.support.models import make_model, plain_logprobs, plain_model
 from tests.support.processes import until
 
 
@@ -63,3 +66,18 @@ def test_generator_and_trainer_share_one_gpu(run, command, engine):
     train.succeed()
     assert "the memory that the trainer leaves" in train.err
     assert all(row["logprob_gap"] < 0.05 for row in run.metrics())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_a_teacher_shares_that_gpu_too_and_the_trainer_reproduces_top_p(run, command, engine, tmp_path):
+    one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    teacher = make_model(tmp_path / "teacher", "qwen2", seed=7)
+    settings = f"teacher.model={teacher}", "algorithm.preset=distill", "rollout.top_p=0.7", "staleness.max=0"
+    engines = f"generator.engine={engine}", f"teacher.engine={engine}"
+    command("train", run.config, *settings, *engines, environment=one_gpu).succeed()
+    assert [row["logprob_gap"] < 0.05 for row in run.metrics()] == [True] * 3
+    for group in (rollout.group for rollout in read_rollouts(run.folder.numbered("rollouts")[3])):
+        for answer in group.answers:
+            expected = plain_logprobs(plain_model(teacher), group.prompt_of(answer), answer.ids).tolist()
+            assert answer.arrays[TEACHER_LOGPROBS].tolist() == pytest.approx(expected, abs=0.15)

@@ -85,9 +85,9 @@ def test_a_large_gap_without_int8_names_the_engine_and_the_precision():
     assert "Try generator.engine=torch or dtype=float32" in announced[0]
 
 
-def watch_steps(rows):
+def watch_steps(rows, *settings):
     announced = []
-    symptoms = Symptoms(default_config([]), announced.append)
+    symptoms = Symptoms(default_config(list(settings)), announced.append)
     for row in rows:
         symptoms.note_step({"entropy": 1.0, "reward_mean": 0.5, "response_tokens": 800, "samples": 8} | row)
     return announced, symptoms.warnings
@@ -105,6 +105,21 @@ def test_a_collapse_is_named_once_and_until_it_is_over(metric, level, words, fal
     (warning,), lasting = watch_steps(rows)
     assert f"{words} has fallen" in warning and lasting == [warning]
     assert watch_steps([*rows, *rows[:10]]) == ([warning], [])
+
+
+def test_a_model_that_only_imitates_may_become_terse_and_sure_but_not_worse():
+    rows = [{}] * 10 + [{"entropy": 0.1, "response_tokens": 80, "reward_mean": 0.05}] * 10
+    distilling = "algorithm.preset=distill", "teacher.model=org/large"
+    for settings in (distilling, ["algorithm.preset=sft"]):
+        (warning,), _ = watch_steps(rows, *settings)
+        assert "mean reward has fallen" in warning
+    assert len(watch_steps(rows, *distilling, "algorithm.reward_weight=1")[0]) == 3
+
+
+def test_a_large_gap_names_top_p_only_if_the_run_uses_it():
+    for top_p in (0.9, 1):
+        (warning,), _ = watch_steps([{"logprob_gap_at_lag_0": 0.5}], f"rollout.top_p={top_p}")
+        assert ("rollout.top_p=1" in warning) == (top_p < 1)
 
 
 NOISE = {
