@@ -49,8 +49,10 @@ def config_warnings(config: Config) -> Iterator[str]:
     algorithm = config.algorithm.resolved
     if algorithm.is_supervised:
         return
-    if config.rollout.group_size == 1 and algorithm.advantage in ("group", "leave_one_out"):
-        yield "warning: with rollout.group_size=1 every advantage is 0, so nothing is learned"
+    needs_a_group = algorithm.reward_weight and algorithm.advantage in ("group", "leave_one_out")
+    if config.rollout.group_size == 1 and needs_a_group:
+        lost = "only the teacher counts" if algorithm.teacher_weight else "nothing is learned"
+        yield f"warning: with rollout.group_size=1 every advantage is 0, so {lost}"
     is_tuned = (algorithm.clip, algorithm.clip_high, algorithm.clip_decay) != (Algorithm().clip, None, 1)
     if is_tuned and algorithm.recomputes and config.train.minibatches == 1:
         yield "warning: the ratio is always 1, so no clip acts. Raise train.minibatches to use it."

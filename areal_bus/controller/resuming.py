@@ -18,7 +18,7 @@ from areal_bus.controller.copies import (
     wrong_copies,
 )
 from areal_bus.controller.inspection import Parts, copy_of_the_ledger, final_model
-from areal_bus.controller.mix_record import forbidden_source_changes, require_the_same_sources
+from areal_bus.controller.mix_record import require_the_same_sources
 from areal_bus.controller.reordering import SameData, match_rows, record_of
 from areal_bus.data.readings import READING, EarlierRun
 from areal_bus.errors import UserError
@@ -52,7 +52,6 @@ def prepare_resume(config: Config, deep: bool = True) -> None:
             if damage and text is None and path != folder.status:
                 raise damage
         if recorded := recorded_settings(ledger):  # config.yaml may have been edited since
-            require_no_differences(folder, list(forbidden_source_changes(recorded, config)))
             _require_answers_that_suit(recorded, config, ledger.history())
         parts = Parts(folder, ledger)
         if config.train.steps < parts.released:
@@ -203,7 +202,7 @@ def _what_changed(inputs: Inputs, record: DataRecord, same_data: SameData) -> It
 
 def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has_the_same_data: bool) -> None:
     info, config = folder.info(), inputs.config
-    differs = [*forbidden_changes(former, config), *forbidden_source_changes(former, config)]
+    differs = forbidden_changes(former, config)
     if not has_the_same_data:
         differs.insert(0, "data.train")
     sampled, exact = info.model_fingerprint, info.exact_model_fingerprint  # either may be unknown

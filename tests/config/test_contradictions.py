@@ -3,6 +3,7 @@
 import pytest
 
 from areal_bus import UserError, load_config
+from areal_bus.cli.check import config_warnings
 from areal_bus.config.load import default_config
 
 
@@ -46,3 +47,10 @@ def test_a_supervised_row_needs_room_for_one_answer_whatever_the_group_size():
     assert default_config([*settings, "algorithm.preset=sft"]).answers_per_task == 1
     with pytest.raises(UserError, match="too few for the 8 answers"):
         default_config(settings)
+
+
+def test_a_group_of_one_is_a_mistake_only_where_the_reward_counts():
+    settings = ["teacher.model=org/large", "algorithm.preset=distill", "rollout.group_size=1"]
+    assert not list(config_warnings(default_config(settings)))
+    (warning,) = config_warnings(default_config([*settings, "algorithm.reward_weight=1"]))
+    assert warning.endswith("only the teacher counts")
