@@ -38,6 +38,8 @@ def find_teacher(config: Config, student: Path) -> Teacher | None:
     commit = earlier.teacher_commit if earlier and _names_the_same(run, config) else None
     try:
         folder, commit = _find(name, config.teacher.revision, commit)
+        if any(folder.resolve().is_relative_to(own.resolve()) for own in (run.final, run.path / "weights")):
+            raise UserError(f"model {name}: this run would replace or delete it. Use a copy, kept elsewhere.")
         require_usable(folder, name, for_training=False)
         _require_the_same_tokens(name, folder, student)
         _require_enough_context(config, folder, student)

@@ -115,3 +115,9 @@ def test_the_user_is_told_when_a_reward_is_only_reported(read):
 def test_a_teachers_setting_needs_a_teacher():
     with pytest.raises(UserError, match=r"teacher\.workers would have no effect"):
         default_config(["teacher.workers=2"])
+
+
+@pytest.mark.parametrize("own", ["final", "weights/3"])
+def test_a_teacher_that_the_run_itself_would_overwrite_is_refused(read, teacher, tmp_path, own):
+    with pytest.raises(UserError, match=r"teacher\.model .*would replace or delete it"):
+        read(f"teacher.model={shutil.copytree(teacher, tmp_path / 'run' / own)}")

@@ -121,6 +121,8 @@ def test_a_resume_may_add_a_teacher_while_groups_wait_but_not_change_it(run, tea
     assert worst_gap([rollout for rollout in stored(run, 2) if rollout.fate == "trained"], teacher) < 1e-3
     refusal = Call("check", run.config, "train.steps=5", *distilling(tiny_model)).refuse()
     assert "holds a run with a different teacher" in refusal
+    Call("branch", run.folder.path, branch := run.home / "branch", f"teacher.model={tiny_model}").succeed()
+    Call("check", branch / "config.yaml", "train.steps=5").succeed()
 
 
 def test_an_answer_with_an_id_that_the_teacher_lacks_costs_only_that_answer(run, tiny_model, tmp_path):
