@@ -29,6 +29,10 @@ class SampleRow(NamedTuple):
     reason: str
 
 
+def has_a_table(step: int, eval_set: str | None) -> bool:
+    return eval_set is not None or step == 1 or step % _EVERY == 0
+
+
 class SampleTables:
     def __init__(self, folder: RunFolder, model: str) -> None:
         self._folder, self._model = folder, model
@@ -46,7 +50,7 @@ class SampleTables:
         if eval_set is not None:
             tasks = read_evaluation(evaluation_path(self._folder, step, eval_set))
             yield from ((task.row, task.group) for task in tasks)
-        elif step == 1 or step % _EVERY == 0:
+        else:
             rollouts = read_rollouts(self._folder.rollouts(step))
             yield from ((rollout.row, rollout.group) for rollout in rollouts if rollout.fate == "trained")
 

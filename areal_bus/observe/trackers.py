@@ -2,28 +2,29 @@
 
 import html
 import json
+import os
 import re
 import select
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from areal_bus.config.load import read_config
-from areal_bus.observe.sample_tables import SampleRow, SampleTables
+from areal_bus.errors import describe
+from areal_bus.observe.sample_tables import SampleRow, SampleTables, has_a_table
 from areal_bus.observe.shared_settings import shared_settings
 from areal_bus.records import JsonObject
-from areal_bus.store.damage import Damaged
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.lines import Follower
 from areal_bus.system.processes import die_with_parent
 
 _POLL_S = 1.0
-Tables = dict[str, Sequence[SampleRow]]
 
 
 class TensorBoard:
@@ -33,24 +34,27 @@ class TensorBoard:
         # `tensorboard.summary.Writer` writes only scalars.
         self._writer = EventFileWriter(str(folder.trackers / "tensorboard"))
 
-    def log(self, step: int, scalars: dict[str, float], tables: Tables) -> None:
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR
+
+        numbers = {name: np.float32(value) for name, value in scalars.items()}
+        self._write(step, numbers, "scalars", DATA_CLASS_SCALAR)
+
+    def log_table(self, step: int, name: str, rows: Sequence[SampleRow]) -> None:
+        from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR
+
+        header = [f"<p><strong>{column}</strong></p>" for column in SampleRow._fields]
+        cells = [header, *([_as_html(cell) for cell in row] for row in rows)]
+        self._write(step, {name: cells}, "text", DATA_CLASS_TENSOR)
+
+    def _write(self, step: int, values: Mapping[str, object], plugin: str, data_class: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, DATA_CLASS_TENSOR
         from tensorboard.util.tensor_util import make_tensor_proto
 
         event = Event(wall_time=time.time(), step=step)
-
-        def add(tag: str, data: object, plugin: str, data_class: int) -> None:
-            metadata = {"plugin_data": {"plugin_name": plugin}, "data_class": data_class}
+        metadata = {"plugin_data": {"plugin_name": plugin}, "data_class": data_class}
+        for tag, data in values.items():
             event.summary.value.add(tag=tag, tensor=make_tensor_proto(data), metadata=metadata)
-
-        for name, value in scalars.items():
-            add(name, np.float32(value), "scalars", DATA_CLASS_SCALAR)
-        for name, rows in tables.items():
-            header = [f"<p><strong>{column}</strong></p>" for column in SampleRow._fields]
-            add(
-                name, [header, *([_as_html(cell) for cell in row] for row in rows)], "text", DATA_CLASS_TENSOR
-            )
         self._writer.add_event(event)
         self._writer.flush()
 
@@ -83,12 +87,13 @@ class WeightsAndBiases:
         # wandb's own step may only rise, but an evaluation can finish after later training steps.
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, step: int, scalars: dict[str, float], tables: Tables) -> None:
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        self._run.log({"step": step, **scalars})
+
+    def log_table(self, step: int, name: str, rows: Sequence[SampleRow]) -> None:
         from wandb import Table
 
-        columns = list(SampleRow._fields)
-        media = {name: Table(columns, [list(row) for row in rows]) for name, rows in tables.items()}
-        self._run.log({"step": step, **scalars, **media})
+        self._run.log({"step": step, name: Table(list(SampleRow._fields), [list(row) for row in rows])})
 
     def close(self) -> None:
         self._run.finish()
@@ -112,17 +117,23 @@ def _as_a_file_name(name: str) -> str:
     return re.sub(r"[^\w.-]|^\.", lambda found: f"%{ord(found[0]):02X}", name)
 
 
-def _tables(samples: SampleTables, row: JsonObject) -> Tables:
+def _log_table(tracker: Tracker, samples: SampleTables, row: JsonObject) -> None:
     name = f"samples/eval/{_as_a_file_name(row['set'])}" if "set" in row else "samples/train"
     try:
-        rows = samples.table(row["step"], row.get("set"))
-    except Damaged as damage:  # which must not hold up every later metric
-        print(f"no table for {name} at step {row['step']}: {damage}", file=sys.stderr)
-        return {}
-    return {name: rows} if rows else {}
+        table = samples.table(row["step"], row.get("set"))
+    except Exception as error:  # damage or a broken tokenizer, which would end every restart at this table
+        print(f"no table for {name} at step {row['step']}: {describe(error)}", file=sys.stderr)
+    else:
+        if table:
+            tracker.log_table(row["step"], name, table)
+
+
+def _prefix(row: JsonObject) -> str:
+    return f"eval/{row['set']}/" if "set" in row else "train/"
 
 
 def copy_metrics(name: str, folder: RunFolder) -> None:
+    """Tables are slow, so one is made only when every number so far has been sent."""
     folder.trackers.mkdir(exist_ok=True)
     tracker, bookmark = TRACKERS[name](folder), folder.bookmark(name)
     sent: dict[str, Any] = {}
@@ -133,22 +144,30 @@ def copy_metrics(name: str, folder: RunFolder) -> None:
     if sent.get("destination") != destination:
         sent = {"destination": destination}
     followers, is_last = (Follower(folder.metrics), Follower(folder.evals)), False
-    while not is_last:
-        is_last = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
+    tables: deque[JsonObject] = deque()  # the rows whose tables are still to be sent
+    while tables or not is_last:
+        is_last = bool(select.select([sys.stdin], [], [], 0 if tables else _POLL_S)[0])
         rows = [row for follower in followers for row in follower.read()]
         for row in rows:
-            prefix = f"eval/{row['set']}/" if "set" in row else "train/"
-            if row["step"] > sent.get(prefix, -1):
-                tables = _tables(samples, row)
-                tracker.log(row["step"], dict(scalars(row, prefix)), tables)
-                sent[prefix] = row["step"]
-                if tables:  # they take a while, and a restart should not send them all again
-                    write_atomically(bookmark, json.dumps(sent))
-        if rows:
-            write_atomically(bookmark, json.dumps(sent))
+            step, prefix = row["step"], _prefix(row)
+            if step > sent.get(prefix, -1):
+                tracker.log(step, dict(scalars(row, prefix)))
+                sent[prefix] = step
+            if has_a_table(step, row.get("set")) and step > sent.get(f"samples/{prefix}", -1):
+                tables.append(row)
+        if not rows and tables:
+            row = tables.popleft()
+            _log_table(tracker, samples, row)
+            sent[f"samples/{_prefix(row)}"] = row["step"]
+        elif not rows:
+            continue
+        write_atomically(bookmark, json.dumps(sent))
     tracker.close()
 
 
 if __name__ == "__main__":
     die_with_parent()
+    # Decoding needs no torch, which transformers would spend seconds and hundreds of megabytes to import.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that torch is missing
     copy_metrics(sys.argv[1], RunFolder(sys.argv[2]))

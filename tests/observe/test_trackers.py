@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from areal_bus.observe.trackers import copy_metrics
+from areal_bus.observe import trackers
+from areal_bus.store.lines import append_rows
 from tests.observe.written_runs import MARKUP, add_batch, add_evaluation, group_of, written_run
 from tests.support.processes import Call, alive, until
 from tests.support.runs import WORKERS, questions, succeed, write_rows
@@ -125,9 +127,7 @@ def test_both_trackers_get_every_step_and_evaluation_once_across_a_resume(run):
 
 
 @pytest.mark.slow
-def test_tables_keep_text_as_it_is_and_a_damaged_batch_costs_only_its_table(
-    tmp_path, tiny_model, monkeypatch
-):
+def test_tables_keep_text_as_it_is_and_a_damaged_batch_costs_only_its_table(tmp_path, tiny_model):
     reason = f"{MARKUP}\n\n```\n    # a | b\n```\n![x](y) **c** &amp; </p>"
     settings, name = (*BOTH, f"model={tiny_model}"), "../a b: $é"
     folder = written_run(tmp_path / "run", *settings, rewards=[0] * 20, metrics=lambda _: {"reward/judge": 1})
@@ -136,10 +136,10 @@ def test_tables_keep_text_as_it_is_and_a_damaged_batch_costs_only_its_table(
     folder.rollouts(1).write_bytes(b"damaged")
     groups = [group_of("one", "two", None, error="no judge"), group_of("three", "four", 1.0, reason)]
     add_evaluation(folder, 10, groups, name, **{"reward/judge": 0.25})
-    with Path(os.devnull).open() as closed:
-        monkeypatch.setattr(sys, "stdin", closed)
-        for tracker in ("tensorboard", "wandb", "tensorboard"):
-            copy_metrics(tracker, folder)
+    for tracker in ("tensorboard", "wandb", "tensorboard"):  # not in this process: wandb replaces sys.exit
+        program = sys.executable, "-X", "importtime", "-m", trackers.__name__, tracker, folder.path
+        said = subprocess.run(program, input="", capture_output=True, text=True, check=True).stderr
+        assert "torch._C" not in said and "PyTorch was not found" not in said
     run = SimpleNamespace(folder=folder)
     trained = [["10", str(row), "easy", "why", "so", "0.5", reason] for row in range(16)]
     held = [
@@ -152,6 +152,33 @@ def test_tables_keep_text_as_it_is_and_a_damaged_batch_costs_only_its_table(
     for read in (in_tensorboard, in_wandb):
         assert read(run, "reward/judge") == [(step, 1) for step in range(1, 21)]
         assert read(run, f"eval/{name}/reward/judge") == [(10, 0.25)]
+
+
+def test_numbers_go_before_any_table_and_a_table_that_fails_or_is_cut_short_costs_none(tmp_path, monkeypatch):
+    folder, sent = written_run(tmp_path / "run", *BOTH, rewards=[0] * 20), []
+
+    def table(_, step, eval_set):
+        if step == 1:
+            append_rows(folder.metrics, [{"step": 21}])
+            raise KeyError("a tokenizer that this transformers cannot read")
+        if step == 20 and "killed" not in sent:
+            sent.append("killed")
+            raise SystemExit
+        return [step]
+
+    tracker = SimpleNamespace(
+        log=lambda step, _: sent.append(step),
+        log_table=lambda step, *_: sent.append(f"table {step}"),
+        close=lambda: None,
+    )
+    monkeypatch.setitem(trackers.TRACKERS, "wandb", lambda _: tracker)
+    monkeypatch.setattr(trackers.SampleTables, "table", table)
+    with Path(os.devnull).open() as closed:
+        monkeypatch.setattr(sys, "stdin", closed)
+        with pytest.raises(SystemExit):
+            trackers.copy_metrics("wandb", folder)
+        trackers.copy_metrics("wandb", folder)
+    assert sent == [*range(1, 22), "table 10", "killed", "table 20"]
 
 
 def be_impatient():
