@@ -134,8 +134,13 @@ class Repair:
         folder = self._folder
         self._aside.move(*(part.path for part in plan.damaged))
         self._aside.copy(*{part.path for _, part in plan.damaged_groups})  # they hold sound groups too
-        for kind in ("checkpoints", "weights", "rollouts", "evaluations"):
+        for kind in ("checkpoints", "weights", "rollouts"):
             self._aside.move(*(path for step, path in folder.numbered(kind).items() if step > plan.step))
+        for step, path in folder.numbered("evaluations").items():
+            if step > plan.step and (files := folder.evaluation_files(step)):
+                self._aside.move(*files)
+                with suppress(OSError):  # it also holds files of the user's
+                    path.rmdir()
         if goes_back:
             self._aside.move(folder.final, folder.trackers)
             # Workers that outlived the controller hold the later weights. Another id keeps them out.

@@ -18,6 +18,7 @@ from areal_bus.store.lock import RunLock
 FORMAT = 2
 Kind = Literal["weights", "checkpoints", "rollouts", "evaluations", "staging", "waiting"]
 _NUMBERED = re.compile(r"(0|[1-9][0-9]*)(\.msgpack)?")  # and not a user's own 200.bak
+_ANSWERS = re.compile(r"[\w-]+-[0-9a-f]{16}\.msgpack")
 
 
 class Parent(BaseModel):
@@ -95,6 +96,10 @@ class RunFolder:
     def evaluation(self, step: int) -> Path:
         return self.path / "evaluations" / str(step)
 
+    def evaluation_files(self, step: int) -> list[Path]:
+        """Only ours. Earlier releases left the name `evaluations` free, so users may have files there too."""
+        return [path for path in self.evaluation(step).glob("*") if _ANSWERS.fullmatch(path.name)]
+
     def waiting(self, number: int) -> Path:
         return self.path / "waiting" / f"{number}.msgpack"
 
@@ -149,7 +154,13 @@ class RunFolder:
     def require_room_for_a_run(self) -> None:
         """A run deletes and replaces files by name, so it must not start where those names are taken."""
         ours = (self.final, self.metrics, self.evals, self.activity, self.ledger, self.config, self.status)
-        for path in (*ours, self.data_reading, self.history, *(self.path / kind for kind in get_args(Kind))):
+        folders = [self.path / kind for kind in get_args(Kind)]
+        if (shared := self.path / "evaluations").is_dir() and not any(
+            path.is_file() or self.evaluation_files(step)
+            for step, path in self.numbered("evaluations").items()
+        ):
+            folders.remove(shared)
+        for path in (*ours, self.data_reading, self.history, *folders):
             if path.exists():
                 raise UserError(f"{self.path} holds {path.name} but no run. Set output to a new folder.")
 

@@ -9,6 +9,7 @@ from structlog.testing import capture_logs
 from areal_bus.controller.branching import branch
 from areal_bus.controller.ledger import Ledger
 from areal_bus.controller.resuming import prepare_resume
+from areal_bus.errors import UserError
 from areal_bus.records import Answer, Group
 from areal_bus.store.evaluations import EvaluatedGroup, evaluation_path, read_evaluation, stored_evaluations
 from areal_bus.store.folder import RunFolder
@@ -53,6 +54,22 @@ def test_an_evaluation_stays_open_while_its_answers_wait_for_the_disk():
         assert not stored_rows(run.folder.evals) and run.coordinator.versions.committed > 0
         del slow.step
         audit_accounts(run.run_to_the_end())
+
+
+def test_a_run_does_not_finish_before_its_last_answers_are_stored_and_a_stop_loses_none():
+    with simulation(0, Faults()) as run:
+        while run.coordinator.evaluations.version != 4:
+            run.tick()
+        run.storage.journals[-1].step = lambda: None
+        for _ in range(60):
+            run.tick()
+        assert run.coordinator.training.done.final and not run.coordinator.ended
+        run.coordinator.stop()
+        run.tick()
+        assert run.coordinator.state == "stopped"
+        del run.storage.journals[-1].step
+        run.run_to_the_end()
+        assert steps_with_answers(run.folder) == [0, 2, 4]
 
 
 async def test_no_more_groups_are_taken_while_too_many_answers_wait_for_the_disk():
@@ -107,6 +124,32 @@ def test_a_repair_that_goes_back_takes_the_later_answers_out():
         assert steps_with_answers(run.folder) == list(run.folder.numbered("evaluations")) == [0, 2]
         audit_accounts(run.resume(*settings))
         assert steps_with_answers(run.folder) == [0, 2, 4, 6]
+
+
+def test_a_users_own_files_among_the_evaluations_stay_where_they_are():
+    settings = "train.steps=6", "train.checkpoint_every=3", "keep.checkpoints.best=0", "keep.evaluations=1"
+    with simulation(0, Faults(), *settings) as run:
+        own = [run.folder.evaluation(step) / "results.msgpack" for step in (2, 6, 100)]
+        for path in own:
+            path.parent.mkdir(parents=True)
+            path.write_text("mine")
+        run.run_to_the_end().close()
+        shutil.rmtree(run.folder.checkpoint(6))
+        run.folder.rollouts(4).unlink()
+        assert "from step 6 to step 3" in repair(run.folder)
+        assert {*run.folder.path.glob("evaluations/*/*")} == {*own, evaluation_path(run.folder, 0, "eval")}
+
+
+def test_a_run_starts_beside_a_users_own_evaluations_but_not_another_runs(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.evaluation(0).mkdir(parents=True)
+    (folder.evaluation(0) / "results.json").touch()
+    folder.require_room_for_a_run()
+    for taken in (evaluation_path(folder, 0, "a b"), folder.evaluation(1)):
+        taken.touch()
+        with pytest.raises(UserError, match="holds evaluations but no run"):
+            folder.require_room_for_a_run()
+        taken.unlink()
 
 
 @pytest.mark.parametrize(("step", "damaged", "kept"), [(0, 4, [0]), (2, 4, [0, 2]), (4, 2, [0, 4])])
