@@ -40,7 +40,8 @@ def _branch(parent: RunFolder, config: Config, step: int | None) -> int:
     target = Path(config.output)
     _require_room(parent, target)
     with copy_of_the_ledger(parent) as ledger:
-        if differs := forbidden_changes(recorded_settings(ledger) or read_config(parent.config), config):
+        former = recorded_settings(ledger) or read_config(parent.config)
+        if differs := forbidden_changes(former, config):
             raise UserError(
                 f"a branch cannot change {' and '.join(differs)}. For that, start a new run, "
                 f"with model={parent.path}/weights/STEP if it is to begin from those weights."
@@ -60,6 +61,8 @@ def _branch(parent: RunFolder, config: Config, step: int | None) -> int:
             "ports": {},
             "parent": origin,
         }
+        if (former.teacher.model, former.teacher.revision) != (config.teacher.model, config.teacher.revision):
+            own |= {"teacher_fingerprint": None, "teacher_commit": None}
         try:
             with naming_a_full_disk(target.parent), atomic_folder(target) as unfinished:
                 new = RunFolder(unfinished)
