@@ -70,12 +70,14 @@ def test_runs_that_differ_in_nothing_that_they_learn_by_are_seeds(tmp_path):
         (["seed=1", "data.train=/data/more/train.jsonl"], {}, "b: data.train=more/train.jsonl"),
         (["seed=1"], {"data_fingerprint": "edited"}, "b: training tasks (hash)=edited"),
         (["seed=1"], {"code_fingerprints": {"reward": "new"}}, "b: reward's code (hash)=new"),
+        (["seed=1"], {"teacher_fingerprint": "new"}, "b: teacher's weights (hash)=new"),
         (["seed=1"], {"parent": Parent(path="/gone", id="a", step=1)}, "b: branch at step=1"),
         ([], {}, "b"),
     ],
 )
 def test_other_runs_are_never_averaged(tmp_path, overrides, info, label):
-    a = written_run(tmp_path / "a", "train.lr_decay=linear", code_fingerprints={"reward": "old"})
+    hashes = {"code_fingerprints": {"reward": "old"}, "teacher_fingerprint": "old"}
+    a = written_run(tmp_path / "a", "train.lr_decay=linear", **hashes)
     b = written_run(tmp_path / "b", "train.lr_decay=linear", *overrides, **info)
     assert list(members(compared(a, b)).items())[1:] == [(label, ["b"])]
 

@@ -13,9 +13,11 @@ import pytest
 from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
+from areal_bus.observe.report import charts
 from areal_bus.observe.report.plots import source_plots
 from areal_bus.observe.report.runs import read_runs
 from areal_bus.observe.report.timeline import COLOURS
+from areal_bus.observe.report.variants import compare
 from areal_bus.observe.turns import stretches
 from areal_bus.records import Activity
 from areal_bus.store.lines import append_rows, stored_rows
@@ -184,6 +186,16 @@ def test_each_figure_and_source_has_a_curve_and_their_names_stay_text(tmp_path):
     runs = read_runs([folder])
     share = next(plot for plot in source_plots(runs) if plot.title.startswith("share"))
     assert share.lines["_$^$"].read(runs[0]).values.tolist() == [0, 0.5]
+
+
+def test_a_source_has_the_same_colour_in_every_chart(tmp_path):
+    figures = {"source/a/share": 0.5, "source/b/share": 0.5, "source/b/reward/judge": 1}
+    variants = compare(runs := read_runs([written_run(tmp_path / "run", metrics=lambda _: figures)])).variants
+    drawn = {plot.title: series for plot, series in charts._with_series(source_plots(runs), variants)}
+    assert {title: [(line.label, line.colour) for line in series] for title, series in drawn.items()} == {
+        "share by source": [(" a", 0), (" b", 1)],
+        "reward/judge by source": [(" b", 1)],
+    }
 
 
 @pytest.mark.slow

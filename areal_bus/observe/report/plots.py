@@ -65,15 +65,15 @@ def figure_plots(runs: Sequence[Run]) -> Iterator[Plot]:
 
 
 def source_plots(runs: Sequence[Run]) -> Iterator[Plot]:
-    by_metric: dict[str, dict[str, Line]] = {}
-    rows, nonzero = [row for run in runs for row in run.metrics], {"reward_mean"}
-    for name in _names("source/", rows):
-        source, _, metric = name.removeprefix("source/").partition("/")
-        by_metric.setdefault(metric, {})[source] = Line(partial(_of_a_source, name, metric in _COUNTS))
-        nonzero |= {metric} if any(row.get(name) for row in rows) else set()
-    for metric in sorted(by_metric, key=lambda metric: metric not in ("reward_mean", "share")):
-        if metric in nonzero:
-            yield Plot(f"{metric} by source", by_metric[metric], from_zero=metric in _COUNTS)
+    """Each has a line for every source, even an empty one, so that a source keeps its colour."""
+    rows = [row for run in runs for row in run.metrics]
+    names = {name: name.split("/", 2)[1:] for name in _names("source/", rows)}
+    sources = dict.fromkeys(source for source, _ in names.values())
+    nonzero = {metric for name, (_, metric) in names.items() if any(row.get(name) for row in rows)}
+    for metric in ["reward_mean", "share", *sorted(nonzero - {"reward_mean", "share"})]:
+        is_a_count = metric in _COUNTS
+        lines = {name: Line(partial(_of_a_source, f"source/{name}/{metric}", is_a_count)) for name in sources}
+        yield Plot(f"{metric} by source", lines, from_zero=is_a_count)
 
 
 def _of_a_source(name: str, is_a_count: bool, run: Run) -> Curve:

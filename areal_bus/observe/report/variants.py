@@ -80,6 +80,7 @@ def _contents(run: Run) -> Settings:
     code = run.info.code_fingerprints
     hashes = {
         "model's weights": run.info.model_fingerprint,
+        "teacher's weights": run.info.teacher_fingerprint,
         "training tasks": run.info.data_fingerprint,
         "reward's code": code.get("reward"),
         "workflow's code": code.get("generator"),
