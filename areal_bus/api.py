@@ -74,9 +74,9 @@ def rollouts(
     *,
     text: bool = False,
     eval: bool = False,
-    step: int | str | Iterable[int | str] = (),
-    source: str | Iterable[str] = (),
-    row: int | Iterable[int] = (),
+    step: int | str | Iterable[int | str] | None = None,
+    source: str | Iterable[str] | None = None,
+    row: int | Iterable[int] | None = None,
     min_reward: float | None = None,
     max_reward: float | None = None,
     tokenizer: str | Path | None = None,
@@ -91,6 +91,8 @@ def rollouts(
 
 
 def _listed(given: object) -> list[Any]:
+    if given is None:
+        return []
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 

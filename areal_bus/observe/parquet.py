@@ -43,7 +43,9 @@ class ParquetRows:
         self._tokens = 0
 
     def write(self, row: JsonObject) -> None:
-        self._rows.append(row | {name: json.dumps(row.get(name, {})) for name in _AS_JSON})
+        # A reward's text may hold half of a surrogate pair, which Parquet cannot. The bus does the same.
+        texts = {name: text.encode(errors="replace") for name, text in row.items() if isinstance(text, str)}
+        self._rows.append(row | texts | {name: json.dumps(row.get(name, {})) for name in _AS_JSON})
         self._tokens += sum(len(path["ids"]) for path in row["sequences"])
         if len(self._rows) >= _ROWS or self._tokens >= _TOKENS:
             self._flush()

@@ -12,6 +12,7 @@ import areal_bus
 from areal_bus.api import rollouts
 from areal_bus.engines.protocol import Completion
 from areal_bus.observe import parquet
+from areal_bus.observe.export import answers_writer
 from areal_bus.records import Answer, Group, Rollout, pack_ids
 from areal_bus.rollout.tree import EpisodeTree
 from areal_bus.store.evaluations import EvaluatedGroup, EvaluationWriter
@@ -80,6 +81,7 @@ def rows(call, *options):
 def test_text_adds_the_prompt_and_the_response_and_changes_nothing_else(call, folder):
     plain, with_text = rows(call), rows(call, "--text")
     assert with_text == list(rollouts(folder.path, text=True))
+    assert plain == list(rollouts(folder.path, step=None, source=None, row=None))
     texts = [(row.pop("prompt"), row.pop("response")) for row in with_text]
     assert with_text == plain
     assert texts == [(ASKED + REPLY, text) for text in ("42", "41", "Hi", "?")] * 3 + [("", "")]
@@ -206,6 +208,15 @@ def test_parquet_has_every_field_under_one_schema(call, folder, options, monkeyp
     for row, wanted in zip(file.read().to_pylist(), expected, strict=True):
         row |= {name: json.loads(row[name]) for name in ("rewards", "figures", "logged")}
         assert row == dict.fromkeys(row) | {"logged": {}} | wanted
+
+
+def test_half_of_a_character_in_a_reason_does_not_cost_the_export(tmp_path):
+    with answers_writer(
+        str(tmp_path / "a.parquet")
+    ) as write:  # as `eval --answers` does, with no bus between
+        write({"reason": "é \ud83d \x00", "figures": {"\udc80": 1}, "sequences": []})
+    (row,) = pq.read_table(tmp_path / "a.parquet").to_pylist()
+    assert (row["reason"], json.loads(row["figures"])) == ("é ? \x00", {"\udc80": 1})
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
