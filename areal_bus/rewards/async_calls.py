@@ -23,7 +23,7 @@ from areal_bus.rewards.processes import GraderProcesses
 from areal_bus.system.threads import race
 
 _A_TIMEOUT = re.compile(r"^[\w.]*Timeout\w*", re.MULTILINE)  # an exception's name, in a traceback
-_LOWER_THE_CONCURRENCY = ". If its calls queue at a server, lower reward.concurrency."
+_LOWER_THE_CONCURRENCY = ". If its calls wait for one another, lower reward.concurrency."
 
 
 @dataclass(eq=False)
@@ -32,6 +32,9 @@ class _Call:
     company: int  # the most calls that its grader may hold, with itself
     was_alone: bool = False  # with nothing left behind by a late call either
     had_company: bool = False
+
+    def time_out(self) -> None:
+        self.job.time_out(_LOWER_THE_CONCURRENCY if self.had_company else "")
 
 
 @dataclass(eq=False)
@@ -128,8 +131,7 @@ class AsyncCalls:
             seat.left_behind += 1
         elif "is_late" in reply:
             seat.has_been_late = True
-            call = seat.calls.pop(reply["number"])
-            call.job.time_out(_LOWER_THE_CONCURRENCY if call.had_company else "")
+            seat.calls.pop(reply["number"]).time_out()
         else:
             call = seat.calls.pop(reply.pop("number"))
             # The reward's own time limits, such as its client's, ran on while a neighbour blocked the loop.
@@ -149,7 +151,7 @@ class AsyncCalls:
         if len(seat.calls) == 1 and next(iter(seat.calls.values())).was_alone:
             seat.calls.popitem()[1].job.time_out()
         elif culprit := seat.calls.pop(now[0], None):
-            culprit.job.time_out()
+            culprit.time_out()
             _take_back(seat, len(seat.calls))  # with no newcomers, which might hang too
         _take_back(seat, len(seat.calls) // 2)
 

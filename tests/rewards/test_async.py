@@ -185,7 +185,7 @@ async def test_a_time_out_costs_only_its_call_and_what_that_left_behind_is_ended
         while not noted(tmp_path, "swallowed"):
             assert await outcomes(pool, "note:in pause:0.2") == [1]
             served += 1
-        assert await stubborn == [f"{late}. If its calls queue at a server, lower reward.concurrency."]
+        assert await stubborn == [f"{late}. If its calls wait for one another, lower reward.concurrency."]
         assert Counter(noted(tmp_path, "in")).most_common()[0][1] == 1 + served  # once each, in one process
         child = next(word for word in (tmp_path / "log").read_text().split()[::2] if word.isdigit())
         await asyncio.to_thread(
