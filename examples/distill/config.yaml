@@ -10,4 +10,4 @@ eval: {every: 10}
 rollout: {group_size: 8, max_new_tokens: 48, temperature: 1.0}
 generator: {max_concurrent: 128}
 algorithm: {preset: distill}
-train: {steps: 20, batch_size: 4, lr: 2.0e-5, micro_batch_tokens: 512}
+train: {steps: 20, batch_size: 4, lr: 2.0e-5, lr_decay: linear, micro_batch_tokens: 512}
