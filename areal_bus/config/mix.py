@@ -89,7 +89,9 @@ def _checked_source(place: str, source: dict[str, Any], known: list[str]) -> dic
     try:
         source = source | {"path": _PATH.validate_python(source["path"])}
     except ValidationError:
-        raise ValueError(f"{place}.path is {source['path']!r}, but should be text or a list") from None
+        raise ValueError(
+            f"{place}.path is {source['path']!r}, but should be a path or a list of paths"
+        ) from None
     if "weight" in source:
         source["weight"] = _checked_weight(f"{place}.weight", source["weight"])
     if "reward" in source and not source["reward"]:  # it inherits

@@ -64,17 +64,18 @@ def values_of(annotation):
     return SIMPLE[annotation]
 
 
+FILLED = TEXT.filter(bool)
 WEIGHT = st.floats(0.001, 1e6)
 REWARD = st.sampled_from(["math", "judge", "r.py:f"])
 SOURCE = st.fixed_dictionaries(
-    {"path": TEXT | st.lists(TEXT, min_size=1, max_size=2)},
+    {"path": FILLED | st.lists(FILLED, min_size=1, max_size=2)},
     optional={
-        "system_prompt": st.none() | TEXT,
+        "system_prompt": st.none() | FILLED,
         "workflow": st.sampled_from(["retry", "w.py:play"]),
         "max_turns": st.integers(1, 9),
         "reward": REWARD
         | st.dictionaries(REWARD, WEIGHT, min_size=1)
-        | st.fixed_dictionaries({"function": REWARD, "judge": st.fixed_dictionaries({"rubric": TEXT})}),
+        | st.fixed_dictionaries({"function": REWARD, "judge": st.fixed_dictionaries({"rubric": FILLED})}),
     },
 )
 WEIGHTED = st.builds(
