@@ -76,14 +76,18 @@ def checked(setting: str, sources: dict[Any, Any], reading: Collection[str]) -> 
     return sources
 
 
+def unknown_setting(place: str, name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    advice = f"Use {place}.{close[0]}" if close else f"It may have {', '.join(known)}"
+    return f'{place} has the unknown setting "{name}". {advice}'
+
+
 def _checked_source(place: str, source: dict[str, Any], known: list[str]) -> dict[str, Any]:
     for key in source:
         if key in RolloutConfig.model_fields and key not in known:
             raise ValueError(f"{place}.{key} cannot differ by source. Set rollout.{key}")
         if key not in known:
-            close = difflib.get_close_matches(str(key), known, 1)
-            advice = f"Use {place}.{close[0]}" if close else f"It may have {', '.join(known)}"
-            raise ValueError(f'{place} has the unknown setting "{key}". {advice}')
+            raise ValueError(unknown_setting(place, str(key), known))
     if "path" not in source:
         raise ValueError(f"{place}.path is not set")
     try:

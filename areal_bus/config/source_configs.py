@@ -1,13 +1,12 @@
 """The config that a source's tasks run under: the run's own, with the source's settings in their places."""
 
-import difflib
 from typing import Any, Self, TypeVar
 
 from pydantic import ValidationError, model_validator
 
 from areal_bus.config.base import Section
 from areal_bus.config.data import DataConfig
-from areal_bus.config.mix import OF_ROLLOUT, REWARD_SECTIONS
+from areal_bus.config.mix import OF_ROLLOUT, REWARD_SECTIONS, unknown_setting
 from areal_bus.errors import UserError
 
 S = TypeVar("S", bound=Section)
@@ -86,9 +85,7 @@ def _explained(error: ValidationError, section: Any, place: str) -> str:
         if not isinstance(section, Section):
             break
         if part not in (known := type(section).model_fields):
-            close = difflib.get_close_matches(part, known, 1)
-            advice = f"Use {place}.{close[0]}" if close else f"It may have {', '.join(known)}"
-            return f'{place} has the unknown setting "{part}". {advice}'
+            return unknown_setting(place, part, list(known))
         place, section = f"{place}.{part}", getattr(section, part)
     return (
         f"{place}: {message}"
