@@ -30,7 +30,9 @@ def test_the_command_in_the_manual_trains_with_weights_of_1_at_lag_0(clone, comm
     (arguments,) = [
         found for found in commands(ROOT / "docs/algorithms.md", "areal-bus") if "rollout.top_p=0.9" in found
     ]
-    command(*arguments, "dtype=float32", prepare=(fork_roles,)).succeed()
+    # A group with equal rewards is not scored, so the first batch must not depend on which groups end first.
+    same_batch = "staleness.max=0", "train.batch_size=6"
+    command(*arguments, "dtype=float32", *same_batch, prepare=(fork_roles,)).succeed()
     first, _ = read_rows((clone / "runs/top_p/metrics.jsonl").read_text())
     assert first["logprob_gap_at_lag_0"] < 1e-5 and first["grad_norm"] > 0
     assert first["weight_mean"] == pytest.approx(1, abs=1e-5)
