@@ -46,17 +46,20 @@ def find_local_model(model: str, commit: str | None = None) -> Path:
 
 
 def find_configured_model(config: Config, commit: str | None = None) -> tuple[Path, str | None]:
+    return find_with_commit(config.model, config.model_revision, commit)
+
+
+def find_with_commit(name: str, revision: str | None, commit: str | None) -> tuple[Path, str | None]:
     """The folder, and a hub model's commit. `commit` is the one that a run began with, which it keeps."""
-    revision = config.model_revision
-    if is_on_the_hub(config.model):
-        folder = find_model(config.model, revision if hub.is_a_commit(revision) else commit or revision)
+    if is_on_the_hub(name):
+        folder = find_model(name, revision if hub.is_a_commit(revision) else commit or revision)
         return folder, folder.name
     if revision:
         raise UserError(
-            f"model_revision is for a model on the Hugging Face hub, and {config.model} is a folder. "
+            f"model_revision is for a model on the Hugging Face hub, and {name} is a folder. "
             "Set model_revision=null."
         )
-    return find_model(config.model), None
+    return find_model(name), None
 
 
 def weight_files(folder: Path) -> list[Path]:

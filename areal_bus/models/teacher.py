@@ -37,7 +37,7 @@ def find_teacher(config: Config, student: Path) -> Teacher | None:
     earlier = run.info() if run.holds_a_run() else None
     commit = earlier.teacher_commit if earlier and _names_the_same(run, config) else None
     try:
-        folder, commit = _find(name, config.teacher.revision, commit)
+        folder, commit = source.find_with_commit(name, config.teacher.revision, commit)
         if any(folder.resolve().is_relative_to(own.resolve()) for own in (run.final, run.path / "weights")):
             raise UserError(f"model {name}: this run would replace or delete it. Use a copy, kept elsewhere.")
         require_usable(folder, name, for_training=False)
@@ -74,18 +74,6 @@ def teachers_limit(config: Config, teacher: Path) -> int | None:
 def _names_the_same(run: RunFolder, config: Config) -> bool:
     former, teacher = (read_config(run.config) if run.config.exists() else config).teacher, config.teacher
     return (former.model, former.revision) == (teacher.model, teacher.revision)
-
-
-def _find(name: str, revision: str | None, earlier_commit: str | None) -> tuple[Path, str | None]:
-    if source.is_on_the_hub(name):
-        folder = source.find_model(name, earlier_commit or revision)
-        return folder, folder.name
-    if revision:
-        raise UserError(
-            f"teacher.revision is for a model on the Hugging Face hub, and {name} is a folder. "
-            "Set teacher.revision=null."
-        )
-    return source.find_model(name), None
 
 
 def _require_the_same_tokens(name: str, teacher: Path, student: Path) -> None:
