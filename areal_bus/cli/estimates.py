@@ -9,7 +9,6 @@ from areal_bus.config.schema import Config
 from areal_bus.inputs import Inputs
 from areal_bus.models.precision import cpu_precision, hidden_size
 from areal_bus.models.source import context_tokens, parameter_count, text_config
-from areal_bus.records import BYTES_PER_TOKEN, FLOAT32
 
 _PROCESS_BYTES = 0.5e9  # Python, torch and transformers
 
@@ -117,8 +116,7 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     weights = versions * parameters * width
     rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
     states = max(checkpoints, 2) * 12 * parameters  # a stop adds a checkpoint
-    token_bytes = BYTES_PER_TOKEN + (FLOAT32.itemsize if teacher else 0)
-    yield f"disk: about {_gigabytes(weights + states + rollouts * token_bytes)}"
+    yield f"disk: about {_gigabytes(weights + states + rollouts * config.bytes_per_token)}"
 
 
 def _gigabytes(size: float) -> str:

@@ -60,3 +60,10 @@ def test_check_tries_the_reward_and_estimates_without_starting_a_run(run, call):
     assert "no references" in call("check", run.config).out
     write_rows(run.data, [{"question": "a", "grading": "raise"}])
     assert "cannot be graded" in call("check", run.config, status=2).err
+
+
+@pytest.mark.parametrize(("top_p", "size"), [(1, "12.0 GB"), (0.9, "16.0 GB")])
+def test_the_disk_estimate_counts_the_nucleus_sizes(run, call, top_p, size):
+    a_billion_tokens = "train.steps=5000", "train.batch_size=1000", "rollout.max_new_tokens=50"
+    report = call("check", run.config, *a_billion_tokens, "keep.weights=1", f"rollout.top_p={top_p}").out
+    assert f"disk: about {size}" in report
