@@ -219,9 +219,8 @@ async def _serve_together(grader: Grader, pipes: _Pipes, loop: CallLoop) -> None
             await has_a_line.wait()
             loop.remove_reader(pipes.requests)
             tasks.create_task(loop.call(pipes.receive(), partial(_reply, grader), pipes.send))
-            for _ in range(
-                _TURNS_TO_START
-            ):  # a call that blocks at once thus leaves the next to another grader
+            # A call that blocks at once thus leaves the next to another grader.
+            for _ in range(_TURNS_TO_START):
                 await asyncio.sleep(0)
 
 
