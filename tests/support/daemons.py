@@ -170,6 +170,9 @@ class Ssh(Daemons):
             "StrictModes=no",
             "PidFile=none",
             "PasswordAuthentication=no",
+            # Logins are killed at any moment, so they must not run the start-up files of this machine's user.
+            f"SetEnv=HOME={folder}",
+            "PermitUserRC=no",
         ]
         # sshd insists on an empty /run/sshd, which this mount namespace alone gets.
         script = 'mount -t tmpfs none /run; mkdir /run/sshd; exec "$@"'
