@@ -22,7 +22,8 @@ if mkdir -m 700 "$home" 2>/dev/null; then
   offset=0
   while IFS= read -rd '' secret; do export "$secret"; done  # by stdin, because `ps` shows arguments
   # systemd does not clear old files out of a folder that is locked.
-  (setsid bash -c 'trap : TERM; echo $$ >"$0/pid"; exec 9<"$0"; flock -s 9 2>/dev/null
+  # Under ssh, bash would read .bashrc again, which may take longer than the wait for `pid` below.
+  (setsid bash --norc -c 'trap : TERM; echo $$ >"$0/pid"; exec 9<"$0"; flock -s 9 2>/dev/null
     bash -c "$1" areal-bus "$2" 9<&-; echo $? >"$0/status"' \
     "$home" "$4" "$5" </dev/null >"$home/output" 2>&1 &)
 fi
@@ -30,7 +31,7 @@ fi
 for _ in {1..100}; do [[ -s $home/pid ]] && break; sleep 0.1; done
 if is_alive; then tail -c "+$((offset + 1))" -f --pid="$pid" -s 0.2 "$home/output"
 else tail -c "+$((offset + 1))" "$home/output"; fi || exit 255
-status=$(cat "$home/status" 2>/dev/null)
+status=$(cat "$home/status" 2>/dev/null) || echo "error: the role on $HOSTNAME was killed, or did not start."
 exit $((${status:-1} == 255 ? 1 : ${status:-1}))
 """
 

@@ -1,0 +1,39 @@
+"""The shell that starts a role on its host, run as sshd runs it."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from areal_bus.launch.ssh_script import ON_THE_HOST
+
+
+@pytest.fixture
+def role_folder():
+    folder = Path("/tmp") / f"areal-bus-{os.urandom(3).hex()}-reward"
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def follow(role_folder, script, home):
+    """Debian's bash reads .bashrc when it sees SSH_CLIENT."""
+    done = subprocess.run(
+        ["bash", "-c", ON_THE_HOST, "areal-bus", role_folder.name, "follow", "0", script, "address"],
+        env={"HOME": str(home), "PATH": os.environ["PATH"], "SSH_CLIENT": "10.88.0.1 50000 22"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    return done.returncode, done.stdout
+
+
+def test_a_slow_bashrc_does_not_count_against_the_time_that_a_role_has_to_start(role_folder, tmp_path):
+    (tmp_path / ".bashrc").write_text(f"[[ -d {role_folder} ]] && sleep 15")
+    assert follow(role_folder, 'echo "joining $1"; exit 7', tmp_path) == (7, "joining address\n")
+
+
+def test_a_role_that_leaves_no_exit_status_fails_with_a_message(role_folder, tmp_path):
+    status, output = follow(role_folder, "echo started; kill -s KILL $PPID", tmp_path)
+    assert status == 1 and output.startswith("started\n") and "was killed, or did not start" in output
