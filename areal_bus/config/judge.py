@@ -11,10 +11,11 @@ from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from areal_bus.config.base import Arguments, Count, Section, Text, Whole
 from areal_bus.errors import UserError
+from areal_bus.store.text import open_text
 
 _OUR_ARGUMENTS = ("model", "messages", "stream", "n", "response_format")
 _WHERE_THE_KEY_GOES = "Put the key in an environment variable, and name that in reward.judge.api_key_env"
-_LONGEST_RUBRIC = 1 << 20  # bytes
+_LONGEST_RUBRIC = 1 << 20  # characters
 _SECRET_ARGUMENT = re.compile(r"api[_-]?key|authorization|(extra_|default_)?headers", re.IGNORECASE)
 
 
@@ -118,16 +119,12 @@ def make_portable(reward: dict[str, Any]) -> None:
 
 def _read_rubric(name: str) -> str:
     try:
-        with Path(name).expanduser().open("rb") as file:
-            content = file.read(_LONGEST_RUBRIC + 1)
-        if len(content) > _LONGEST_RUBRIC:
-            raise UserError(f"reward.judge.rubric: {name} is over the limit of {_LONGEST_RUBRIC} bytes.")
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"reward.judge.rubric: {name} is not text. Save it as UTF-8.") from None
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"reward.judge.rubric: cannot read {name}: {cause}.") from None
+        with open_text(Path(os.path.expanduser(name))) as file:  # noqa: PTH111
+            text = file.read(_LONGEST_RUBRIC + 1)
+    except UserError as error:
+        raise UserError(f"reward.judge.rubric: cannot read {error}") from None
+    if len(text) > _LONGEST_RUBRIC:
+        raise UserError(f"reward.judge.rubric: {name} is over the limit of {_LONGEST_RUBRIC} characters.")
     if not text.strip():
         raise UserError(f"reward.judge.rubric: {name} is empty.")
-    return text.replace("\r\n", "\n").strip()
+    return text.strip()
