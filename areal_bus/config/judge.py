@@ -123,6 +123,8 @@ def _read_rubric(name: str) -> str:
             text = file.read(_LONGEST_RUBRIC + 1)
     except UserError as error:
         raise UserError(f"reward.judge.rubric: cannot read {error}") from None
+    except ValueError as error:  # a name that no file can have
+        raise UserError(f"reward.judge.rubric: cannot read {name!r}: {error}.") from None
     if len(text) > _LONGEST_RUBRIC:
         raise UserError(f"reward.judge.rubric: {name} is over the limit of {_LONGEST_RUBRIC} characters.")
     if not text.strip():

@@ -34,3 +34,12 @@ def test_a_file_that_is_no_rubric_is_refused_by_name(tmp_path, content, message)
     (path := tmp_path / "rubric.md").write_bytes(content)
     with pytest.raises(UserError, match=rf"^reward\.judge\.rubric: .*rubric\.md.*{message}"):
         read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("a\0b", "null byte"), ("~a\0b/c", "null byte"), (".", "Is a directory"), ("absent.md", "no such file")],
+)
+def test_a_name_that_is_no_file_is_refused_with_the_cause(name, cause):
+    with pytest.raises(UserError, match=rf"^reward\.judge\.rubric: cannot read .*{cause}"):
+        read(name)
