@@ -31,7 +31,8 @@ fi
 for _ in {1..100}; do [[ -s $home/pid ]] && break; sleep 0.1; done
 if is_alive; then tail -c "+$((offset + 1))" -f --pid="$pid" -s 0.2 "$home/output"
 else tail -c "+$((offset + 1))" "$home/output"; fi || exit 255
-status=$(cat "$home/status" 2>/dev/null) || echo "error: the role on $HOSTNAME was killed, or did not start."
+status=$(cat "$home/status" 2>/dev/null) || [[ ! -d $home ]] ||  # `end` removes the folder
+  echo "error: the role on $HOSTNAME was killed, or did not start."
 exit $((${status:-1} == 255 ? 1 : ${status:-1}))
 """
 

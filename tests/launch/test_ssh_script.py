@@ -1,6 +1,7 @@
 """The shell that starts a role on its host, run as sshd runs it."""
 
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -37,3 +38,10 @@ def test_a_slow_bashrc_does_not_count_against_the_time_that_a_role_has_to_start(
 def test_a_role_that_leaves_no_exit_status_fails_with_a_message(role_folder, tmp_path):
     status, output = follow(role_folder, "echo started; kill -s KILL $PPID", tmp_path)
     assert status == 1 and output.startswith("started\n") and "was killed, or did not start" in output
+
+
+def test_a_role_that_its_window_ends_is_not_reported_as_an_error(role_folder, tmp_path):
+    end = shlex.join(["setsid", "bash", "-c", ON_THE_HOST, "areal-bus", role_folder.name, "end"])
+    # As a role does, it outlasts the signal by a moment, in which its folder is removed.
+    _, output = follow(role_folder, f"trap : TERM; echo started; sleep 1; {end}", tmp_path)
+    assert output.startswith("started\n") and "error:" not in output and not role_folder.exists()
