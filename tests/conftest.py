@@ -125,6 +125,7 @@ def tmux(monkeypatch):
     """A server of our own. Its socket's path must be short."""
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("TMUX_TMPDIR", folder)
+        monkeypatch.setenv("HOME", folder)  # or it would run the user's .tmux.conf, with any plugins
         for name in ("TMUX", "COLUMNS", "LINES"):
             monkeypatch.delenv(name, raising=False)
         # Named, because readline sets those sizes where os.environ does not see them.
