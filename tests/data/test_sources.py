@@ -15,11 +15,13 @@ from tests.support.runs import write_rows
 @pytest.mark.slow
 def test_a_hugging_face_data_set_gives_the_split_that_suits(tmp_path, monkeypatch):
     assert default_config(["data.train=openai/gsm8k:main"]).data.train == "hf:openai/gsm8k:main"
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    # The library reads its variables on import, which an earlier test may have done.
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     (folder := tmp_path / "set").mkdir()
     write_rows(folder / "train.jsonl", ROWS)
     write_rows(folder / "test.jsonl", ROWS[1:])
     assert read(f"hf:{folder}") == EXPECTED and read(f"hf:{folder}::test") == EXPECTED[1:]
+    assert (tmp_path / "cache").is_dir()
     assert len(DataSet(f"hf:{folder}", default_config([]), held_out=True)) == 1
     with pytest.raises(UserError, match="name one of its splits"):
         read(f"hf:{folder}::dev")
