@@ -1,7 +1,6 @@
 """The shell that starts a role on its host, run as sshd runs it."""
 
 import os
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,16 +17,21 @@ def role_folder():
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def follow(role_folder, script, home):
+def on_the_host(role_folder, home, *arguments):
     """Debian's bash reads .bashrc when it sees SSH_CLIENT."""
-    done = subprocess.run(
-        ["bash", "-c", ON_THE_HOST, "areal-bus", role_folder.name, "follow", "0", script, "address"],
+    return subprocess.Popen(
+        ["bash", "-c", ON_THE_HOST, "areal-bus", role_folder.name, *arguments],
         env={"HOME": str(home), "PATH": os.environ["PATH"], "SSH_CLIENT": "10.88.0.1 50000 22"},
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
         text=True,
     )
-    return done.returncode, done.stdout
+
+
+def follow(role_folder, script, home):
+    with on_the_host(role_folder, home, "follow", "0", script, "address") as connection:
+        output = connection.stdout.read()
+    return connection.returncode, output
 
 
 def test_a_slow_bashrc_does_not_count_against_the_time_that_a_role_has_to_start(role_folder, tmp_path):
@@ -41,7 +45,10 @@ def test_a_role_that_leaves_no_exit_status_fails_with_a_message(role_folder, tmp
 
 
 def test_a_role_that_its_window_ends_is_not_reported_as_an_error(role_folder, tmp_path):
-    end = shlex.join(["setsid", "bash", "-c", ON_THE_HOST, "areal-bus", role_folder.name, "end"])
     # As a role does, it outlasts the signal by a moment, in which its folder is removed.
-    _, output = follow(role_folder, f"trap : TERM; echo started; sleep 1; {end}", tmp_path)
-    assert output.startswith("started\n") and "error:" not in output and not role_folder.exists()
+    role = f"trap : TERM; echo started; while [[ -d {role_folder} ]]; do sleep 0.05; done"
+    with on_the_host(role_folder, tmp_path, "follow", "0", role, "address") as connection:
+        first_line = connection.stdout.readline()
+        on_the_host(role_folder, tmp_path, "end").communicate()
+        rest = connection.stdout.read()
+    assert first_line == "started\n" and "error:" not in rest and not role_folder.exists()
