@@ -58,9 +58,8 @@ def test_the_live_view_fits_a_terminal_and_outlasts_a_crash(run, tmux):
             name, "running", "\nreward  +[▁-█]", "\nlag ", "\nbuffer ", "add generators", *workers
         )
         assert bool(re.search(r"\x1b\[3[0-7]m", screen)) != bool(no_colour)
-    until(
-        lambda: Status.model_validate_json(run.folder.status.read_text()).verdict
-    )  # saved a heartbeat later
+    # The verdict is saved a heartbeat after it is shown.
+    until(lambda: Status.model_validate_json(run.folder.status.read_text()).verdict)
     controller.kill()
     showing("narrow", "crashed")
     assert re.search(
