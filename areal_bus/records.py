@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,7 @@ BYTES_PER_TOKEN = 12
 INT32 = np.dtype("<i4")
 FLOAT32 = np.dtype("<f4")
 Precision = Literal["auto", "float32", "bfloat16"]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]  # of an image: see images.py
 JsonObject = dict[str, Any]
 Logged = dict[str, bool | FiniteFloat | str]  # what rewards report beside their scores, by REWARD/NAME
 REASON = "reason"  # the NAME under which a reward says why it gave its score
@@ -72,6 +73,7 @@ class Task(Record):
     columns_json: str  # JSON, because rows hold values that msgpack cannot, such as huge integers
     source: str = Field(default="", exclude_if=operator.not_)  # its name in a mix
     ungraded: bool = Field(default=False, exclude_if=operator.not_)  # it has no reference, and needs none
+    images: list[Digest] = Field(default_factory=list, exclude_if=operator.not_)  # that its text marks
 
 
 class Progress(Record):
@@ -90,11 +92,24 @@ class Branch(Record):
     start: NonNegativeInt  # of its own tokens, in the answer's arrays. They end where the next branch starts.
 
 
+class ImageSpan(Record):
+    """Where an image lies in some ids. From `start` up to `end`, each id that is `token` stands for it."""
+
+    digest: Digest
+    token: NonNegativeInt
+    start: NonNegativeInt
+    end: NonNegativeInt
+
+    def moved(self, by: int) -> Self:
+        return self.model_copy(update={"start": self.start + by, "end": self.end + by})
+
+
 class TokenPath(NamedTuple):
     """A whole sequence of an answer's tree, from the start of its prompt."""
 
     ids: NDArray[np.int32]
     own: slice  # its last tokens, which no earlier path holds, as a part of the answer's arrays
+    images: Sequence[ImageSpan] = ()  # in `ids`
 
     @property
     def shared(self) -> int:
@@ -122,6 +137,8 @@ class Answer(Record):
     raw_arrays: dict[str, bytes] = Field(default_factory=dict, exclude_if=operator.not_)  # see `with_array`
     branches: list[Branch] = Field(default_factory=list, exclude_if=operator.not_)
     raw_prompt_ids: bytes = Field(default=b"", exclude_if=operator.not_)  # if they are not its group's
+    prompt_images: list[ImageSpan] = Field(default_factory=list, exclude_if=operator.not_)  # in those ids
+    images: list[ImageSpan] = Field(default_factory=list, exclude_if=operator.not_)  # in its own ids
 
     @classmethod
     def of(
@@ -161,12 +178,20 @@ class Answer(Record):
         starts = [0, *(branch.start for branch in self.branches), len(self.raw_ids) // INT32.itemsize]
         return [slice(start, end) for start, end in pairwise(starts)]
 
-    def paths(self, prompt_ids: NDArray[np.int32]) -> list[TokenPath]:
-        """`prompt_ids` are those of `Group.prompt_of`."""
+    def paths(
+        self, prompt_ids: NDArray[np.int32], prompt_images: Sequence[ImageSpan] = ()
+    ) -> list[TokenPath]:
+        """The arguments are those of `Group.prompt_of` and `Group.prompt_images_of`."""
         paths: list[TokenPath] = []
         for branch, own in zip([None, *self.branches], self._own_parts, strict=True):
             before = paths[branch.parent].ids[: branch.shared] if branch else prompt_ids
-            paths.append(TokenPath(np.concatenate([before, self.ids[own]]), own))
+            earlier = paths[branch.parent].images if branch else prompt_images
+            images = [span for span in earlier if span.end <= before.size] + [
+                span.moved(before.size - own.start)
+                for span in self.images
+                if own.start <= span.start < own.stop
+            ]
+            paths.append(TokenPath(np.concatenate([before, self.ids[own]]), own, tuple(images)))
         return paths
 
     def length(self, prompt_tokens: int) -> int:
@@ -232,6 +257,7 @@ class Group(Record):
     raw_prompt_ids: bytes = b""
     answers: list[Answer] = Field(default_factory=list)
     source: str = Field(default="", exclude_if=operator.not_)  # its task's
+    prompt_images: list[ImageSpan] = Field(default_factory=list, exclude_if=operator.not_)
 
     @property
     def prompt_ids(self) -> NDArray[np.int32]:
@@ -240,6 +266,14 @@ class Group(Record):
     def prompt_of(self, answer: Answer) -> NDArray[np.int32]:
         """An agent writes its own prompts, which may differ from one answer to the next."""
         return np.frombuffer(answer.raw_prompt_ids or self.raw_prompt_ids, INT32)
+
+    def prompt_images_of(self, answer: Answer) -> list[ImageSpan]:
+        return answer.prompt_images if answer.raw_prompt_ids else self.prompt_images
+
+    @property
+    def image_digests(self) -> set[str]:
+        own = (span for answer in self.answers for span in (*answer.prompt_images, *answer.images))
+        return {span.digest for span in (*self.prompt_images, *own)}
 
     @property
     def rewards(self) -> list[float]:

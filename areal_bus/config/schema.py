@@ -9,6 +9,7 @@ from areal_bus.config.algorithm import AlgorithmConfig
 from areal_bus.config.base import Arguments, Beta, Count, Proportion, Section, Sources, Text, Whole, one_of
 from areal_bus.config.cluster import ClusterConfig
 from areal_bus.config.data import DataConfig as DataConfig
+from areal_bus.config.images import ImagesConfig
 from areal_bus.config.reward import RewardConfig as RewardConfig
 from areal_bus.config.rollout import RolloutConfig
 from areal_bus.config.source_configs import WithSources
@@ -99,11 +100,16 @@ class LoraConfig(Section):
     """An adapter's output is scaled by `alpha / rank`. `null` is twice the rank."""
     targets: Sources | None = None
     """The linear layers to adapt, such as `[q_proj, v_proj]`. `null` adapts all but the output head."""
+    publish: Literal["merged", "adapter"] = "merged"
+    """What each version in `weights/` holds: the whole model with the adapter `merged` in, or only the peft
+    `adapter`, which is far smaller. `final/` holds both either way."""
 
     @model_validator(mode="after")
     def _require_a_rank(self) -> Self:
         if not self.rank and (self.alpha or self.targets):
             raise ValueError("lora.alpha and lora.targets need lora.rank")
+        if not self.rank and self.publish == "adapter":
+            raise ValueError("lora.publish=adapter needs lora.rank")
         return self
 
 
@@ -238,6 +244,7 @@ class Config(WithSources):
     generator: GeneratorConfig = GeneratorConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     teacher: TeacherConfig = TeacherConfig()
+    images: ImagesConfig = ImagesConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     weights: WeightsConfig = WeightsConfig()

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn, Protocol, runtime_checkable
+from typing import NoReturn, Protocol, Self, runtime_checkable
 
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.images import images_in
 
 
 class NotFinite(RunFailed):
@@ -29,10 +30,17 @@ def checked_scores(logprobs: list[float], version: int) -> list[float]:
 
 @dataclass(frozen=True)
 class ModelInput:
-    """What the model reads: token ids, and the hash of each image that their placeholders stand for."""
+    """What the model reads: token ids, and the hash of each image that their placeholders stand for.
+
+    Those placeholders are `ImageToken`s, which hold the images themselves.
+    """
 
     ids: Sequence[int]
     media: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, ids: Sequence[int]) -> Self:
+        return cls(ids, tuple(image.digest for image in images_in(ids)))
 
     def text_ids(self) -> list[int]:
         """For an engine that reads only text, and must not drop an image in silence."""

@@ -13,6 +13,7 @@ from areal_bus.config.schema import Config
 from areal_bus.data.prompts import Messages, Prompt, Tools
 from areal_bus.engines.protocol import Completion, Engine, Sampling
 from areal_bus.events import Grade, Reply, Score
+from areal_bus.images import ImageStore
 from areal_bus.records import Activity, Progress, Task
 from areal_bus.rollout.calls import ChatReply, ChatRequest, ContextOverflow, EpisodeEnded, Message
 from areal_bus.rollout.chat import Chat, Passage
@@ -48,6 +49,7 @@ class RolloutServices:
     progress: Progress | None = None  # of the run, when this group was started
     watchdog: Watchdog | None = None
     endpoint: "Endpoint | None" = None
+    images: ImageStore | None = None
 
 
 class Episode:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from areal_bus.config.schema import MAX_GROUP_BYTES
 from areal_bus.engines.protocol import Sampling
 from areal_bus.events import Generate, GroupDone
+from areal_bus.images import image_spans
 from areal_bus.records import Answer, Fate, Group, all_equal, pack_ids
 from areal_bus.rollout.answers import grade_together, run_episode
 from areal_bus.rollout.chat import Passage
@@ -51,12 +52,13 @@ async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
 
 def _group(prompt: Passage, answers: list[Answer]) -> Group:
     """The first answer's prompt is the group's, so an agent's prompt is stored once unless it varies."""
-    shared = next(filter(None, (answer.raw_prompt_ids for answer in answers)), pack_ids(prompt.ids))
+    prompts = [(answer.raw_prompt_ids, answer.prompt_images) for answer in answers]
+    shared = next((own for own in prompts if own[0]), (pack_ids(prompt.ids), image_spans(prompt.ids)))
     answers = [
-        answer.model_copy(update={"raw_prompt_ids": b""}) if answer.raw_prompt_ids == shared else answer
-        for answer in answers
+        answer.model_copy(update={"raw_prompt_ids": b"", "prompt_images": []}) if own == shared else answer
+        for answer, own in zip(answers, prompts, strict=True)
     ]
-    return Group(raw_prompt_ids=shared, answers=answers)
+    return Group(raw_prompt_ids=shared[0], prompt_images=shared[1], answers=answers)
 
 
 def _sampling(services: RolloutServices, evaluation: bool, prompt: Passage) -> Sampling:

@@ -146,7 +146,7 @@ class Sampler:
     async def _generate(self, context: list[int], sampling: Sampling) -> Completion:
         try:
             with self.waiting(), self.meter.doing(self.activity):
-                completion = await self.engine.generate(ModelInput(context), sampling)
+                completion = await self.engine.generate(ModelInput.of(context), sampling)
             if sampling.counts_nucleus and len(completion.nucleus_sizes) != len(completion.ids):
                 raise RunFailed("rollout.top_p needs each token's nucleus size, and this engine gives none.")
             return completion

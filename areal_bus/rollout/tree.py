@@ -5,6 +5,7 @@ from itertools import accumulate, chain
 
 from areal_bus.config.rollout import NUCLEUS_SIZES
 from areal_bus.engines.protocol import Completion
+from areal_bus.images import Image, image_spans, images_in
 from areal_bus.records import NOT_SAMPLED, Answer, Branch, pack_ids
 
 _CHUNK = 64  # ids that are compared at once
@@ -68,12 +69,18 @@ class EpisodeTree:
             Branch(parent=path.parent, shared=path.shared, start=start)
             for path, start in zip(paths[1:], starts, strict=False)
         ]
-        prompt = pack_ids(paths[0].ids[: paths[0].shared] if paths else [])
+        prompt = paths[0].ids[: paths[0].shared] if paths else []
         answer = Answer.of(ids, logprobs, versions, reward, truncated=truncated, error=error)
         if any(path.nucleus_sizes for path in paths):
             sizes = chain.from_iterable(_padded(path.nucleus_sizes, len(path.versions)) for path in paths)
             answer = answer.with_array(NUCLEUS_SIZES, list(sizes))
-        return answer.model_copy(update={"branches": branches, "raw_prompt_ids": prompt})
+        images = {"prompt_images": image_spans(prompt), "images": image_spans(ids)}
+        return answer.model_copy(update={"branches": branches, "raw_prompt_ids": pack_ids(prompt), **images})
+
+    def images(self) -> set[Image]:
+        """Those that its answer refers to."""
+        own = (path.ids[path.shared if index else 0 :] for index, path in enumerate(self._paths))
+        return set(images_in(chain.from_iterable(own)))
 
     def _closest(self, context: list[int]) -> tuple[int, int]:
         """The path that shares most, and how much. Of equals, one that ends there, or else the earliest."""

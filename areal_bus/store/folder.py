@@ -103,6 +103,9 @@ class RunFolder:
     def waiting(self, number: int) -> Path:
         return self.path / "waiting" / f"{number}.msgpack"
 
+    def image(self, digest: str) -> Path:
+        return self.path / "images" / digest
+
     def bookmark(self, tracker: str) -> Path:
         return self.trackers / f"{tracker}.json"  # how far that tracker has got
 

@@ -1,0 +1,39 @@
+"""Reading an image file's bytes, within the run's limits."""
+
+import io
+
+import PIL.Image
+import PIL.ImageOps
+
+from areal_bus.errors import UserError
+from areal_bus.images import Image
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads some others by running a program
+
+
+class BadImage(UserError):
+    """Its message continues "the image ..."."""
+
+
+def checked_image(data: bytes, max_mb: float, max_pixels: int) -> Image:
+    """It is decoded, but only if its file and its header are within the limits."""
+    if len(data) > max_mb * 1e6:
+        raise BadImage(f"has {len(data) / 1e6:.1f} MB, and images.max_mb is {max_mb:g}")
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as opened:
+            width, height = opened.size
+            if width * height > max_pixels:
+                raise BadImage(f"has {width} x {height} pixels, and images.max_pixels is {max_pixels}")
+            opened.load()
+    except PIL.UnidentifiedImageError:
+        raise BadImage(f"is not in a format that is read: {', '.join(FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+        raise BadImage(f"cannot be read: {error}") from None
+    return Image.of(data)
+
+
+def pixels(image: Image) -> PIL.Image.Image:
+    """Upright and in RGB, as a viewer shows it on a white page."""
+    with PIL.Image.open(io.BytesIO(image.data), formats=FORMATS) as opened:
+        upright = PIL.ImageOps.exif_transpose(opened).convert("RGBA")
+    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
