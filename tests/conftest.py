@@ -34,10 +34,17 @@ def pytest_xdist_auto_num_workers():
     return (os.cpu_count() or 1) + 1  # tests of leases and launchers spend much of their time waiting
 
 
+def pytest_addoption(parser):
+    parser.addoption("--families", action="store_true", help="also run the tests marked `families`")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """`make test-quick` leaves out whatever starts processes or needs more than Python."""
     has_gpu()  # asked now, because CUDA reads CUDA_VISIBLE_DEVICES once, and most tests blank it
+    if not config.getoption("--families"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("families")])
+        items[:] = [item for item in items if not item.get_closest_marker("families")]
     for item in items:
         needs = {*item.fixturenames, *(marker.name for marker in item.iter_markers())}
         if needs & {"command", "network", "tmux", "vllm", "gpu", "root", "programs", *OWN_PYTHONS}:
