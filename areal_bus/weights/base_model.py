@@ -73,7 +73,7 @@ class BaseModel:
             (target / _TEMPLATES / name).write_bytes(content)
 
     def untrained_tensors(self, written: Collection[str], tied: Collection[str]) -> dict[str, Tensor]:
-        """Those that the trainer does not load, such as a vision tower, and other programs may need.
+        """Those that the trainer does not load, such as a drafting head, and other programs may need.
 
         `written` and `tied` are the stored names of the model's tensors, and the second names of tied ones.
         The first call reads them.
@@ -99,5 +99,6 @@ class BaseModel:
 def _set_precision(config: dict[str, Any], precision: str) -> None:
     for key in config.keys() & {"dtype", "torch_dtype"}:
         config[key] = precision
-    if isinstance(config.get("text_config"), dict):
-        _set_precision(config["text_config"], precision)
+    for key, part in config.items():  # a multimodal model's parts have configs of their own
+        if key.endswith("_config") and isinstance(part, dict) and key != "quantization_config":
+            _set_precision(part, precision)
