@@ -1,0 +1,156 @@
+"""What the model's own processor makes of an image: ids for the prompt, and tensors for the vision tower."""
+
+import difflib
+import importlib
+import importlib.util
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import PIL.Image
+
+from areal_bus.config.images import ImagesConfig
+from areal_bus.errors import UserError
+from areal_bus.images import Image, ImageToken
+from areal_bus.store.image_files import BadImage, pixels
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_KEPT_IDS = 4096  # images
+_KEPT_TENSOR_BYTES = 128 * 2**20
+_ABOUT_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format", "return_row_col_info"}
+
+
+class ImageProcessor:
+    """It always resizes with Pillow, so every machine gets the same pixels. Any thread may call it."""
+
+    def __init__(self, model: Path, config: ImagesConfig) -> None:
+        from transformers import AutoConfig
+
+        self._options = dict(config.processor)
+        self._lock = threading.Lock()
+        self._ids: OrderedDict[str, list[int]] = OrderedDict()  # by digest
+        self._tensors: OrderedDict[tuple[str, ...], dict[str, Tensor]] = OrderedDict()
+        try:
+            self.processor = load_processor(model, self._options)
+            self.placeholder = str(self.processor.image_token)  # what a chat template writes for an image
+            self.token: int = AutoConfig.from_pretrained(model).image_token_id  # takes an image's features
+            self._run([PIL.Image.new("RGB", (64, 64))])
+        except UserError:
+            raise
+        except Exception as error:  # transformers raises many kinds, its own among them
+            given = f" with images.processor={self._options}" if self._options else ""
+            raise UserError(f"model {model}: its image processor does not work{given}: {error}") from error
+
+    def ids(self, image: Image) -> list[int]:
+        """What takes the place of one placeholder. Raises BadImage."""
+        ids, count = [], 0
+        for token in self._plain_ids(image):
+            ids.append(ImageToken(token, image, count) if token == self.token else token)
+            count += token == self.token
+        return ids
+
+    def text(self, image: Image) -> str:
+        """`ids` as text. Its ends may merge with the text around them, as Gemma 3's line breaks do."""
+        tokenizer = self.processor.tokenizer
+        return str(tokenizer.decode(self._plain_ids(image), clean_up_tokenization_spaces=False))
+
+    def tensors(self, images: Sequence[Image]) -> dict[str, "Tensor"]:
+        """The model's arguments for one sequence that shows these images. Do not change them in place."""
+        with self._lock:
+            if (key := tuple(image.digest for image in images)) in self._tensors:
+                self._tensors.move_to_end(key)
+                return dict(self._tensors[key])
+            return self._process(images)[1] if images else {}
+
+    def _plain_ids(self, image: Image) -> list[int]:
+        if (ids := self._ids.get(image.digest)) is not None:  # without waiting for another image's turn
+            return ids
+        with self._lock:
+            if image.digest not in self._ids:
+                self._ids[image.digest] = self._process([image])[0]
+                if len(self._ids) > _KEPT_IDS:
+                    self._ids.popitem(last=False)
+            return self._ids[image.digest]
+
+    def _process(self, images: Sequence[Image]) -> tuple[list[int], dict[str, "Tensor"]]:
+        try:
+            output = self._run([pixels(image) for image in images])
+        except (ValueError, ZeroDivisionError) as error:  # as for one that is very narrow
+            raise BadImage(f"is refused by the model's processor: {error}") from error
+        tensors = {name: value for name, value in output.items() if name not in _ABOUT_TEXT}
+        self._tensors[tuple(image.digest for image in images)] = tensors
+        while (
+            sum(one.nbytes for kept in self._tensors.values() for one in kept.values()) > _KEPT_TENSOR_BYTES
+        ):
+            self._tensors.popitem(last=False)
+        return output["input_ids"][0].tolist(), dict(tensors)
+
+    def _run(self, pictures: list[PIL.Image.Image]) -> Any:
+        return self.processor(
+            text=[self.placeholder * len(pictures)],
+            images=[pictures],
+            text_kwargs={"add_special_tokens": False, "return_tensors": "pt"},
+            images_kwargs=self._options | {"return_tensors": "pt"},  # some have defaults that would win
+        )
+
+
+def load_processor(model: Path, options: dict[str, Any]) -> Any:
+    """transformers' processor for the model, without its parts for video and sound."""
+    from transformers import AutoImageProcessor, AutoTokenizer
+
+    images = AutoImageProcessor.from_pretrained(model, backend="pil")
+    known = sorted(set(images.valid_kwargs.__annotations__) - _NOT_OPTIONS)
+    for name in options:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, 1, 0)[0]
+            raise UserError(
+                f"images.processor.{name} is not an option of this model's image processor. "
+                f"Did you mean {nearest}? It has: {', '.join(known)}."
+            )
+    if options:
+        images = AutoImageProcessor.from_pretrained(model, backend="pil", **options)
+    whole = _processor_class(model)
+    without_checks = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+    parts = {"image_processor": images, "tokenizer": AutoTokenizer.from_pretrained(model)}
+    settings, _ = whole.get_processor_dict(model)
+    arguments = [parts.get(name) for name in whole.get_attributes()]
+    return without_checks.from_args_and_dict(arguments, settings)  # type: ignore[attr-defined]
+
+
+def _processor_class(model: Path) -> Any:
+    from transformers import AutoConfig, ProcessorMixin
+    from transformers.models.auto.configuration_auto import model_type_to_module_name
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    name = ProcessorMixin.get_processor_dict(model)[0].get("processor_class")
+    if name not in PROCESSOR_MAPPING_NAMES.values():
+        name = PROCESSOR_MAPPING_NAMES.get(AutoConfig.from_pretrained(model).model_type)
+    for kind in (kind for kind, own in PROCESSOR_MAPPING_NAMES.items() if own == name):
+        family = model_type_to_module_name(kind)
+        if found := getattr(_processing_module(family), name, None):
+            return found
+    raise ValueError("transformers has no processor for this kind of model")
+
+
+def _processing_module(family: str) -> Any:
+    """Some import a helper from their torchvision image processor. The one for Pillow has it too."""
+    package = f"transformers.models.{family}"
+    if not importlib.util.find_spec(name := f"{package}.processing_{family}"):
+        return None
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        if not (error.name or "").startswith("torchvision"):
+            raise
+    for_pillow = importlib.import_module(f"{package}.image_processing_pil_{family}")
+    sys.modules[replaced := f"{package}.image_processing_{family}"] = for_pillow
+    try:
+        return importlib.import_module(name)
+    finally:
+        del sys.modules[replaced]
