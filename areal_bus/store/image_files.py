@@ -15,10 +15,14 @@ class BadImage(UserError):
     """Its message continues "the image ..."."""
 
 
+def require_a_small_file(size: int, max_mb: float) -> None:
+    if size > max_mb * 1e6:
+        raise BadImage(f"has {size / 1e6:.3g} MB, and images.max_mb is {max_mb:g}")
+
+
 def checked_image(data: bytes, max_mb: float, max_pixels: int) -> Image:
     """It is decoded, but only if its file and its header are within the limits."""
-    if len(data) > max_mb * 1e6:
-        raise BadImage(f"has {len(data) / 1e6:.1f} MB, and images.max_mb is {max_mb:g}")
+    require_a_small_file(len(data), max_mb)
     try:
         with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as opened:
             width, height = opened.size
