@@ -6,6 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from areal_bus.models import blockwise
+
+_WINDOWS_WORTH_COPYING = 3  # in longer rows, copying a window costs less than masking the rest
+
 
 class KvCache:
     """Rows stay packed at the front, so a decoding step reads a view and copies nothing."""
@@ -90,7 +94,14 @@ class Decode:
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(
-        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+        self,
+        query_THD: Tensor,
+        key_TKD: Tensor,
+        value_TKD: Tensor,
+        scale: float | None,
+        window: int | None,
+        soft_cap: float | None = None,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
         rows, heads, size = query_THD.shape
         stored = self._cache.write(self._layer, self._rows_B, self._positions_B, key_TKD, value_TKD)
@@ -100,23 +111,43 @@ class Decode:
         capacity = stored[0].shape[2]
         by_products = key_TKD.is_cpu and key_TKD.dtype == torch.bfloat16 and capacity <= 2 * self._length
         length = capacity if by_products else self._length
-        keys_BKLD, values_BKLD = (entries[:rows, :, :length] for entries in stored)
+        if window and self._length > _WINDOWS_WORTH_COPYING * window:
+            starts_B1 = (self._positions_B[:, None] - window + 1).clamp(min=0)
+            seen_BL = starts_B1 + torch.arange(window, device=starts_B1.device)
+            keys_BKLD, values_BKLD = (x[self._rows_B[:, None], :, seen_BL].transpose(1, 2) for x in stored)
+        else:
+            seen_BL = None
+            keys_BKLD, values_BKLD = (entries[:rows, :, :length] for entries in stored)
         if window not in self._masks:
-            self._masks[window] = self._mask(length, window, key_TKD.dtype)
+            self._masks[window] = self._mask(seen_BL, length, window, key_TKD.dtype)
         # The query heads that share a key head are treated as positions, so keys are never repeated.
         query_BKGD, mask_B11L = query_THD.unflatten(1, (key_TKD.shape[1], -1)), self._masks[window]
-        if by_products:
-            scores_BKGL = (query_BKGD @ keys_BKLD.mT).float().mul_(scale or size**-0.5).add_(mask_B11L)
-            output: Tensor = scores_BKGL.softmax(-1).to(values_BKLD.dtype) @ values_BKLD
-        else:
+        if not (by_products or soft_cap or sinks_H is not None):
             output = F.scaled_dot_product_attention(
                 query_BKGD, keys_BKLD, values_BKLD, mask_B11L, scale=scale
             )
-        return output.reshape(rows, heads, -1)
+            return output.reshape(rows, heads, -1)
+        scores_BKGL = _scores(query_BKGD, keys_BKLD).mul_(scale or size**-0.5)
+        if soft_cap:
+            scores_BKGL.div_(soft_cap).tanh_().mul_(soft_cap)
+        weights_BKGL = scores_BKGL.add_(mask_B11L).softmax(-1)
+        if sinks_H is not None:  # the share of the weight that a sink leaves to the keys
+            sinks_KG1 = sinks_H.view(*query_BKGD.shape[1:3], 1)
+            weights_BKGL *= torch.sigmoid(scores_BKGL.logsumexp(-1, keepdim=True) - sinks_KG1)
+        return (weights_BKGL.to(values_BKLD.dtype) @ values_BKLD).reshape(rows, heads, -1)
 
-    def _mask(self, length: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """A mask to add to the scores: 0 for a visible position, and minus infinity for the rest."""
-        positions_L = torch.arange(length, device=self._positions_B.device)
-        distance_B11L = self._positions_B[:, None, None, None] - positions_L
+    def _mask(self, seen_BL: Tensor | None, length: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """To add to the scores of these positions, or of all: 0 for a visible one, or minus infinity."""
+        if seen_BL is None:
+            seen_BL = torch.arange(length, device=self._positions_B.device)[None]
+        distance_B11L = (self._positions_B[:, None] - seen_BL)[:, None, None]
         is_hidden_B11L = (distance_B11L < 0) | (distance_B11L >= (window or length))
         return torch.zeros_like(distance_B11L, dtype=dtype).masked_fill_(is_hidden_B11L, -torch.inf)
+
+
+def _scores(query_BKGD: Tensor, keys_BKLD: Tensor) -> Tensor:
+    """In fp32. Only a GPU can multiply in bf16 without rounding the result to bf16."""
+    if keys_BKLD.is_cpu:
+        return (query_BKGD @ keys_BKLD.mT).float()
+    scores = blockwise.product(query_BKGD.flatten(0, 1), keys_BKLD.flatten(0, 1).mT)
+    return scores.unflatten(0, query_BKGD.shape[:2])

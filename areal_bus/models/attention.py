@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from areal_bus.models import blockwise
+
 IMPLEMENTATION = "areal_bus"
 _LARGEST_MASK = 1 << 20
 
@@ -22,13 +24,25 @@ class AttentionShape(NamedTuple):
     value_size: int
     scale: float | None
     window: int | None
+    soft_cap: float | None = None
+    has_sinks: bool = False
 
 
 class AttentionLayout(Protocol):
     def attend(
-        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+        self,
+        query_THD: Tensor,
+        key_TKD: Tensor,
+        value_TKD: Tensor,
+        scale: float | None,
+        window: int | None,
+        soft_cap: float | None = None,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
-        """T tokens, H query heads, K key heads, D per head. Returns THD. Called once per layer, in order."""
+        """T tokens, H query heads, K key heads, D per head. Returns THD. Called once per layer, in order.
+
+        `soft_cap` bounds the scores with a tanh. A sink is a score that takes weight and has no value.
+        """
 
 
 def causal_attention(
@@ -36,23 +50,30 @@ def causal_attention(
 ) -> Tensor:
     """The Q queries belong to the last Q of one sequence's S tokens."""
     queries, keys = len(query_QHD), len(key_SKD)
-    before, slides = keys - queries, window and keys > window
-    if query_QHD.is_cpu and (slides or before > queries):
+    before = keys - queries
+    has_small_mask = queries * keys <= _LARGEST_MASK
+    if (window and keys > window) or (before > queries and not (query_QHD.is_cpu or has_small_mask)):
+        places_Q3 = blockwise.Visibility([queries], [keys]).causal_T3
+        return blockwise.attention(query_QHD, key_SKD, value_SKD, None, places_Q3, scale, window)
+    if query_QHD.is_cpu and before > queries:
         # With the queries reversed, each row of the mask is the one above it moved along by one. So the mask
         # is a view of one vector and takes linear memory. CUDA's kernel would copy it, to align its rows.
-        distance_L = keys - 1 - torch.arange(keys + queries - 1)
-        is_hidden_L = (distance_L < 0) | (distance_L >= (window or keys))
+        is_hidden_L = torch.arange(keys + queries - 1) >= keys
         mask_L = query_QHD.new_zeros(len(is_hidden_L)).masked_fill_(is_hidden_L, -torch.inf)
         return _attend(query_QHD.flip(0), key_SKD, value_SKD, mask_L.unfold(0, keys, 1), scale).flip(0)
-    if slides or (before and queries * keys <= _LARGEST_MASK):
-        positions_S = torch.arange(keys, device=key_SKD.device)
-        distance_QS = positions_S[before:, None] - positions_S
-        mask_QS = (distance_QS >= 0) & (distance_QS < (window or keys))
-        return _attend(query_QHD, key_SKD, value_SKD, mask_QS, scale)
     if not before:
         return _attend(query_QHD, key_SKD, value_SKD, None, scale)
+    if has_small_mask:
+        positions_S = torch.arange(keys, device=key_SKD.device)
+        return _attend(query_QHD, key_SKD, value_SKD, positions_S[before:, None] >= positions_S, scale)
     # The fused causal kernel needs a square, and unlike a mask takes linear memory.
     return _attend(F.pad(query_QHD, (0, 0, 0, 0, before, 0)), key_SKD, value_SKD, None, scale)[before:]
+
+
+def padded_heads(*tensors: Tensor) -> list[Tensor]:
+    """With zeros, to one size that is a multiple of 8. Fused kernels take no other."""
+    size = -(-max(tensor.shape[-1] for tensor in tensors) // 8) * 8
+    return [x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in tensors]
 
 
 def _attend(
@@ -62,18 +83,21 @@ def _attend(
     if query_QHD.is_cuda:  # its kernel for masks and fp32 cannot share key heads
         repeats = query_QHD.shape[1] // key_SKD.shape[1]
         key_SKD, value_SKD = key_SKD.repeat_interleave(repeats, 1), value_SKD.repeat_interleave(repeats, 1)
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query_QHD, key_SKD, value_SKD))
+    # Padded, or torch would fall back to a kernel that keeps every score.
+    query, key, value = (x.transpose(0, 1)[None] for x in padded_heads(query_QHD, key_SKD, value_SKD))
+    scale = scale or query_QHD.shape[2] ** -0.5
     output = F.scaled_dot_product_attention(
         query, key, value, mask_QS, is_causal=mask_QS is None, scale=scale, enable_gqa=True
     )
-    return output.squeeze(0).transpose(0, 1)
+    output_QHD = output.squeeze(0).transpose(0, 1)
+    return output_QHD if value.shape[3] == value_SKD.shape[2] else output_QHD[:, :, : value_SKD.shape[2]]
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
-        raise NotImplementedError("this model's attention has its own mask, a soft cap or sinks")
+    if attention_mask is not None:
+        raise NotImplementedError("this model's attention has its own mask")
     layout: AttentionLayout = options["areal_layout"]
     if not hasattr(module, "areal_window"):  # cached, or each layer index would be compiled separately
         module.areal_window = None if "sliding_window" in options else _configured_window(module)
@@ -82,7 +106,9 @@ def _attention(
     query_THD, key_TKD, value_TKD = (
         tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)
     )
-    return layout.attend(query_THD, key_TKD, value_TKD, options.get("scaling"), window)[None], None
+    soft_cap, sinks_H = options.get("softcap"), options.get("s_aux")
+    extras = (soft_cap, sinks_H) if soft_cap or sinks_H is not None else ()
+    return layout.attend(query_THD, key_TKD, value_TKD, options.get("scaling"), window, *extras)[None], None
 
 
 def _configured_window(module: Any) -> int | None:

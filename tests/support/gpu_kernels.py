@@ -3,6 +3,7 @@
 Only the two flash kernels have stand-ins. torch's `varlen_attn` and its autograd glue are the real ones.
 """
 
+import math
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,25 +21,28 @@ class FlashStandIn:
 
     def __init__(self):
         self.calls = Counter()
-        self.fault = None  # or "misaligned", "no window", "wrong backward"
+        self.fault = None  # or "misaligned", "no window", "wrong backward", "log base 2"
 
     def forward(self, query, key, value, query_starts, key_starts, most_queries, most_keys, *rest, **options):
         self.calls["forward"] += 1
         assert query.dtype == key.dtype == value.dtype == torch.bfloat16
+        assert query.shape[2] == key.shape[2] == value.shape[2] <= 256 and query.shape[2] % 8 == 0
         assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
         assert query_starts.dtype == key_starts.dtype == torch.int32
         assert (query_starts[-1], query_starts.diff().max()) == (len(query), most_queries)
         assert (key_starts[-1], key_starts.diff().max()) == (len(key), most_keys)
-        output = torch.empty_like(query)
+        output, log_sums = torch.empty_like(query), torch.empty(query.shape[1], len(query))
         with torch.autocast("cpu", enabled=False):
-            for rows, columns, weights, _ in self._segments(query, key, query_starts, key_starts, options):
-                output[rows] = (weights @ _by_head(value[columns], query)).transpose(0, 1)
-        return output, torch.zeros(query.shape[1], len(query)), *(torch.empty(0) for _ in range(3))
+            for rows, columns, scores, _ in self._segments(query, key, query_starts, key_starts, options):
+                log_sums[:, rows] = scores.logsumexp(-1) / (math.log(2) if self.fault == "log base 2" else 1)
+                output[rows] = (scores.softmax(-1) @ _by_head(value[columns], query)).transpose(0, 1)
+        return output, log_sums, *(torch.empty(0) for _ in range(3))
 
-    def backward(self, gradient, query, key, value, output, _, query_starts, key_starts, *rest, **options):
+    def backward(self, gradient, query, key, value, output, logs, query_starts, key_starts, *_, **options):
         self.calls["backward"] += 1
         to_query, to_key, to_value = map(torch.empty_like, (query, key, value))
-        for rows, columns, weights, scale in self._segments(query, key, query_starts, key_starts, options):
+        for rows, columns, scores, scale in self._segments(query, key, query_starts, key_starts, options):
+            weights = (scores - logs[:, rows, None]).exp()  # as in the kernel, from the forward pass's log
             parts = gradient[rows], output[rows], query[rows], key[columns], value[columns]
             to_output, outputs, queries, keys, values = (_by_head(part, query) for part in parts)
             mean = 0 if self.fault == "wrong backward" else (to_output * outputs).sum(-1, keepdim=True)
@@ -57,8 +61,8 @@ class FlashStandIn:
             before = 0 if self.fault == "misaligned" else keys.shape[1] - queries.shape[1]
             distance = torch.arange(queries.shape[1])[:, None] + before - torch.arange(keys.shape[1])
             hidden = (distance < 0) | ((distance > left) & (left >= 0))
-            weights = (queries @ keys.mT * scale).masked_fill(hidden, -torch.inf).softmax(-1)
-            yield slice(*rows), slice(*columns), weights, scale
+            scores = (queries @ keys.mT * scale).masked_fill(hidden, -torch.inf)
+            yield slice(*rows), slice(*columns), scores, scale
 
 
 def _by_head(tensor, query):
