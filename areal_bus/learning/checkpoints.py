@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.state_dict_loader import load as load_state
 from torch.distributed.checkpoint.state_dict_saver import save as save_state
 
@@ -44,7 +44,7 @@ def restore(trained: Trained, optimizer: torch.optim.Optimizer, source: Path, ra
     verify_checkpoint(source, share=slice(ranks.rank, None, ranks.count))
     ranks.sum([0])  # no rank loads before all have verified their shares
     try:
-        load_state(state_of(trained, optimizer), checkpoint_id=source)
+        load_state(state_of(_as_stored(trained, source), optimizer), checkpoint_id=source)
     except (OSError, ValueError, CheckpointException) as error:
         raise RunFailed(
             f"{source}: cannot load the checkpoint: {_cause(error)}. If it is damaged, move it away, and use "
@@ -57,6 +57,20 @@ def state_of(trained: Trained, optimizer: torch.optim.Optimizer) -> dict[str, An
         "model": {name: weight.detach() for name, weight in trained.items()},
         "optimizer": {name: optimizer.state[weight] for name, weight in trained.items()},
     }
+
+
+def _as_stored(trained: Trained, source: Path) -> Trained:
+    """Earlier releases loaded only the text model of some multimodal ones, so its names lack a part.
+
+    What a checkpoint holds beyond `trained`, such as a tower that is frozen now, is not read.
+    """
+    stored = FileSystemReader(source).read_metadata().state_dict_metadata
+
+    def stored_name(name: str) -> str:
+        earlier = name.replace("language_model.", "", 1)
+        return earlier if f"model.{name}" not in stored and f"model.{earlier}" in stored else name
+
+    return {stored_name(name): weight for name, weight in trained.items()}
 
 
 def _cause(error: BaseException) -> BaseException:

@@ -1,0 +1,32 @@
+"""The arguments that vLLM needs for some kinds of model, so that no user has to find them out."""
+
+from pathlib import Path
+from typing import Any
+
+import structlog
+import transformers
+
+from areal_bus.config.schema import Config
+
+log = structlog.get_logger()
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
+
+
+def family_arguments(config: Config, model: Path, on_gpu: bool, dtype: str) -> dict[str, Any]:
+    """Defaults, which `generator.vllm` overrides. `dtype` is the run's precision."""
+    whole = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    text = whole.get_text_config()
+    layers = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ())
+    arguments = _tower_arguments(config, model) if text is not whole else {}
+    if layers & _RECURRENT_LAYERS and not (on_gpu or config.generator.vllm.get("enable_chunked_prefill")):
+        # vLLM saves a recurrent state between the chunks of a prefill, and on a CPU we do not split one.
+        arguments["enable_prefix_caching"] = False
+    if hasattr(text, "linear_key_head_dim") and dtype == "float32" and "dtype" not in config.generator.vllm:
+        log.warning("vLLM has no float32 kernels for this model's linear attention, so it runs in bfloat16")
+        arguments["dtype"] = "bfloat16"
+    return arguments
+
+
+def _tower_arguments(config: Config, model: Path) -> dict[str, Any]:
+    """Without its towers, vLLM needs no tokenizer or processor, and sets no memory aside for images."""
+    return {"language_model_only": True}
