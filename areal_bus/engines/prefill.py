@@ -10,7 +10,7 @@ from torch import Tensor
 
 from areal_bus.engines.kv_cache import KvCache
 from areal_bus.engines.prefix_cache import PrefixCache, shared_length
-from areal_bus.models import flash
+from areal_bus.models import blockwise, flash
 from areal_bus.models.attention import causal_attention
 
 _MOST_KEYS = 1 << 18  # in one pass, because the flash kernel needs a copy of them
@@ -83,10 +83,18 @@ class Prefill:
             )
         )
         key_lengths = [len(row.ids) for row in self._rows]
+        self.visibility = blockwise.Visibility(self._query_lengths, key_lengths)
         self._flash = flash.Segments(self._query_lengths, key_lengths, device) if has_flash else None
 
     def attend(
-        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+        self,
+        query_THD: Tensor,
+        key_TKD: Tensor,
+        value_TKD: Tensor,
+        scale: float | None,
+        window: int | None,
+        soft_cap: float | None = None,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
         layer = self._cache.write(self._layer, self._rows_T, self.positions_T, key_TKD, value_TKD)
         self._layer += 1
@@ -96,8 +104,12 @@ class Prefill:
         keys, values = (
             [stored[number, :, : len(ids)].transpose(0, 1) for ids, number in self._rows] for stored in layer
         )
-        if self._flash and flash.fits_heads(key_TKD.shape[-1], value_TKD.shape[-1]):
-            return self._flash.attend(query_THD, torch.cat(keys), torch.cat(values), scale, window)
+        if self._flash or soft_cap or sinks_H is not None or not self.visibility.is_causal(window):
+            inputs = query_THD, torch.cat(keys), torch.cat(values)
+            options = scale, window, soft_cap, sinks_H
+            if self._flash:
+                return self._flash.attend(*inputs, *options, self.visibility)
+            return blockwise.attention(*inputs, None, self.visibility.places(window), *options)
         dtype = torch.float32 if value_TKD.is_cpu else value_TKD.dtype  # as in the trainer
         outputs = [
             causal_attention(query.to(dtype), key.to(dtype), value.to(dtype), scale, window)

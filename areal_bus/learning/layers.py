@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_settings
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from areal_bus.models import flash, self_check
+from areal_bus.models import blockwise, flash, self_check
 
 Forward = Callable[..., Any]
 _COMPILER_SETTINGS = {
@@ -20,7 +20,7 @@ _COMPILER_SETTINGS = {
     "specialize_float": True,  # or epsilons and scales become tensors on the CPU
 }
 # Attention's output is one vector a token, and on long answers it costs as much as all of a layer's products.
-_ATTENTION = [flash.OPERATOR]
+_ATTENTION = [flash.OPERATOR, blockwise.OPERATOR]
 _PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._grouped_mm.default]
 
 

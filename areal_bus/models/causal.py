@@ -77,9 +77,8 @@ class CausalModel(nn.Module):
             self.flash_kernel = flash.choose_flash_kernel(set(self.attention_shapes), device, dtype)
 
     def fits_flash_attention(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether the flash kernel supports every layer's attention on this device."""
-        fit = all(flash.fits_heads(shape.key_size, shape.value_size) for shape in self.attention_shapes)
-        return self.packs and fit and flash.has_flash_attention(device, dtype)
+        """Whether each layer's attention can be one call on this device, flash or else blockwise."""
+        return self.packs and flash.has_flash_attention(device, dtype)
 
     def ordinary_ids(self, count: int) -> list[int]:
         """Ids for self-checks. They avoid the special tokens, on which bf16 can be wrong by a quarter."""
@@ -169,9 +168,17 @@ class _ShapeRecorder:
         self._pack, self._shapes = pack, shapes
 
     def attend(
-        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+        self,
+        query_THD: Tensor,
+        key_TKD: Tensor,
+        value_TKD: Tensor,
+        scale: float | None,
+        window: int | None,
+        soft_cap: float | None = None,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
         _, key_heads, key_size = key_TKD.shape
         heads, value_size = query_THD.shape[1], value_TKD.shape[2]
-        self._shapes.append(AttentionShape(heads, key_heads, key_size, value_size, scale, window))
-        return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window)
+        options = scale, window, soft_cap, sinks_H is not None
+        self._shapes.append(AttentionShape(heads, key_heads, key_size, value_size, *options))
+        return self._pack.attend(query_THD, key_TKD, value_TKD, scale, window, soft_cap, sinks_H)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from areal_bus.models import blockwise
 from areal_bus.models.attention import causal_attention
 
 Ids = Sequence[int] | NDArray[np.int32]
@@ -50,14 +51,25 @@ class Pack:
                     self.query_lengths.append(len(segment))
             self.paths += paths[1:] if isinstance(tree, Tree) else paths
         self.key_lengths = [len(path) for path in visible]
+        self.visibility = blockwise.Visibility(self.query_lengths, self.key_lengths)
         self.ids_T, self.positions_T, self.visible_S = (
             torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
             for parts in (ids, positions, visible)
         )
 
     def attend(
-        self, query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, scale: float | None, window: int | None
+        self,
+        query_THD: Tensor,
+        key_TKD: Tensor,
+        value_TKD: Tensor,
+        scale: float | None,
+        window: int | None,
+        soft_cap: float | None = None,
+        sinks_H: Tensor | None = None,
     ) -> Tensor:
+        if soft_cap or sinks_H is not None or not self.visibility.is_causal(window):
+            seen = self.visible_S, self.visibility.places(window)
+            return blockwise.attention(query_THD, key_TKD, value_TKD, *seen, scale, window, soft_cap, sinks_H)
         dtype = value_TKD.dtype
         if value_TKD.is_cpu:  # where attention's backward pass is 70 times slower in bf16 than in fp32
             query_THD, key_TKD, value_TKD = query_THD.float(), key_TKD.float(), value_TKD.float()

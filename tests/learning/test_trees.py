@@ -170,7 +170,7 @@ def test_each_kind_of_model_trains_a_tree_as_its_calls(tmp_path, family):
     kind, shape = FAMILIES[family]
     model = make_model(tmp_path, kind, **shape)
     learner = Learner(learner_config(model, lr=0.0, max_grad_norm=1e9, micro_batch_tokens=70), model, False)
-    assert learner.policy.model.packs == (family in ("windows", "learned positions"))
+    assert learner.policy.model.packs == (family in ("windows", "learned positions", "soft cap"))
     groups = random_groups(REWARDS, seed=len(family))
     learner.step(batch_of(groups))
     assert (
