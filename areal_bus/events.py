@@ -12,6 +12,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt
 from areal_bus.records import (
     Activity,
     Bottleneck,
+    Digest,
     Fate,
     Group,
     Logged,
@@ -23,7 +24,7 @@ from areal_bus.records import (
     Task,
 )
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 class Event(Record):
@@ -298,6 +299,30 @@ class TokenScores(Reply):
     # For each answer, a float32 for each token. None if it has an id that the teacher lacks.
     raw_logprobs: list[bytes | None] = Field(default_factory=list)
     error: str | None = None
+
+
+# Images. See bus/images.py.
+
+
+class ReadImage(Request):
+    """Answered with `ImageFile`."""
+
+    digest: Digest
+
+
+class ImageFile(Reply):
+    data: bytes | None  # None if the controller lacks it
+
+
+class KeepImage(Request):
+    """Of an image that an episode added, at first with no `data`. Answered with `ImageKept`."""
+
+    digest: Digest
+    data: bytes | None
+
+
+class ImageKept(Reply):
+    kept: bool  # it is safe on disk
 
 
 # Weights.

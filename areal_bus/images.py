@@ -13,7 +13,8 @@ from typing import Protocol, Self
 
 from areal_bus.records import ImageSpan
 
-_MARKER = re.compile("\ufffc([0-9a-f]{32})")  # Unicode's object replacement character
+MARKER = re.compile("\ufffc([0-9a-f]{32})")  # Unicode's object replacement character
+_MARKER = MARKER
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class ImageStore(Protocol):
 def split_at_markers(text: str, digests: Collection[str]) -> list[str]:
     """Text, a digest, text, and so on. What only looks like a marker, with another digest, stays text."""
     parts, start = [], 0
-    for found in _MARKER.finditer(text):
+    for found in MARKER.finditer(text):
         if found[1] in digests:
             parts += [text[start : found.start()], found[1]]
             start = found.end()

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import get_args
 
@@ -22,6 +22,7 @@ from areal_bus.data.readings import READING, EarlierRun
 from areal_bus.data.rows import refusal
 from areal_bus.data.withheld import column_notes
 from areal_bus.errors import UserError
+from areal_bus.images import Image
 from areal_bus.models import reward_models, source
 from areal_bus.models.refusals import require_usable
 from areal_bus.models.teacher import Teacher, find_teacher
@@ -63,6 +64,11 @@ class Inputs:
             for tasks in (*by_source(self.train_set).values(), *self.eval_sets.values())
             for own in [self.config.for_source(tasks.source)]
         )
+
+    def image(self, digest: str) -> Image | None:
+        """Of any row. It reads the disk."""
+        sets = (self.train_set, *self.eval_sets.values())
+        return next(filter(None, (tasks.image(digest) for tasks in sets)), None)
 
     def eval_setup(self, name: str) -> str:
         """Equal for two evaluations exactly when their accuracies can be compared."""
@@ -106,9 +112,15 @@ def read_inputs(
     if for_training and config.lora.rank and not importlib.util.find_spec("peft"):
         raise UserError("lora.rank needs peft, which is not installed. Install the [lora] extra.")
 
+    find_model = cache(partial(source.find_configured_model, config, commit))
+
+    def reads_images(held_out: bool) -> bool:
+        has_a_tower = bool(source.text_config(find_model()[0]).get("vision_config"))
+        return has_a_tower and (held_out or not config.teacher.model)
+
     def read(paths: str | list[str], name: str, held_out: bool) -> DataSet:
         with naming_the_source(name):
-            return DataSet(paths, configs[name], held_out, earlier, name)
+            return DataSet(paths, configs[name], held_out, earlier, name, partial(reads_images, held_out))
 
     data = config.data
     eval_sets = {
@@ -117,7 +129,7 @@ def read_inputs(
     sources = {name: read(paths, name, False) for name, paths in data.train_sets.items() if for_training}
     sets = [*sources.values(), *eval_sets.values()]
     train_set: TaskSource = Mix(sources) if sources and data.mix else sets[0]
-    model, commit = source.find_configured_model(config, commit)
+    model, commit = find_model()
     require_usable(model, config.model, for_training)
     notes: list[str] = []
     for tasks in sources.values() or sets[:1]:

@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import structlog
 
+from areal_bus.bus.images import BusImages
 from areal_bus.bus.link import Link
 from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine, NotFinite
@@ -85,7 +86,7 @@ class Generator:
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
         self.services = rollout.services_by_source(
-            self.engine, chats, context, self.link.request, self.link.meter
+            self.engine, chats, context, self.link.request, self.link.meter, BusImages(self.link.request)
         )
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
         return model

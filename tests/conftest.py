@@ -82,6 +82,7 @@ def pytest_runtest_makereport(item):
 def own_home(tmp_path, monkeypatch, request):
     """No test sees the user's key or runs, or another test's."""
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("AREAL_BUS_CACHE", str(tmp_path / "cache"))
     for name in ("AREAL_BUS_KEY_FILE", "AREAL_BUS_CONTROLLER"):
         monkeypatch.delenv(name, raising=False)
     if request.node.get_closest_marker("vllm"):

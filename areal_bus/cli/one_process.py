@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
+from areal_bus.data.image_library import LocalImages
 from areal_bus.engines.load import load_engine
 from areal_bus.inputs import Inputs
 from areal_bus.launch.placement import gpus_per_process
@@ -40,7 +41,9 @@ async def with_services(
         async with open_rollout(config, watchdog, sources) as rollout:
             chats = await in_thread(load_chats, model, rollout.configs)
             engine, context = await load_engine(config, model, bool(gpus)), context_tokens(config, model)
-            services = rollout.services_by_source(engine, chats, context, pool.grade)
+            services = rollout.services_by_source(
+                engine, chats, context, pool.grade, images=LocalImages(inputs.image)
+            )
             return await race(engine.run(), work(services))
 
     return await race(pool.run(), generate())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Engine
 from areal_bus.events import Grade, Reply
+from areal_bus.images import ImageStore
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.command.workflow import open_command
 from areal_bus.rollout.episode import RolloutServices, Workflow
@@ -40,6 +41,7 @@ class Rollout:
         request: Callable[[Grade], Awaitable[Reply]],
         meter: Meter | None = None,
         source: str = "",
+        images: ImageStore | None = None,
     ) -> RolloutServices:
         return RolloutServices(
             self.configs[source],
@@ -51,6 +53,7 @@ class Rollout:
             meter or Meter(),
             watchdog=self.watchdog,
             endpoint=self.endpoint if _needs_the_endpoint(self.configs[source]) else None,
+            images=images,
         )
 
     def services_by_source(
@@ -60,9 +63,10 @@ class Rollout:
         context_tokens: int,
         request: Callable[[Grade], Awaitable[Reply]],
         meter: Meter | None = None,
+        images: ImageStore | None = None,
     ) -> dict[str, RolloutServices]:
         return {
-            source: self.services(engine, chats[source], context_tokens, request, meter, source)
+            source: self.services(engine, chats[source], context_tokens, request, meter, source, images)
             for source in self.configs
         }
 
