@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install quickstart test test-quick lint vllm-cpu agents openenv verifiers gpu gpu-wheels
+.PHONY: install quickstart test test-quick families lint vllm-cpu agents openenv verifiers gpu gpu-wheels
 
 install: $(VENV)/installed
 
@@ -20,6 +20,10 @@ test: install
 
 test-quick:
 	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
+
+# Tests every family of models, and writes the results into docs/models.md. ARGS='-k gemma' takes some.
+families: install
+	$(BIN)/python -m tools.families_table $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ import torch
 from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.vllm_core import TiedToGenerator
+from areal_bus.engines.vllm_families import family_arguments
 from areal_bus.engines.vllm_nucleus import size_from
 from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
 from areal_bus.errors import RunFailed, UserError
@@ -218,6 +219,7 @@ def engine_arguments(config: Config, model: Path, context: int, free_share: floa
         defaults["tensor_parallel_size"] = generator.tensor_parallel
     if generator.swap == "keep_cache":
         defaults["enable_prefix_caching"] = False  # or new answers would reuse old caches indefinitely
+    defaults |= family_arguments(config, model, free_share is not None, defaults["dtype"])
     check_options(generator.vllm, [field.name for field in fields(AsyncEngineArgs)])
     return defaults | generator.vllm | REQUIRED | {"model": str(model)}
 

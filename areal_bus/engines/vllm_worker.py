@@ -7,6 +7,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from areal_bus.engines.vllm_nucleus import replace_ranks
+from areal_bus.engines.vllm_reload import reload_folder
 
 
 class WorkerExtension:
@@ -22,7 +23,7 @@ class WorkerExtension:
         }
         for method in kernels:
             method.moe_kernel = None
-        self.reload_weights(weights_path=folder)
+        reload_folder(self, folder)
         for method, kernel in kernels.items():
             if method.moe_kernel is None:  # the reload missed these experts, as the start-up check will say
                 method.moe_kernel = kernel

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from areal_bus.models.causal import load_pretrained
 from areal_bus.models.source import weight_files
+from areal_bus.models.stored import converted_shapes, converted_tensors
 from areal_bus.weights.base_model import BaseModel
 from areal_bus.weights.streaming import stream_to_file
 
@@ -130,13 +132,23 @@ def load_into(pretrained: Any, folder: Path) -> None:
         # The default backend leaks a little with every tensor.
         files = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in paths]
         holders = {name: file for file in files for name in list(file.keys())}
-        # A file may hold more, such as a vision tower. The shapes are compared, because a copy broadcasts.
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in holders.items()}
-        fits = all(shapes.get(name) == target.shape for name, target in targets.items())
-        if fits and not _is_converted(pretrained):
+        shapes = {name: file.get_slice(name).get_shape() for name, file in holders.items()}
+        readers = {name: partial(file.get_tensor, name) for name, file in holders.items()}
+
+        def fits(found: Mapping[str, Sequence[int]]) -> bool:
+            """A file may hold more, such as a drafting head. Shapes count, because a copy broadcasts."""
+            return all(name in found and (*found[name],) == held.shape for name, held in targets.items())
+
+        if fits(shapes) and not _is_converted(pretrained):
             for name, target in targets.items():
-                target.copy_(holders[name].get_tensor(name))
+                target.copy_(readers[name]())
             return
+        if fits(converted_shapes(pretrained, shapes)):
+            for name, tensor in converted_tensors(pretrained, readers):
+                if name in targets:
+                    targets[name].copy_(tensor)
+            return
+    # Weights in torch's own format. For anything else, this names what is wrong with the folder.
     pretrained.load_state_dict(load_pretrained(folder, pretrained.dtype).state_dict())
 
 
