@@ -61,7 +61,7 @@ class Controller:
         try:
             with naming_a_full_disk(self.folder.path):
                 await race(
-                    self.hub.serve(self.reply_to_query, self.coordinator.handle, self.storage.room),
+                    self.hub.serve(self.reply_to_query, self.handle, self.storage.room),
                     self.storage.run(),
                     self.keep_time(stop_requested),
                     self.tracking.run(),
@@ -73,6 +73,12 @@ class Controller:
             await self.announce_the_end()
         if self.coordinator.error:
             raise Fatal(f"the run failed: {self.coordinator.error}")
+
+    def handle(self, sender: str, event: events.Event) -> None:
+        if isinstance(event, events.ReadImage | events.KeepImage):
+            self.storage.images.answer(event, partial(self.hub.send, sender))
+        else:
+            self.coordinator.handle(sender, event)
 
     def reply_to_query(self, sender: str, query: events.Event) -> events.Event:
         match query:
@@ -126,6 +132,8 @@ class Controller:
                 saved = current
                 self.save_status()
                 self.journal.write(self.read_dtype)
+                running = coordinator.buffer.running.oldest_first()
+                self.storage.images.tidy({*running, *coordinator.evaluations.open_versions})
             if seconds := stalls.due(coordinator.versions.committed):
                 log.warning(f"no step for {seconds:.0f} s: waiting for {waiting_for(coordinator)}")
             await asyncio.sleep(self.config.bus.heartbeat_s)
@@ -136,6 +144,8 @@ class Controller:
         self.save_status()
         await self.journal.flush()
         await self.announce_the_end()
+        await self.storage.flush()
+        self.storage.images.conclude()
         await self.storage.flush()
         if await self.tracking.finish():
             self.save_status()
@@ -175,7 +185,8 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             history = await disk(ledger.history)
             await disk(ledger.rebuild_files)
             order = await disk(continue_order, inputs, history, given_tasks(ledger))
-            storage = Storage(ledger, Journal(ledger.transact, disk), (config.buffer.memory_mb << 20) // 2)
+            journal, max_bytes = Journal(ledger.transact, disk), (config.buffer.memory_mb << 20) // 2
+            storage = Storage(ledger, journal, max_bytes, row_images=inputs.image)
             coordinator = Coordinator(inputs, history, storage, hub, time.monotonic, order)
             info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports
             folder.write_info(info)

@@ -59,6 +59,7 @@ class Link:
             events.Grade: gradings,
             events.ScoreTokens: gradings,
             events.GroupDone: groups,
+            events.KeepImage: groups,
         }
         self._offering: asyncio.Handle | None = None
         self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold

@@ -26,6 +26,8 @@ class DataConfig(Section):
     """For `algorithm.preset: sft`, the column with the response to learn. `null` tries the usual names."""
     tests_key: Text | None = None
     """The column with a code task's tests. `null` looks for the usual column names."""
+    image_key: Text | None = None
+    """The column with a row's image or list of images. `null` looks for the usual column names."""
     choice_answers: Literal["auto", "label", "text", "from_0", "from_1"] = "auto"
     """How a reference names the right choice: by its `label`, its `text`, or its number `from_0` or `from_1`.
     `auto` takes the way that fits the file."""

@@ -1,5 +1,6 @@
 """The controller's large reads and writes. Each kind has a thread, so that none holds up the ledger.
 
+a group's images    -> images/DIGEST         -> the group, as below
 a delivered group   -> waiting/N.msgpack     -> the ledger -> Ack
 a released batch    -> the ledger            -> rollouts/STEP.msgpack, copied from waiting/ -> BatchReady
 an evaluated group  -> a temporary file      -> evaluations/STEP/, once its set is whole -> the ledger
@@ -12,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import NoReturn, TypeVar
 
+from areal_bus.controller.images import ImageServer, KeptImages, RowImages
 from areal_bus.controller.journal import Action, Journal, one_by_one
 from areal_bus.controller.ledger import HeldGroup, Ledger
 from areal_bus.records import Group
@@ -41,6 +43,7 @@ class Storage:
         journal: Journal,
         max_bytes: int,
         start: Callable[[Transact], Journal] = in_a_thread,
+        row_images: RowImages = lambda _: None,
     ) -> None:
         self.ledger, self.journal, self.folder = ledger, journal, ledger.folder
         self._waiting = WaitingGroups(self.folder)
@@ -49,6 +52,8 @@ class Storage:
             start(partial(self._while_ours, one_by_one)) for _ in range(4)
         )
         self.journals = journal, self._groups, self._batches, self._checks, self._deleting, self._evaluated
+        self._kept_images = KeptImages(self.folder, row_images)
+        self.images = ImageServer(self._kept_images, self._groups, self._deleting)
         self._writers: dict[tuple[int, str], EvaluationWriter] = {}  # for the thread of `_evaluated` alone
         self._newest_file = 0  # groups that the ledger has yet to hear of lie in this one or a later one
         self._unwritten_bytes, self._max_bytes = 0, max_bytes
@@ -158,12 +163,16 @@ class Storage:
         )
         self._unwritten_bytes += size
 
+        def write_images_first() -> T:
+            self._kept_images.require(group.image_digests)
+            return write()
+
         def written(result: T) -> None:
             self._unwritten_bytes -= size
             self._has_room.set()
             then(result)
 
-        journal.call(write, written)
+        journal.call(write_images_first, written)
 
     def _write_batch(self, step: int, groups: list[HeldGroup]) -> None:
         def written(checksum: str) -> None:

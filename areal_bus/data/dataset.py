@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 import xxhash
@@ -13,12 +13,15 @@ from areal_bus.config.reward_names import built_in_graders
 from areal_bus.config.schema import Config, DataConfig
 from areal_bus.data.columns import plain_name, quoted
 from areal_bus.data.demonstrations import parse_demonstration, without_replies
+from areal_bus.data.image_library import ImageLibrary
+from areal_bus.data.image_places import digests_in, has_a_placeholder, image_columns, marked, with_images
+from areal_bus.data.image_rows import ImageTaker
 from areal_bus.data.layouts import Reading, parse_bare_prompt, parse_played_row, parse_row, statement
 from areal_bus.data.own_scoring import ENVIRONMENT, GYM, environment_of, require_prompt_settings_to_apply
-from areal_bus.data.parts import users_columns
+from areal_bus.data.parts import is_blank, users_columns
 from areal_bus.data.prompts import TOOL_TEMPLATE
 from areal_bus.data.quick_check import quick_check
-from areal_bus.data.readings import EarlierRun, changes_since
+from areal_bus.data.readings import READING, EarlierRun, changes_since
 from areal_bus.data.references import BadRow
 from areal_bus.data.remarks import Remarks
 from areal_bus.data.repeats import find_repeats
@@ -26,6 +29,7 @@ from areal_bus.data.rows import Row, all_rows, refusal
 from areal_bus.data.targets import choice_ways
 from areal_bus.data.views import as_shown, columns_json
 from areal_bus.errors import UserError
+from areal_bus.images import Image
 from areal_bus.records import Task
 
 
@@ -35,6 +39,7 @@ class TaskSource(Protocol):
     fingerprint: str  # equal for the same rows in the same order, so that a run can be resumed
     source: str  # the `source` of all its tasks, or "" if they have none or several
     has_code: bool  # whether any task is graded in the sandbox
+    rows_with_images: int
     row_numbers: Sequence[int]  # of each task, counted from 0 over all the files
     left_out: list[int]  # the numbers of the other rows
     repeats: dict[int, int]  # in an evaluation set, the tasks that repeat an earlier one, with that one
@@ -46,6 +51,7 @@ class TaskSource(Protocol):
     def __len__(self) -> int: ...
     def __getitem__(self, index: int) -> Task: ...
     def statement(self, index: int) -> Any: ...
+    def image(self, digest: str) -> Image | None: ...  # it reads the disk, in any thread
 
 
 class DataSet:
@@ -58,11 +64,12 @@ class DataSet:
         held_out: bool = False,
         earlier: EarlierRun | None = None,
         source: str = "",
+        reads_images: Callable[[], bool] = lambda: True,
     ) -> None:
         """For a named `source`, `config` is that source's. `config.data.train` will do unless it is a mix."""
         if isinstance(sources, Mapping):
             raise UserError(f"this reads one data set, not a mix. Choose one of {', '.join(sources)}.")
-        self.source = source
+        self.source, self._reads_images = source, cache(reads_images)
         self._is_supervised, self._held_out = config.algorithm.resolved.is_supervised, held_out
         self._takes_bare_prompts = not held_out and _needs_no_reward(config)
         self.name = sources if isinstance(sources, str) else ", ".join(sources)
@@ -76,13 +83,22 @@ class DataSet:
         self._fits: dict[int, Counter[str]] = {}  # for a row with choices, its file's count of `choice_ways`
         self._first_rows: dict[tuple[str, ...], int] = {}  # with each order of chat roles
         self._columns: dict[str, bool] = {}  # and whether each is read
-        self._load(all_rows(sources, config.data, held_out, self._file_remarks, workflow=self._workflow))
+        self._images, self.rows_with_images = ImageLibrary(config.images.max_mb), 0
+        take = ImageTaker(config, self._images, self._reads_images).without_images
+        self._load(
+            all_rows(sources, config.data, held_out, self._file_remarks, READING, self._workflow, take)
+        )
         self.left_out.sort()
         self.row_numbers = usable_rows(len(self._rows), self.left_out)
         if not self._rows:
             raise UserError(" ".join([f"{self.name}: has no rows.", *self._file_remarks.lines()]))
         if not self.row_numbers:
             raise UserError(f"{self.name}: none of its rows can be used. {self._faults.lines()[0]}")
+        if (key := config.data.image_key) and not self.rows_with_images:
+            raise UserError(
+                f'{self.name}: data.image_key is "{key}", and no row has an image there. The columns are '
+                f"{quoted(self._columns)}. In a mix, set image_key only for the sources that have images."
+            )
         self.fingerprint = fingerprint(self._rows)
         self.first_by_roles = {roles: self.row_numbers.index(row) for roles, row in self._first_rows.items()}
         self.repeats = find_repeats(map(self._reading, range(len(self))), config) if held_out else {}
@@ -97,7 +113,7 @@ class DataSet:
         with_choices = []  # these wait, because the whole file shows how its references name a choice
         for number, row in enumerate(rows):
             self._rows.append(row.as_json)
-            if is_valid and is_valid(row.columns):
+            if is_valid and not row.has_images and is_valid(row.columns):
                 continue
             if ways := choice_ways(row.columns, self._settings):
                 fits[row.origin].update(ways)
@@ -125,6 +141,7 @@ class DataSet:
             self._faults.add(f"left out: {error}", row.place)
             return False
         self.has_code |= bool(reading.tests) or reading.scored_by == GYM
+        self.rows_with_images += row.has_images
         self._has_played_rows |= reading.scored_by == ENVIRONMENT
         self._columns |= {name: self._columns.get(name) or name in reading.columns for name in row.columns}
         if isinstance(reading.prompt.content, list):
@@ -135,9 +152,20 @@ class DataSet:
             remarks += changes_since(since, row.columns, reading.prompt_key, reading.answer, reading.tests)
         for remark in remarks:
             self._remarks.add(remark, row.place)
-        return not (reading.tests or reading.scored_by or self._is_supervised)
+        return not (reading.tests or reading.scored_by or self._is_supervised or row.has_images)
 
     def _parse(self, number: int, row: dict[str, Any]) -> Reading:
+        reading = self._parse_text(number, row)
+        keys = image_columns(tuple(row), self._settings.image_key)
+        if columns := {key: markers for key in keys if (markers := marked(row[key], self._images))}:
+            prompt = with_images(reading.prompt, columns)
+            return reading._replace(prompt=prompt, columns=reading.columns | columns.keys())
+        if keys and all(is_blank(row[key]) for key in keys) and has_a_placeholder(reading.prompt):
+            if self._reads_images():
+                raise BadRow(f"its text has a placeholder for an image, and {quoted(keys)} holds none.")
+        return reading
+
+    def _parse_text(self, number: int, row: dict[str, Any]) -> Reading:
         """A column called "environment" is an ordinary one, unless the row is usable only by playing it."""
         if self._is_supervised and (environment_of(row) is None or not self._held_out):
             return parse_demonstration(
@@ -180,7 +208,11 @@ class DataSet:
             columns_json=columns,
             source=self.source,
             ungraded=reading.ungraded,
+            images=digests_in(reading.prompt, self._images) if self._images else [],
         )
+
+    def image(self, digest: str) -> Image | None:
+        return self._images.read(digest) if digest in self._images else None
 
     def statement(self, index: int) -> Any:
         """The question as its row gives it, which is much quicker to get than the task."""

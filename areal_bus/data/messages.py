@@ -6,7 +6,14 @@ from typing import Any
 
 from areal_bus.data.columns import structured
 from areal_bus.data.references import BadRow
+from areal_bus.images import MARKER
+from areal_bus.store.image_values import is_image_part
 
+PLACEHOLDER = "<image>"
+NO_IMAGES = (
+    "this run reads no images. That takes a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct, and "
+    "no teacher.model"
+)
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -39,7 +46,7 @@ def as_messages(value: Any) -> list[dict[str, Any]] | None:
 
 
 def read_chat(value: Any) -> list[dict[str, Any]] | None:
-    """Messages with a role and text, or None if the value is no chat. Raises BadRow for an image."""
+    """Messages with a role and text, or None if the value is no chat. Raises BadRow for sound."""
     if isinstance(value, str) and not value.startswith("["):
         return None
     turns = structured(value)
@@ -58,7 +65,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _is_part(value: Any) -> bool:
-    return isinstance(value, dict) and "type" in value and not _is_turn(value)
+    return isinstance(value, dict) and ("type" in value or is_image_part(value)) and not _is_turn(value)
 
 
 def is_dialogue(value: Any) -> bool:
@@ -127,16 +134,30 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _joined(parts: list[Any]) -> str:
-    text = ""
+    """An image is a marker by now, or a placeholder for one of a column's. No newline is put beside it."""
+    text, follows_text = "", False
     for part in parts:
+        if is_image_part(part):
+            text, follows_text = text + _image(part), False
+            continue
         if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS:
             part = part.get("text")
         if not isinstance(part, str):
             kind = f'a part of type "{part.get("type")}"' if isinstance(part, dict) else "a part with no text"
-            raise BadRow(f"one of its messages has {kind}. Only text can be trained on, not images or sound.")
-        runs_together = text[-1:].strip() and part[:1].strip()
+            raise BadRow(f"one of its messages has {kind}. Only text and images can be trained on.")
+        runs_together = follows_text and text[-1:].strip() and part[:1].strip()
         text += f"\n{part}" if runs_together else part
+        follows_text = follows_text or bool(part)
     return text
+
+
+def _image(part: dict[str, Any]) -> str:
+    image = part.get("image")
+    if not (isinstance(image, str) and (image == PLACEHOLDER or MARKER.fullmatch(image))):
+        raise BadRow(
+            f'one of its messages has a part of type "{part.get("type", "image")}", and {NO_IMAGES}.'
+        )
+    return image
 
 
 def _without_nulls(value: Any) -> Any:

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from areal_bus.data.dataset import TaskSource, fingerprint
+from areal_bus.images import Image
 from areal_bus.records import Task
 
 
@@ -18,6 +19,7 @@ class Mix:
         self._starts = list(accumulate(map(len, sets), initial=0))
         self.fingerprint = fingerprint([f"{name} {sources[name].fingerprint}\n" for name in sorted(sources)])
         self.has_code = any(tasks.has_code for tasks in sets)
+        self.rows_with_images = sum(tasks.rows_with_images for tasks in sets)
         self.row_numbers: Sequence[int] = range(len(self))  # each source has numbers of its own
         self.left_out: list[int] = []
         self.repeats: dict[int, int] = {}
@@ -36,6 +38,9 @@ class Mix:
     def statement(self, index: int) -> Any:
         tasks, own_index = self._find(index)
         return tasks.statement(own_index)
+
+    def image(self, digest: str) -> Image | None:
+        return next(filter(None, (tasks.image(digest) for tasks in self._sets)), None)
 
     def _find(self, index: int) -> tuple[TaskSource, int]:
         number = bisect_right(self._starts, index) - 1

@@ -18,7 +18,8 @@ BEFORE = ("instruction", "context", "passage", "article", "paragraph", "story", 
 AFTER = ("input",)  # Alpaca's
 SYSTEM = ("system", "system_prompt", "system_message")
 TOOLS = ("tools", "functions")
-MEDIA = ("image", "images", "image_1", "image_url", "image_path", "audio", "audios", "video", "videos")
+IMAGES = ("image", "images", "image_1", "image_url", "image_path")
+MEDIA = (*IMAGES, "audio", "audios", "video", "videos")
 _ALL = frozenset(map(plain_name, (*BEFORE, *AFTER, *SYSTEM, *TOOLS, *MEDIA)))
 # These names have other uses too, such as a text that the model's answer is compared with.
 AMBIGUOUS = _ALL - {"body", *TOOLS}

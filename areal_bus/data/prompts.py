@@ -9,6 +9,7 @@ from areal_bus.config.schema import DataConfig
 from areal_bus.data.columns import quoted
 from areal_bus.data.references import BadRow
 from areal_bus.data.templated import looks_templated
+from areal_bus.images import MARKER
 
 Messages = list[dict[str, Any]]
 Tools = list[dict[str, Any]]
@@ -76,6 +77,12 @@ def build_prompt(
     if not config.chat_template:
         return _as_text(messages + prefill, spans)._replace(tools=tools or None, prefill=prefill_text)
     return Prompt(messages + prefill, tools or None, spans)
+
+
+def are_markers(value: Any) -> bool:
+    """Whether this is a column whose images have been taken out."""
+    items = value if isinstance(value, list) else [value]
+    return bool(items) and all(isinstance(item, str) and MARKER.fullmatch(item) for item in items)
 
 
 def split_prefill(messages: Messages) -> tuple[Messages, Messages]:
@@ -165,6 +172,7 @@ def _filled(template: str, prompt: str, row: dict[str, Any]) -> tuple[str, list[
             continue
         own.append((len(text), len(text) + found.start() - copied))
         value = values[found[1]]
+        value = "".join(value) if are_markers(value) else value
         text += template[copied : found.start()] + (value if isinstance(value, str) else json.dumps(value))
         copied = found.end()
     own.append((len(text), len(text) + len(template) - copied))

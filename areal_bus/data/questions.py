@@ -7,11 +7,12 @@ from areal_bus.config.schema import DataConfig
 from areal_bus.data.backslashes import has_stray_control, restored
 from areal_bus.data.choice_columns import Choices, choices_of
 from areal_bus.data.columns import lookup, plain_name, quoted, structured
-from areal_bus.data.messages import as_messages, as_tools, read_chat
+from areal_bus.data.messages import NO_IMAGES, as_messages, as_tools, read_chat
 from areal_bus.data.parts import (
     AFTER,
     AMBIGUOUS,
     BEFORE,
+    IMAGES,
     MEDIA,
     SYSTEM,
     TOOLS,
@@ -21,7 +22,7 @@ from areal_bus.data.parts import (
     is_metadata,
     may_belong_in_a_prompt,
 )
-from areal_bus.data.prompts import Messages, Tools, split_prefill
+from areal_bus.data.prompts import Messages, Tools, are_markers, split_prefill
 from areal_bus.data.references import BadRow
 from areal_bus.data.templated import looks_templated
 
@@ -70,7 +71,7 @@ def whole_question(
     others = {name: value for name, value in row.items() if name not in question.columns}
     if question.is_text and not (is_code or config.prompt_key):
         _note_a_second_question(question, key, others)
-    parts = _parts_to_show(question, key, others, is_code, is_composed=bool(in_template - {key, "prompt"}))
+    parts = _parts_to_show(question, key, others, config, is_code, bool(in_template - {key, "prompt"}))
     if choices and in_template >= set(choices.columns):
         choices = None
     if parts or choices:
@@ -91,7 +92,7 @@ def _note_a_second_question(question: Question, key: str, others: dict[str, Any]
 
 
 def _parts_to_show(
-    question: Question, key: str, others: dict[str, Any], is_code: bool, is_composed: bool
+    question: Question, key: str, others: dict[str, Any], config: DataConfig, is_code: bool, is_composed: bool
 ) -> dict[str, Any]:
     """`is_composed` says that data.prompt_template builds the prompt from columns of the user's choosing."""
     parts = {}
@@ -105,7 +106,7 @@ def _parts_to_show(
         elif is_an_argument or name in TOOLS:
             parts[column] = value
         elif name in map(plain_name, MEDIA):
-            _refuse_media(column, value, question)
+            _refuse_media(column, value, question, config)
         elif isinstance(value, int | float) or (name in AFTER and (is_code or not isinstance(value, str))):
             continue  # an id, or the input of a test or a puzzle
         elif name in AMBIGUOUS and (is_composed or (name not in AFTER and is_metadata(value))):
@@ -116,14 +117,19 @@ def _parts_to_show(
     return parts
 
 
-def _refuse_media(column: str, value: Any, question: Question) -> None:
-    if is_media(value):
+def _refuse_media(column: str, value: Any, question: Question, config: DataConfig) -> None:
+    """Images that the run reads are markers by now, which image_places.py puts into the prompt."""
+    is_an_image = plain_name(column) in map(plain_name, IMAGES)
+    if is_an_image and are_markers(value):
+        return
+    if is_media(value) and not (is_an_image and config.image_key):
+        cause = NO_IMAGES if is_an_image else "only text and images can be trained on, not sound or video"
         raise BadRow(
-            f'it has "{column}", and only text can be trained on, not images or sound. If the question does '
-            "not need that column, list it in data.not_in_prompt."
+            f'it has "{column}", and {cause}. If the question does not need that column, list it in '
+            "data.not_in_prompt."
         )
     if value:
-        question.remarks.append(f'"{column}" is not shown to the model, which gets only text.')
+        question.remarks.append(f'"{column}" is not shown to the model.')
 
 
 def _add_parts(

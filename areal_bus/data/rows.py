@@ -1,7 +1,7 @@
 """The rows of any data source, each with the place that an error should name."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from areal_bus.store.text import open_bytes
 
 log = structlog.get_logger()
 MAX_ROW_DEPTH = 32
+_BAD_IMAGE = "a row with a bad image"  # in place of its text, which may hold the image
+_BATCH_BYTES = 16 << 20
 _UNREADABLE = {
     b"PK\x03\x04": "an Excel or zip file",
     b"\xd0\xcf\x11\xe0": "an Excel file",
@@ -37,6 +39,7 @@ class Row(NamedTuple):
     columns: dict[str, Any]
     as_json: str  # of a row with a fault, the text that could not be read
     fault: str | None = None
+    has_images: bool = False
 
     @property
     def place(self) -> str:
@@ -71,18 +74,30 @@ def all_rows(
     remarks: Remarks,
     reading: int = READING,
     workflow: str = "",
+    without_images: Callable[[dict[str, Any], Path], dict[str, Any]] | None = None,
 ) -> Iterator[Row]:
     """Also those with a fault. With an earlier `reading`, the rows are those that an old release found."""
     for source in [sources] if isinstance(sources, str) else sources:
         for name in [source] if names_a_task_source(source) else map(str, files_of(source, remarks)):
-            origin = None
+            origin, folder = None, Path() if names_a_task_source(name) else Path(name).parent
             for unit, number, columns, text in _read(name, config, held_out, remarks, reading, workflow):
                 origin = origin or f"{name}, {unit}"
                 if is_dialogue(columns):
                     columns, text = dialogue_row(columns), None
+                given = columns
+                if without_images and type(columns) is dict:
+                    columns = _or_its_fault(without_images, columns, folder)
+                    text = text if columns is given else None if type(columns) is dict else _BAD_IMAGE
                 text = text or _to_json(columns)
                 fault = _fault(columns, text)
-                yield Row(origin, number, {} if fault else columns, text, fault)
+                yield Row(origin, number, {} if fault else columns, text, fault, columns is not given)
+
+
+def _or_its_fault(change: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any] | BadRow:
+    try:
+        return change(*arguments)
+    except BadRow as fault:
+        return fault
 
 
 def _fault(columns: Any, text: str) -> str | None:
@@ -127,7 +142,10 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
     try:
         with open_bytes(path) as file:
-            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            for batch in table.iter_batches(min(_BATCH_BYTES // (row_bytes + 1) + 1, 1024)):
                 yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: a damaged Parquet file ({str(error).splitlines()[0]})") from None

@@ -21,6 +21,11 @@ def require_a_small_file(size: int, max_mb: float) -> None:
 
 
 def checked_image(data: bytes, max_mb: float, max_pixels: int) -> Image:
+    require_readable(data, max_mb, max_pixels)
+    return Image.of(data)
+
+
+def require_readable(data: bytes, max_mb: float, max_pixels: int, decode: bool = True) -> None:
     """It is decoded, but only if its file and its header are within the limits."""
     require_a_small_file(len(data), max_mb)
     try:
@@ -28,12 +33,12 @@ def checked_image(data: bytes, max_mb: float, max_pixels: int) -> Image:
             width, height = opened.size
             if width * height > max_pixels:
                 raise BadImage(f"has {width} x {height} pixels, and images.max_pixels is {max_pixels}")
-            opened.load()
+            if decode:
+                opened.load()
     except PIL.UnidentifiedImageError:
         raise BadImage(f"is not in a format that is read: {', '.join(FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
         raise BadImage(f"cannot be read: {error}") from None
-    return Image.of(data)
 
 
 def pixels(image: Image) -> PIL.Image.Image:

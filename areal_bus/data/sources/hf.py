@@ -25,5 +25,6 @@ def rows(source: str, held_out: bool) -> Iterator[dict[str, Any]]:
     chosen = split or next((choice for choice in usual if choice in splits), "")
     if chosen not in splits:
         raise UserError(f"{name}: name one of its splits ({', '.join(splits)}), as in {name}:{subset}:SPLIT.")
-    for batch in splits[chosen].with_format("arrow").iter(1024):
+    # Few at a time, because a row may hold images.
+    for batch in splits[chosen].with_format("arrow").iter(64):
         yield from batch.to_pylist()
