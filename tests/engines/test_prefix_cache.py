@@ -29,19 +29,21 @@ LONGROPE = {
 }
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+LLAMA_4 = {"intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
 MODELS = {
     "fused": ("llama", {}),
     "fused, with a window": ("mistral", {"sliding_window": 8}),
     "window": ("gemma3_text", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
     "learned positions": ("gpt2", OLD_STYLE),
     "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}),
+    "soft cap": ("gemma2", {"attn_logit_softcapping": 1.0, "sliding_window": 12}),
     "solo": ("bloom", OLD_STYLE),
-    "solo, with a window": ("gemma2", {"attn_logit_softcapping": 1.0, "sliding_window": 12}),
+    "solo, with a window": ("llama4_text", {"attention_chunk_size": 12, "moe_layers": [], **LLAMA_4}),
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "linear attention": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], **LINEAR}),
     "mamba": ("mamba", OLD_STYLE),
 }
-BATCHED = list(MODELS)[:5]
+BATCHED = list(MODELS)[:6]
 
 
 def config_for(model, dtype="float32", **generator):
