@@ -24,6 +24,9 @@ def family_arguments(config: Config, model: Path, on_gpu: bool, dtype: str) -> d
     if hasattr(text, "linear_key_head_dim") and dtype == "float32" and "dtype" not in config.generator.vllm:
         log.warning("vLLM has no float32 kernels for this model's linear attention, so it runs in bfloat16")
         arguments["dtype"] = "bfloat16"
+    if getattr(text, "kv_lora_rank", None) and not on_gpu:
+        # The CPU's rotary kernel takes heads to be adjacent, and latent attention gives it a slice of each.
+        arguments["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     return arguments
 
 
