@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -104,3 +105,49 @@ class PrefixCache:
     def _drop(self, leaf: _Node) -> None:
         del self._by_age[leaf], leaf.siblings[leaf.ids[0]]
         self.tokens -= len(leaf.ids)
+
+
+class _State(NamedTuple):
+    tensors: list[Tensor]
+    tokens: int  # whose keys and values take as much memory
+
+
+class StatePrefixCache(PrefixCache):
+    """For a model with a recurrent state, which can go on only from a token at which that was kept."""
+
+    def clear(self) -> None:
+        super().clear()
+        self._states: dict[_Node, _State] = {}  # after each node's last token, oldest first
+
+    def find_state(self, ids: list[int], is_long: bool) -> tuple[list[Tensor], list[Tensor] | None]:
+        """As `find`, for the longest prefix that has a state, and that state."""
+        path = [node for node, shared in self._walk(ids, is_long) if shared == len(node.ids)]
+        while path and path[-1] not in self._states:
+            path.pop()
+        self._renew(path)
+        return [node.entries_TW for node in path], self._states[path[-1]].tensors if path else None
+
+    def add_state(self, ids: list[int], is_long: bool, read: Callable[[], list[Tensor]], tokens: int) -> None:
+        """`add` must have just kept all of these ids, and left room for `tokens` more."""
+        node, _ = self._walk(ids, is_long)[-1]
+        if node not in self._states:
+            self._states[node] = _State(read(), tokens)
+            self.tokens += tokens
+
+    def shrink(self, limit: int) -> None:
+        """States that a later turn has gone on from are given up first: only a new branch could use them."""
+        continued = (node for node in list(self._states) if node.children)
+        while self.tokens > limit:
+            node = next(continued, None) or next(iter(self._by_age))
+            (self._drop_state if node in self._states else self._drop)(node)
+            self.has_evicted = True
+
+    def drop_ended(self) -> None:
+        for node in list(self._by_age):
+            if node in self._states and all(has_ended() for has_ended in node.episodes):
+                self._drop_state(node)
+            if not node.children and node not in self._states:
+                self._drop(node)
+
+    def _drop_state(self, node: _Node) -> None:
+        self.tokens -= self._states.pop(node).tokens
