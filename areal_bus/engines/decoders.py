@@ -1,6 +1,6 @@
 """The next token's logits for a changing set of answers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -10,9 +10,11 @@ from torch import Tensor
 from areal_bus.engines.fused_llama import FusedLlama
 from areal_bus.engines.kv_cache import Decode, KvCache
 from areal_bus.engines.own_cache import OwnCache, RetainedCaches, can_continue
-from areal_bus.engines.prefill import Prefill, Row, plan_passes
-from areal_bus.engines.prefix_cache import PrefixCache
+from areal_bus.engines.prefill import Part, Prefill, Row, plan_passes
+from areal_bus.engines.prefix_cache import PrefixCache, StatePrefixCache
 from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.recurrent_cache import DecodeRecurrence, PrefillRecurrence, RecurrentCache
+from areal_bus.engines.recurrent_prefill import plan_recurrent_passes
 from areal_bus.engines.sampling import Generation
 from areal_bus.models import self_check
 from areal_bus.models.attention import AttentionLayout
@@ -40,7 +42,8 @@ class BatchDecoder:
 
     def has_room(self, generation: Generation) -> bool:
         generations = [*self.generations, generation]
-        return len(generations) * max(other.max_length for other in generations) <= self.cache.max_tokens
+        row_tokens = max(other.max_length for other in generations) + self.cache.state_tokens
+        return len(generations) * row_tokens <= self.cache.max_tokens
 
     def add(self, generation: Generation) -> None:
         self.generations.append(generation)
@@ -49,9 +52,7 @@ class BatchDecoder:
         row, last = self.generations.index(generation), self.generations.pop()
         ids = self._cached.pop(generation, None)
         if ids and generation not in self._outdated and generation.may_be_extended:
-            limit = min(self.cache.spare_tokens, self.max_retained_bytes // self.cache.bytes_per_token)
-            is_long, read = self._model.longrope.is_long(len(ids)), partial(self.cache.read, row)
-            self.prefixes.add(ids, is_long, read, generation.sampling.episode_has_ended, limit)
+            self._retain(row, ids, self._model.longrope.is_long(len(ids)), generation)
         self._outdated.discard(generation)
         if last is not generation:
             self.generations[row] = last
@@ -88,7 +89,24 @@ class BatchDecoder:
             ids.append(generation.last_id)
         last_tokens = [(generation.last_id, generation.length - 1) for generation in self.generations]
         ids_B, positions_B = torch.tensor(last_tokens, device=model.device).unbind(1)
-        return model.logits(self._hidden(ids_B, positions_B, Decode(self.cache, positions_B, length)))
+        return model.logits(self._hidden(ids_B, positions_B, self._decode(positions_B, length)))
+
+    @property
+    def _retained_limit(self) -> int:
+        return min(self.cache.spare_tokens, self.max_retained_bytes // self.cache.bytes_per_token)
+
+    def _retain(self, row: int, ids: list[int], is_long: bool, generation: Generation) -> None:
+        read, limit = partial(self.cache.read, row), self._retained_limit - self.cache.state_tokens
+        self.prefixes.add(ids, is_long, read, generation.sampling.episode_has_ended, limit)
+
+    def _decode(self, positions_B: Tensor, length: int) -> Decode:
+        return Decode(self.cache, positions_B, length)
+
+    def _plan(self, is_long: bool, filled: list[Row], empty: list[Row], limit: int) -> Iterator[list[Part]]:
+        return plan_passes(self.cache, self.prefixes, is_long, filled, empty, limit)
+
+    def _prefill(self, parts: list[Part]) -> Prefill:
+        return Prefill(self.cache, parts, self._model.device, bool(self._model.flash_kernel))
 
     def _fill_caches(self) -> None:
         model = self._model
@@ -110,9 +128,51 @@ class BatchDecoder:
                         Row(self._cached[generation], number)
                     )
             with model.longrope.reading_as_long(is_long):
-                for parts in plan_passes(self.cache, self.prefixes, is_long, filled_rows, empty_rows, limit):
-                    prefill = Prefill(self.cache, parts, model.device, bool(model.flash_kernel))
+                for parts in self._plan(is_long, filled_rows, empty_rows, limit):
+                    prefill = self._prefill(parts)
                     self._hidden(prefill.ids_T, prefill.positions_T, prefill)
+
+
+class RecurrentDecoder(BatchDecoder):
+    """For a model with linear attention, whose rows also hold a state."""
+
+    cache: RecurrentCache
+    prefixes: StatePrefixCache
+
+    def __init__(self, model: CausalModel, max_concurrent: int, hidden: Hidden | None = None) -> None:
+        super().__init__(model, max_concurrent, hidden)
+        self.cache, self.prefixes = RecurrentCache(max_concurrent), StatePrefixCache()
+
+    def _fill_caches(self) -> None:
+        """A prompt is retained if there is room, because a row cannot go back to it for a late answer."""
+        new = [(row, call) for row, call in enumerate(self.generations) if not call.completion.ids]
+        super()._fill_caches()
+        for row, generation in new:
+            ids = self._cached[generation]
+            needed = self.prefixes.tokens + len(ids) + self.cache.state_tokens
+            if ids and generation.may_be_extended and needed <= self._retained_limit:
+                self._retain(row, ids, self._model.longrope.is_long(generation.length), generation)
+
+    def _retain(self, row: int, ids: list[int], is_long: bool, generation: Generation) -> None:
+        if len(ids) + self.cache.state_tokens <= self._retained_limit:
+            super()._retain(row, ids, is_long, generation)
+            self.prefixes.add_state(
+                ids, is_long, partial(self.cache.read_state, row), self.cache.state_tokens
+            )
+
+    def _decode(self, positions_B: Tensor, length: int) -> Decode:
+        layout = super()._decode(positions_B, length)
+        layout.recurrence = DecodeRecurrence(self.cache)
+        return layout
+
+    def _plan(self, is_long: bool, filled: list[Row], empty: list[Row], limit: int) -> Iterator[list[Part]]:
+        return plan_recurrent_passes(self.cache, self.prefixes, is_long, empty, limit)
+
+    def _prefill(self, parts: list[Part]) -> Prefill:
+        layout, rows = super()._prefill(parts), [part.row.number for part in parts]
+        lengths = [len(part.row.ids) - part.start for part in parts]
+        layout.recurrence = PrefillRecurrence(self.cache, rows, lengths, self._model.device)
+        return layout
 
 
 class SoloDecoder:
@@ -194,6 +254,7 @@ def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = Tru
     """The fastest decoder whose logits agree with those of a forward pass that uses no cache."""
     if not model.packs:
         return SoloDecoder(model)
+    batched = RecurrentDecoder if model.linear_attention.count else BatchDecoder
     candidates: dict[str, Hidden] = {"batched decoding": model.hidden}
     if may_fuse and model.device.type == "cpu" and has_llama_layout(model.pretrained):
         candidates = {"fused decoding": FusedLlama(model).hidden, **candidates}
@@ -202,9 +263,12 @@ def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = Tru
     prompts.append((*prompts[2][:6], *ids[:5]))  # it is prefilled after tokens of another row
 
     def decode(hidden: Hidden) -> self_check.Results:
-        decoder = BatchDecoder(model, max_concurrent, hidden)
+        decoder = batched(model, max_concurrent, hidden)
         for prompt in prompts:
-            decoder.add(Generation(prompt, Sampling(max_new_tokens=1)))
+            decoder.add(Generation(prompt[:-1], Sampling(max_new_tokens=2)))
+        decoder.next_logits()  # so that the next step reads what a step wrote
+        for generation, prompt in zip(decoder.generations, prompts, strict=True):
+            generation.append(prompt[-1], 0.0, 0)
         return [_centred(decoder.next_logits())]
 
     with torch.inference_mode():
@@ -214,7 +278,7 @@ def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = Tru
         limit = self_check.tolerance(model.pretrained.dtype, whole_layers=True)
         for name, hidden in candidates.items():
             if self_check.agrees(name, partial(decode, hidden), [expected_BV], limit):
-                return BatchDecoder(model, max_concurrent, hidden)
+                return batched(model, max_concurrent, hidden)
     model.stop_packing()
     return SoloDecoder(model)
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areal_bus.models import blockwise
+from areal_bus.models.recurrence import Recurrence
 
 _WINDOWS_WORTH_COPYING = 3  # in longer rows, copying a window costs less than masking the rest
 
@@ -26,9 +27,14 @@ class KvCache:
         return sum(width * stored.itemsize for stored, width in self._widths())
 
     @property
+    def state_tokens(self) -> int:
+        """What a row holds whatever its length, as the number of tokens that take as much memory."""
+        return 0
+
+    @property
     def spare_tokens(self) -> int:
         """What the rows leave of `max_tokens`, less one row for a sequence that is being copied."""
-        return max(self.max_tokens - (self._rows + 1) * self._length, 0)
+        return max(self.max_tokens - (self._rows + 1) * (self._length + self.state_tokens), 0)
 
     def reserve(
         self, rows: int, length: int, max_length: int, make_room: Callable[[int], object] = int
@@ -39,8 +45,11 @@ class KvCache:
         """
         if rows <= self._rows and length <= self._length:
             return
-        self._length = min(max(length * 3 // 2, 64), max_length, self.max_tokens // rows)
-        self._rows = min(rows * 3 // 2, max(rows, self._usual_rows), self.max_tokens // self._length)
+        state = self.state_tokens
+        self._length = min(max(length * 3 // 2, 64), max_length, self.max_tokens // rows - state)
+        self._rows = min(
+            rows * 3 // 2, max(rows, self._usual_rows), self.max_tokens // (self._length + state)
+        )
         make_room(self.spare_tokens)
         for layer in self._layers:
             for index, old in enumerate(layer):
@@ -87,6 +96,8 @@ class KvCache:
 
 class Decode:
     """An `AttentionLayout` in which token i is the next one of row i."""
+
+    recurrence: Recurrence | None = None
 
     def __init__(self, cache: KvCache, positions_B: Tensor, length: int) -> None:
         self._cache, self._positions_B, self._length, self._layer = cache, positions_B, length, 0

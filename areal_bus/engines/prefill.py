@@ -12,8 +12,9 @@ from areal_bus.engines.kv_cache import KvCache
 from areal_bus.engines.prefix_cache import PrefixCache, shared_length
 from areal_bus.models import blockwise, flash
 from areal_bus.models.attention import causal_attention
+from areal_bus.models.recurrence import Recurrence
 
-_MOST_KEYS = 1 << 18  # in one pass, because the flash kernel needs a copy of them
+MOST_KEYS = 1 << 18  # in one pass, because the flash kernel needs a copy of them
 
 
 class Row(NamedTuple):
@@ -58,7 +59,7 @@ def plan_passes(
         if part.start < len(row.ids) or part.source is not None:
             parts[row.number] = part
             tokens, keys = tokens + len(row.ids) - part.start, keys + len(row.ids)
-        if tokens >= limit or keys >= _MOST_KEYS:
+        if tokens >= limit or keys >= MOST_KEYS:
             yield list(parts.values())
             parts, tokens, keys = {}, 0, 0
     if parts:
@@ -67,6 +68,8 @@ def plan_passes(
 
 class Prefill:
     """An `AttentionLayout` whose tokens leave their keys and values in their rows, and attend to those."""
+
+    recurrence: Recurrence | None = None
 
     def __init__(self, cache: KvCache, parts: list[Part], device: torch.device, has_flash: bool) -> None:
         self._cache, self._layer = cache, 0

@@ -78,9 +78,9 @@ class TorchEngine:
         self._decoder.forget()
         cache = self._decoder.cache
         cache.max_tokens = budget_bytes // cache.bytes_per_token
-        if cache.max_tokens < context:
+        if (tokens := max(cache.max_tokens - cache.state_tokens, 0)) < context:
             raise UserError(
-                f"the free GPU memory holds a cache of {cache.max_tokens} tokens, and one answer may need "
+                f"the free GPU memory holds a cache of {tokens} tokens, and one answer may need "
                 f"{context}. Lower rollout.max_new_tokens or train.micro_batch_tokens, or use another GPU."
             )
 

@@ -11,6 +11,7 @@ from areal_bus.learning.lean import use_lean_layers
 from areal_bus.learning.policy import Policy
 from areal_bus.learning.sharding import drop_gathered_weights
 from areal_bus.learning.tokens import Tokens, dummy_tokens
+from areal_bus.models.linear_attention import has_linear_attention
 
 _TRIAL_TOKENS = 8192  # at most; the compiler tunes for the first size that it sees
 _TRIAL_CONTEXT = 256
@@ -45,15 +46,20 @@ def choose_kernels(
     with policy.register_forward_pre_hook(lambda *_: policy.head.try_to_fuse(on_gpu and train.compile)):
         forward_pass(2)
     is_compiled = False
+    # Linear attention loops over a pack's forks, and fla's kernels cannot be traced.
+    compilable = [layer for layer in policy.layers() if not has_linear_attention(layer)]
     # Plain attention loops over a pack's sequences, so each pack would need compiling again. The condition
     # is the same on every rank, even one whose flash kernel was wrong, so that all run as many passes.
-    if train.compile and model.fits_flash_attention(device, dtype) and policy.layers():
+    if train.compile and model.fits_flash_attention(device, dtype) and compilable:
         size = max(min(train.micro_batch_tokens, _TRIAL_TOKENS), 2 * _TRIAL_CONTEXT)
-        layers = CompiledLayers(policy.layers() if model.flash_kernel else [], recomputes, dtype)
+        layers = CompiledLayers(compilable if model.flash_kernel else [], recomputes, dtype)
         is_compiled = layers.use_if_right(lambda: forward_pass(size))
-    if recomputes and not is_compiled:
-        recompute_in_backward(policy.layers())
+    if recomputes:
+        recompute_in_backward(
+            [layer for layer in policy.layers() if not (is_compiled and layer in compilable)]
+        )
     if on_gpu:
         torch.cuda.empty_cache()
     used = {"compiled layers": is_compiled, "lean layers": is_lean, "fused head": policy.head.fused}
-    return [name for name in (model.flash_kernel, *filter(used.get, used)) if name]
+    names = (model.flash_kernel, *model.linear_attention.kernel_names, *filter(used.get, used))
+    return [name for name in names if name]

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from areal_bus.errors import UserError
 from areal_bus.models import flash, onednn
 from areal_bus.models.attention import IMPLEMENTATION, AttentionLayout, AttentionShape
+from areal_bus.models.linear_attention import LAYER_TYPE, LinearAttention
 from areal_bus.models.loading import load_whole
 from areal_bus.models.longrope import LongRope
+from areal_bus.models.optional_kernels import references_only
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.models.precision import cpu_precision
 from areal_bus.records import Precision
@@ -56,6 +58,7 @@ class CausalModel(nn.Module):
         self.soft_cap: float | None = getattr(config, "final_logit_softcapping", None)
         self.packs = False
         self.longrope = LongRope(pretrained)
+        self.linear_attention = LinearAttention(pretrained)
         self.always_runs_long_pass = False  # for sharded ranks, which must all run as many passes
         self._own_attention: str = pretrained.config._attn_implementation
         self.flash_kernel: str | None = None
@@ -63,7 +66,7 @@ class CausalModel(nn.Module):
         # cuDNN plans each new shape for tenths of a second, and nearly every call here has a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         onednn.take_over_linear_layers(pretrained)
-        with torch.no_grad():
+        with torch.no_grad(), references_only():
             self._probe(config)
 
     @property
@@ -75,6 +78,7 @@ class CausalModel(nn.Module):
         """`device` is where the model will run. A sharded model is loaded somewhere else."""
         if self.packs:
             self.flash_kernel = flash.choose_flash_kernel(set(self.attention_shapes), device, dtype)
+            self.linear_attention.try_fast_kernels(device, dtype)
 
     def fits_flash_attention(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether each layer's attention can be one call on this device, flash or else blockwise."""
@@ -97,6 +101,7 @@ class CausalModel(nn.Module):
     def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: AttentionLayout) -> Tensor:
         """What the output head would be given, for each token."""
         options = {"position_ids": positions_T[None], "areal_layout": layout} if self.packs else {}
+        options |= self.linear_attention.options(layout) if self.packs else {}
         captured = []
 
         def capture(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -149,14 +154,16 @@ class CausalModel(nn.Module):
                 "Use a causal, decoder-only language model."
             )
         layer_types = set(getattr(config, "layer_types", None) or ())
-        pretrained = self.pretrained
+        pretrained, linear = self.pretrained, self.linear_attention
+        layer_types -= {LAYER_TYPE} if linear.count else set()
+        takes_keywords = pretrained.is_backend_compatible() or linear.count  # which these do not declare
         # Llama 4 scales queries by their place in the row, which shows only past thousands of tokens.
         counts_places = getattr(config, "attn_temperature_tuning", False)
-        if pretrained.is_backend_compatible() and layer_types <= _PLAIN_LAYERS and not counts_places:
+        if takes_keywords and layer_types <= _PLAIN_LAYERS and not counts_places:
             pretrained.set_attn_implementation(IMPLEMENTATION)
             self.packs = True
             try:
-                self.packs = agrees(Pack([Tree(trunk, branches)], self.device))
+                self.packs = agrees(Pack([Tree(trunk, branches)], self.device)) and linear.is_laid_out
             except (NotImplementedError, KeyError):
                 self.packs = False
         if not self.packs:
@@ -165,7 +172,7 @@ class CausalModel(nn.Module):
 
 class _ShapeRecorder:
     def __init__(self, pack: Pack, shapes: list[AttentionShape]) -> None:
-        self._pack, self._shapes = pack, shapes
+        self._pack, self._shapes, self.recurrence = pack, shapes, pack.recurrence
 
     def attend(
         self,

@@ -133,7 +133,7 @@ class _WithSinks(torch.autograd.Function):
 
 class FlashLayout:
     def __init__(self, pack: Pack) -> None:
-        self._pack = pack
+        self._pack, self.recurrence = pack, pack.recurrence
         self._segments = Segments(pack.query_lengths, pack.key_lengths, pack.ids_T.device)
 
     def attend(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from areal_bus.models import blockwise
 from areal_bus.models.attention import causal_attention
+from areal_bus.models.recurrence import NO_TOKEN, TreeRecurrence
 
 Ids = Sequence[int] | NDArray[np.int32]
 
@@ -32,7 +33,7 @@ class Fork(NamedTuple):
 class Pack:
     def __init__(self, trees: Sequence[Tree | list[Fork]], device: torch.device) -> None:
         ids: list[Ids] = []
-        positions, visible = [], []
+        positions, visible, previous = [], [], []
         self.paths: list[NDArray[np.int64]] = []
         """For each branch or fork in order, where its whole sequence lies in the row."""
         self.query_lengths: list[int] = []
@@ -48,9 +49,11 @@ class Pack:
                     ids.append(segment)
                     positions.append(np.arange(len(path) - len(segment), len(path)))
                     visible.append(path)
+                    previous.append(int(path[-len(own) - 1]) if len(path) > len(own) else NO_TOKEN)
                     self.query_lengths.append(len(segment))
             self.paths += paths[1:] if isinstance(tree, Tree) else paths
         self.key_lengths = [len(path) for path in visible]
+        self.recurrence = TreeRecurrence(self.query_lengths, previous, device)
         self.visibility = blockwise.Visibility(self.query_lengths, self.key_lengths)
         self.ids_T, self.positions_T, self.visible_S = (
             torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
