@@ -80,13 +80,17 @@ def cost(engine, prompt):
 def retained_bytes(decoder):
     if isinstance(decoder, decoders.SoloDecoder):
         return sum(cache.size_bytes for cache in decoder.retained.entries)
-    return sum(node.entries_TW.untyped_storage().nbytes() for node in decoder.prefixes._by_age)
+    tensors = [node.entries_TW for node in decoder.prefixes._by_age]
+    if isinstance(decoder, decoders.RecurrentDecoder):
+        tensors += [tensor for state in decoder.prefixes._states.values() for tensor in state.tensors]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
 def row_bytes(decoder):
     if isinstance(decoder, decoders.SoloDecoder):
         return sum(cache.size_bytes for cache in decoder._caches.values())
-    return sum(stored.nbytes for layer in decoder.cache._layers for stored in layer)
+    states = decoder.cache._states if isinstance(decoder, decoders.RecurrentDecoder) else []
+    return sum(stored.nbytes for layer in (*decoder.cache._layers, states) for stored in layer)
 
 
 @torch.no_grad()
@@ -169,7 +173,7 @@ def test_random_calls_in_little_memory_give_plain_logprobs(tmp_path, monkeypatch
     models = two_versions(tmp_path, "longrope" if name == "solo longrope" else name)
     engine, held = engine_for(models[0], swap=swap, max_concurrent=4), []
     decoder = engine._decoder
-    assert isinstance(decoder, decoders.BatchDecoder) == (name in BATCHED)
+    assert isinstance(decoder, decoders.BatchDecoder) == (name in (*BATCHED, "linear attention"))
     decoder.max_retained_bytes = limit = 60 * TOKEN_BYTES
     seed = 2 * len(name) + (swap == "recompute")
     calls, folders = play(engine, models, seed, lambda _: held.append(retained_bytes(decoder)), steps=50)
