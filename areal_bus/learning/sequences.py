@@ -1,13 +1,15 @@
 """The sequences that the model must read to score an answer's sampled tokens, and what they share."""
 
 from bisect import bisect
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from areal_bus.models.pack import Fork
-from areal_bus.records import NOT_SAMPLED, Answer
+from areal_bus.models.placed_images import PlacedImage, placed_by_spans
+from areal_bus.records import NOT_SAMPLED, Answer, ImageSpan
 
 
 class ScoredPath(NamedTuple):
@@ -16,11 +18,14 @@ class ScoredPath(NamedTuple):
     ids: NDArray[np.int32]  # up to the last of those tokens, which predicts nothing and is not fed in
     context: int  # how many ids come before the first of them
     scored: slice  # from the first of them to the last, as a part of the answer's arrays
+    images: Sequence[PlacedImage] = ()  # in `ids`
 
 
-def scored_paths(answer: Answer, prompt_ids: NDArray[np.int32]) -> list[ScoredPath]:
+def scored_paths(
+    answer: Answer, prompt_ids: NDArray[np.int32], prompt_images: Sequence[ImageSpan] = ()
+) -> list[ScoredPath]:
     found, versions = [], answer.versions
-    for path in answer.paths(prompt_ids):
+    for path in answer.paths(prompt_ids, prompt_images):
         sampled = versions[path.own] != NOT_SAMPLED
         if not sampled.any():
             continue
@@ -28,22 +33,25 @@ def scored_paths(answer: Answer, prompt_ids: NDArray[np.int32]) -> list[ScoredPa
         if not path.shared + first:
             raise ValueError("a path starts with a sampled token, which nothing predicts")
         scored = slice(path.own.start + first, path.own.start + end)
-        found.append(ScoredPath(path.ids[: path.shared + end - 1], path.shared + first, scored))
+        ids = path.ids[: path.shared + end - 1]
+        found.append(ScoredPath(ids, path.shared + first, scored, placed_by_spans(ids, path.images)))
     return found
 
 
 class SharedPrefixes:
-    """Paths that go through the model together. They share by their ids, whichever answer they are from.
+    """Paths that go through the model together. They share by ids and images, even across answers.
 
     Only a context is shared, so a micro-batch scores hardly more tokens than it holds, even of equal answers.
     """
 
     def __init__(self) -> None:
         self._sorted: list[tuple[bytes, int]] = []  # so that the closest path is one of two neighbours
+        self._image_numbers: dict[str, int] = {}
 
     def add(self, path: ScoredPath) -> Fork:
-        entry = (path.ids.tobytes(), len(self._sorted))
-        place, context = bisect(self._sorted, entry), path.ids[: path.context]
+        keys = self._keys(path)
+        entry = (keys.tobytes(), len(self._sorted))
+        place, context = bisect(self._sorted, entry), keys[: path.context]
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
         shared, parent = max(
             (
@@ -54,6 +62,13 @@ class SharedPrefixes:
         )
         self._sorted.insert(place, entry)
         return Fork(parent, shared, path.ids[shared:])
+
+    def _keys(self, path: ScoredPath) -> NDArray[np.int32]:
+        """Its ids, with a negative number for each image in place of the placeholder that all images have."""
+        keys = path.ids.copy() if path.images else path.ids
+        for image in path.images:
+            keys[image.places] = self._image_numbers.setdefault(image.digest, -1 - len(self._image_numbers))
+        return keys
 
 
 def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

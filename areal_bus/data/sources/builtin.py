@@ -1,11 +1,17 @@
-"""`builtin:word_problems/train` and `/test`: one-step word problems. No calculation is in both splits."""
+"""Generated tasks, each with `/train` and `/test`.
+
+`builtin:word_problems` are one-step word problems, and no calculation is in both splits. For
+`builtin:pictures`, see pictures.py.
+"""
 
 import random
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import xxhash
 
+from areal_bus.data.pictures import pictures
 from areal_bus.errors import UserError
 
 SIZES = {"train": 2000, "test": 128}
@@ -19,11 +25,12 @@ _QUESTIONS = {
 
 
 def rows(name: str, held_out: bool) -> Iterator[dict[str, Any]]:
-    splits = {f"word_problems/{split}": split for split in SIZES}
+    tasks = {"word_problems": word_problems, "pictures": pictures}
+    splits = {f"{task}/{split}": partial(make, split) for task, make in tasks.items() for split in SIZES}
     if name not in splits:
-        known = " and ".join(f"builtin:{split}" for split in splits)
+        known = ", ".join(f"builtin:{split}" for split in splits)
         raise UserError(f"builtin:{name}: no such built-in data. There are {known}.")
-    return word_problems(splits[name])
+    return splits[name]()
 
 
 def word_problems(split: str) -> Iterator[dict[str, Any]]:

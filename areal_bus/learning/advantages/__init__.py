@@ -17,7 +17,7 @@ from areal_bus import extensions, users_code
 from areal_bus.config.algorithm import Algorithm
 from areal_bus.errors import UserError
 from areal_bus.learning.sequences import ScoredPath, scored_paths
-from areal_bus.records import Answer, Group, all_equal
+from areal_bus.records import Answer, Group, ImageSpan, all_equal
 
 EPSILON = 1e-6
 ByGroup = list[list[float]]
@@ -39,9 +39,12 @@ class TrainingAnswer(NamedTuple):
     answer: Answer
     advantage: float  # under GAE this is the reward, until values.py replaces it
     piece: Piece | None = None  # if only a part of it is meant
+    prompt_images: Sequence[ImageSpan] = ()
 
     def paths(self) -> list[ScoredPath]:
-        return self.piece.paths if self.piece else scored_paths(self.answer, self.prompt_ids)
+        if self.piece:
+            return self.piece.paths
+        return scored_paths(self.answer, self.prompt_ids, self.prompt_images)
 
 
 def centred(rewards: Sequence[float], normalise: bool = True) -> list[float]:
@@ -67,7 +70,13 @@ class Advantages:
         ]
         advantages = self._from_rewards(rewards)
         return [
-            TrainingAnswer(index, group.prompt_of(answer), answer, advantage)
+            TrainingAnswer(
+                index,
+                group.prompt_of(answer),
+                answer,
+                advantage,
+                prompt_images=group.prompt_images_of(answer),
+            )
             for index, group in enumerate(batch)
             for answer, advantage in zip(answers[index], advantages[index], strict=True)
         ]
