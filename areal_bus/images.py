@@ -74,8 +74,19 @@ class ImageToken(int):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
+    def __lt__(self, other: int) -> bool:
+        return _rank(self) < _rank(other)
+
+    def __gt__(self, other: int) -> bool:
+        return _rank(self) > _rank(other)
+
     def __hash__(self) -> int:
         return hash((self.image.digest, self.index))
+
+
+def _rank(token: int) -> tuple[int, str, int]:
+    """So that sorting puts sequences with the same image side by side."""
+    return (int(token), token.image.digest, token.index) if isinstance(token, ImageToken) else (token, "", 0)
 
 
 def images_in(ids: Iterable[int]) -> list[Image]:

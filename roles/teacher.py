@@ -77,6 +77,8 @@ class TeacherWorker:
     async def score(self, request: ScoreTokens) -> None:
         """Waits for: the engine. If the scores are lost, the lease expires and the group is scored again."""
         group = request.group
+        if group.image_digests:
+            raise EndsTheRun("an episode has images, and a teacher reads only text. Remove one of the two.")
         with self.link.meter.doing("scoring"):
             trees = [answer.paths(group.prompt_of(answer)) for answer in group.answers]
             logprobs = await asyncio.gather(*map(self.score_answer, trees))

@@ -18,7 +18,8 @@ from areal_bus.store.data_record import DataRecord
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder, RunInfo
 
-_FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key", "lora.")
+_OF_IMAGES = ("images.processor", "images.train_tower")  # stored prompts and checkpoints depend on them
+_FIXED_FOR_A_RUN = ("seed", "data.shuffle", "data.prompt_key", "data.answer_key", "lora.", *_OF_IMAGES)
 _CHANGES_WITH_EACH_START = {"format", "pid", "address", "ports"}
 
 

@@ -21,6 +21,7 @@ from areal_bus.models.attention import AttentionLayout
 from areal_bus.models.causal import CausalModel
 from areal_bus.models.llama_layout import has_llama_layout
 from areal_bus.models.pack import Pack, Tree
+from areal_bus.models.placed_images import Segment
 
 PREFILL_TOKENS = 8192
 CPU_PREFILL_TOKENS = 512  # few enough that the activations stay in the processor's cache
@@ -89,7 +90,10 @@ class BatchDecoder:
             ids.append(generation.last_id)
         last_tokens = [(generation.last_id, generation.length - 1) for generation in self.generations]
         ids_B, positions_B = torch.tensor(last_tokens, device=model.device).unbind(1)
-        return model.logits(self._hidden(ids_B, positions_B, self._decode(positions_B, length)))
+        segments = [Segment(one.images, one.length - 1, one.length) for one in self.generations]
+        with model.vision.showing(segments) as has_images:
+            hidden = model.hidden if has_images else self._hidden
+            return model.logits(hidden(ids_B, positions_B, self._decode(positions_B, length)))
 
     @property
     def _retained_limit(self) -> int:
@@ -129,8 +133,14 @@ class BatchDecoder:
                     )
             with model.longrope.reading_as_long(is_long):
                 for parts in self._plan(is_long, filled_rows, empty_rows, limit):
-                    prefill = self._prefill(parts)
-                    self._hidden(prefill.ids_T, prefill.positions_T, prefill)
+                    self._run_prefill(parts)
+
+    def _run_prefill(self, parts: list[Part]) -> None:
+        prefill, images = self._prefill(parts), [generation.images for generation in self.generations]
+        segments = [Segment(images[row.number], start, len(row.ids)) for row, start, _ in parts]
+        with self._model.vision.showing(segments, prefill.visibility) as has_images:
+            hidden = self._model.hidden if has_images else self._hidden  # fused layers take only ids
+            hidden(prefill.ids_T, prefill.positions_T, prefill)
 
 
 class RecurrentDecoder(BatchDecoder):
@@ -225,7 +235,8 @@ class SoloDecoder:
             self._outdated.discard(self._caches.pop(generation, None))
             self._shrink()  # for the prompts that were prefilled before this one
             cache = self._caches[generation] = self._longest_prefix(generation.ids[:-1], is_long)
-        with model.longrope.reading_as_long(is_long):
+        unread = Segment(generation.images, len(cache.ids), generation.length)
+        with model.longrope.reading_as_long(is_long), model.vision.showing([unread]):
             return cache.read(model, generation.ids[len(cache.ids) :])[-1].float()
 
     def _longest_prefix(self, ids: list[int], is_long: bool) -> OwnCache:

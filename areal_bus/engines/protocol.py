@@ -42,6 +42,11 @@ class ModelInput:
     def of(cls, ids: Sequence[int]) -> Self:
         return cls(ids, tuple(image.digest for image in images_in(ids)))
 
+    def ids_with_images(self) -> list[int]:
+        if self.media != self.of(self.ids).media:
+            raise UserError("the prompt's media are not the images that its ids hold. Use ModelInput.of.")
+        return list(self.ids)
+
     def text_ids(self) -> list[int]:
         """For an engine that reads only text, and must not drop an image in silence."""
         if self.media:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from areal_bus.engines.protocol import Completion, Sampling
+from areal_bus.models.placed_images import placed_in_ids
 
 _BLOCK = 128
 _NUCLEUS_GUESSES = (64, 2048)  # most are small, and sorting a whole vocabulary is slow
@@ -27,6 +28,7 @@ class Generation:
 
     def __post_init__(self) -> None:
         self.rng = random.Random(self.sampling.seed)  # its own, so that the rest of the batch cannot move it
+        self.images = placed_in_ids(self.prompt)
 
     @property
     def ids(self) -> list[int]:

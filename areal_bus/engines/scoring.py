@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from areal_bus.engines.prefix_cache import shared_length
 from areal_bus.models.causal import CausalModel
 from areal_bus.models.pack import Fork, Pack
+from areal_bus.models.placed_images import Segment, placed_in_ids
 from areal_bus.system.threads import SerialThread
 
 _LOGITS_AT_ONCE = 256  # tokens
@@ -58,7 +59,12 @@ class Scorer:
         model, pack = self._model, Pack([forks], self._model.device)
         counts = [len(call.targets) for call in calls]
         places_N = np.concatenate([path[-count:] for path, count in zip(pack.paths, counts, strict=True)])
-        hidden_NE = model.hidden_as_sampled(pack)[torch.from_numpy(places_N).to(model.device)]
+        segments = [
+            Segment(placed_in_ids(call.inputs), fork.shared, len(call.inputs))
+            for call, fork in zip(calls, forks, strict=True)
+        ]
+        with model.vision.showing(segments, pack.visibility):
+            hidden_NE = model.hidden_as_sampled(pack)[torch.from_numpy(places_N).to(model.device)]
         targets_N = pack.ids_T.new_tensor([token for call in calls for token in call.targets])
         chunks = zip(hidden_NE.split(_LOGITS_AT_ONCE), targets_N.split(_LOGITS_AT_ONCE), strict=True)
         losses = [F.cross_entropy(model.logits(hidden), ids, reduction="none") for hidden, ids in chunks]

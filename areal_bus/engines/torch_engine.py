@@ -19,6 +19,7 @@ from areal_bus.engines.sampling import Generation, sample
 from areal_bus.engines.scoring import Scorer
 from areal_bus.errors import UserError
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
+from areal_bus.models.vision_check import start_vision
 from areal_bus.system.devices import THREADS_ALONE
 from areal_bus.system.threads import SerialThread
 from areal_bus.weights.tensors import load_into
@@ -51,6 +52,7 @@ class TorchEngine:
         if not on_gpu:
             self._max_running = min(self._max_running, CPU_ANSWERS_PER_THREAD * self._threads)
         self._decoder = choose_decoder(self._model, self._max_running, not config.generator.int8)
+        start_vision(self._model, model, config.images, dtype)
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
         self._thread, self._is_alone = thread, is_alone
@@ -100,7 +102,7 @@ class TorchEngine:
                 self._has_work.set()
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
-        generation = Generation(tuple(prompt.text_ids()), sampling)
+        generation = Generation(tuple(self._ids_of(prompt)), sampling)
         finished = self._finished[generation] = asyncio.Event()
         self._arrived.append(generation)
         self._has_work.set()
@@ -116,7 +118,12 @@ class TorchEngine:
             del self._finished[generation]
 
     async def score(self, prompt: ModelInput, ids: list[int]) -> list[float]:
-        return checked_scores(await self._scorer.score(prompt.text_ids(), ids), self.version)
+        return checked_scores(await self._scorer.score(self._ids_of(prompt), ids), self.version)
+
+    def _ids_of(self, prompt: ModelInput) -> list[int]:
+        if prompt.media:
+            self._model.vision.require_images()
+        return prompt.ids_with_images()
 
     async def swap(self, weights: Path, version: int) -> None:
         await self._thread(self._load, weights, version)
@@ -128,6 +135,7 @@ class TorchEngine:
     def _overwrite(self, value: float) -> None:
         for weight in self._model.pretrained.parameters():
             weight.fill_(value)
+        self._model.vision.forget_if_the_tower_changed()
         self._decoder.stop_sharing()
         if math.isfinite(value):  # int8 has no NaN
             for layer in self._int8_layers:
@@ -137,6 +145,7 @@ class TorchEngine:
         load_into(self._model.pretrained, weights)
         for layer in self._int8_layers:
             layer.quantise()
+        self._model.vision.forget_if_the_tower_changed()
         if self._keeps_cache:
             self._decoder.stop_sharing()
         else:

@@ -17,6 +17,7 @@ from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.vllm_core import TiedToGenerator
 from areal_bus.engines.vllm_families import family_arguments
+from areal_bus.engines.vllm_images import VllmImages
 from areal_bus.engines.vllm_nucleus import size_from
 from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
 from areal_bus.errors import RunFailed, UserError
@@ -30,7 +31,6 @@ os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # forking would copy our threads' locks
 
 from vllm import AsyncEngineArgs, SamplingParams
-from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -82,7 +82,9 @@ class VllmEngine:
                 raise UserError("this build of vLLM needs a GPU. Give it one, or set generator.engine=torch.")
             os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
         free_share = _free_share_of_gpu() if on_gpu else None
-        self._llm = _start(AsyncEngineArgs(**engine_arguments(config, model, context, free_share)))
+        self._images = VllmImages(config, model, on_gpu)
+        arguments = engine_arguments(config, model, context, free_share, self._images.arguments)
+        self._llm = _start(AsyncEngineArgs(**arguments))
 
     @property
     def busy(self) -> bool:
@@ -115,7 +117,7 @@ class VllmEngine:
         )
         earlier_resets = self._cache_resets
         completion, was_stopped = Completion(), False
-        async with aclosing(self._submit(prompt.text_ids(), parameters)) as results:
+        async with aclosing(await self._submit(prompt, [], parameters)) as results:
             async for result in results:
                 output = result.outputs[0]
                 if not was_stopped and (was_stopped := self._take_tokens(output, completion, sampling)):
@@ -155,7 +157,7 @@ class VllmEngine:
         parameters = SamplingParams(
             max_tokens=1, prompt_logprobs=0, logprob_token_ids=ids[-1:], detokenize=False
         )
-        (result,) = [part async for part in self._submit(prompt.text_ids() + ids[:-1], parameters)]
+        (result,) = [part async for part in await self._submit(prompt, ids[:-1], parameters)]
         positions = [*result.prompt_logprobs[len(prompt.ids) :], result.outputs[0].logprobs[0]]
         scores = [logprobs[token].logprob for logprobs, token in zip(positions, ids, strict=True)]
         return checked_scores(scores, self.version)
@@ -179,8 +181,9 @@ class VllmEngine:
             require_loadable(weights)
             self._complete_shapes = shapes
 
-    def _submit(self, ids: list[int], parameters: SamplingParams) -> Any:
-        return self._llm.generate(tokens_input(ids), parameters, str(next(self._request_ids)))
+    async def _submit(self, prompt: ModelInput, more_ids: list[int], parameters: SamplingParams) -> Any:
+        given = await self._images.engine_input(self._llm, prompt, more_ids, self.version)
+        return self._llm.generate(given, parameters, str(next(self._request_ids)))
 
 
 create = VllmEngine
@@ -200,7 +203,13 @@ def _start(arguments: AsyncEngineArgs) -> AsyncLLM:
     )
 
 
-def engine_arguments(config: Config, model: Path, context: int, free_share: float | None) -> dict[str, Any]:
+def engine_arguments(
+    config: Config,
+    model: Path,
+    context: int,
+    free_share: float | None,
+    for_images: dict[str, Any] | None = None,
+) -> dict[str, Any]:
     """`free_share` is the part of the GPU's memory that is free, or None on a CPU."""
     generator = config.generator
     dtype = compute_dtype(config.dtype, torch.device("cpu" if free_share is None else "cuda"), model)
@@ -221,7 +230,7 @@ def engine_arguments(config: Config, model: Path, context: int, free_share: floa
         defaults["enable_prefix_caching"] = False  # or new answers would reuse old caches indefinitely
     defaults |= family_arguments(config, model, free_share is not None, defaults["dtype"])
     check_options(generator.vllm, [field.name for field in fields(AsyncEngineArgs)])
-    return defaults | generator.vllm | REQUIRED | {"model": str(model)}
+    return defaults | (for_images or {}) | generator.vllm | REQUIRED | {"model": str(model)}
 
 
 def _free_share_of_gpu() -> float:

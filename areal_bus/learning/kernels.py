@@ -42,6 +42,7 @@ def choose_kernels(
     model.try_flash_attention(device, dtype)
     is_lean = not on_gpu and not isinstance(policy, FSDPModule) and use_lean_layers(model.pretrained, dtype)
     recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
+    recompute_in_backward(policy.tower_layers() if recomputes and model.vision.is_trained else [])
     policy.head.keeps_logits = on_gpu and not recomputes
     with policy.register_forward_pre_hook(lambda *_: policy.head.try_to_fuse(on_gpu and train.compile)):
         forward_pass(2)

@@ -20,7 +20,7 @@ def use_lean_layers(pretrained: Any, dtype: torch.dtype) -> bool:
     """Install them in an unsharded model, if it has Llama's layout and they pass the self-check."""
     if not has_llama_layout(pretrained):
         return False
-    body = pretrained.model
+    body = pretrained.get_decoder()
     by_layer: list[list[tuple[nn.Module, Forward]]] = [
         [
             (layer.input_layernorm, _norm),

@@ -27,6 +27,7 @@ from areal_bus.learning.ranks import ALONE, Ranks
 from areal_bus.learning.sharding import drop_gathered_weights, shard
 from areal_bus.learning.tokens import Tokens, dummy_tokens
 from areal_bus.learning.values import estimate_advantages
+from areal_bus.learning.vision import fill_with_images, freeze_towers, prepare_vision
 from areal_bus.learning.writes import Writes
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.models.refusals import require_usable
@@ -83,6 +84,8 @@ class Learner:
         if self._reference:
             self._reference.ignores_top_p = True  # the KL penalty compares whole distributions
             self._prepare(self._reference)
+            if not config.images.train_tower:  # the two towers are then the same
+                self._reference.model.vision.features = self.policy.model.vision.features
         self._trained = self.policy.trained()
         if self._dtype == torch.bfloat16 and not kernels.is_gpu(self._device):
             named = self.pretrained.named_parameters()  # LoRA's update is published in its base layer
@@ -108,6 +111,7 @@ class Learner:
         temperature = 1.0 if self._algorithm.is_supervised else self._config.rollout.temperature
         chunk = self._config.train.logits_chunk_tokens
         model = CausalModel(pretrained)
+        freeze_towers(model, self._config.images)
         if model.longrope.is_long(context_tokens(self._config, self._original)):
             model.always_runs_long_pass = self.ranks.count > 1
         # vLLM takes the long frequencies for every sequence, if any could be long.
@@ -119,6 +123,7 @@ class Learner:
         if self.ranks.count > 1:
             shard(policy, self._device, self._dtype, self.ranks.count)
         policy.report_progress(self._on_progress)
+        prepare_vision(policy, self._config, self._original, self._device, self._dtype, self.forward)
         return kernels.choose_kernels(policy, self._config.train, self._device, self._dtype, self.forward)
 
     def _optimizer(self) -> torch.optim.Optimizer:
@@ -267,6 +272,7 @@ class Learner:
         """Run the largest micro-batch once. CUDA's allocator keeps that memory from a generator beside us."""
         size = max(self._token_budget, context)
         largest = [dummy_tokens(size, self.policy.model.ordinary_ids(context), self._device)]
+        fill_with_images(largest[0], self.policy.model, self._config.images.max_pixels)
         if self.policy.head.expects_top_p:
             vocabulary = len(self.pretrained.get_output_embeddings().weight)
             largest[0].nucleus_sizes_N = torch.full(largest[0].ids_N.shape, vocabulary)

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from areal_bus.learning.head import Head
 from areal_bus.learning.nucleus import renormalised
 from areal_bus.learning.tokens import Tokens
 from areal_bus.models.causal import CausalModel
+from areal_bus.models.towers import towers
 
 
 class Outputs(NamedTuple):
@@ -39,7 +41,12 @@ class Policy(nn.Module):
         self.value_head = nn.Parameter(torch.zeros(width + 1, device=model.device)) if values else None
 
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
+        """Those that read text, which every pass goes through."""
+        in_towers = set(self.tower_layers())
+        return [layer for layer in _layers_of(self) if layer not in in_towers]
+
+    def tower_layers(self) -> list[nn.Module]:
+        return [layer for tower in towers(self.model.pretrained).values() for layer in _layers_of(tower)]
 
     def report_progress(self, report: Callable[[], None]) -> None:
         """Call `report` at each layer of each pass. On a CPU, one micro-batch can take many minutes."""
@@ -50,7 +57,7 @@ class Policy(nn.Module):
             if isinstance(output, Tensor) and output.requires_grad:
                 output.register_hook(lambda _: report())
 
-        for module in (*self.layers(), self):
+        for module in (*_layers_of(self), self):
             module.register_forward_hook(after_forward)
 
     def trained(self) -> dict[str, nn.Parameter]:
@@ -59,7 +66,11 @@ class Policy(nn.Module):
         return {name: weight for name, weight in named if weight.requires_grad}
 
     def forward(self, tokens: Tokens) -> Outputs:
-        hidden_TE = self.model.hidden_as_sampled(tokens.pack)
+        vision = self.model.vision
+        with vision.showing(tokens.segments, tokens.pack.visibility):
+            hidden_TE = self.model.hidden_as_sampled(tokens.pack)
+        if vision.is_trained and isinstance(self, FSDPModule):  # which reduces only the gradients that exist
+            hidden_TE = hidden_TE + sum(weight.flatten()[:0].sum() for weight in vision.weights())
         hidden_NE = hidden_TE.index_select(0, tokens.predictors_N)
         sizes_N = None if self.ignores_top_p else tokens.nucleus_sizes_N
         rows = self.head(hidden_NE, tokens.ids_N, sizes_N)
@@ -71,3 +82,7 @@ class Policy(nn.Module):
         if sizes_N is None:
             return Outputs(whole_N, entropies_N, values_N)
         return Outputs(renormalised(rows[0], rows[-1], sizes_N), entropies_N, values_N, whole_N)
+
+
+def _layers_of(module: nn.Module) -> list[nn.Module]:
+    return [inner for inner in module.modules() if isinstance(inner, GradientCheckpointingLayer)]

@@ -14,6 +14,7 @@ from areal_bus.learning.advantages import TrainingAnswer
 from areal_bus.learning.packing import MicroBatch
 from areal_bus.learning.sequences import SharedPrefixes
 from areal_bus.models.pack import Pack
+from areal_bus.models.placed_images import Segment
 from areal_bus.records import NOT_SAMPLED, Answer
 
 # A rank with nothing to do must still take part in each pass. A size of 1 would need compiling again.
@@ -89,10 +90,13 @@ class Tokens(SampledTokens):
             sizes = (answer.arrays.get(NUCLEUS_SIZES, np.zeros(answer.ids.size)) for answer in held)
             self.nucleus_sizes_N = self._joined_on_cpu(sizes).long()
         trees, scored = [], []
+        self.segments: list[Segment] = []  # of the row, with their images
         for answers in micro_batch:
             prefixes = SharedPrefixes()
             paths = [(answer.answer.versions, path) for answer in answers for path in answer.paths()]
             trees.append([prefixes.add(path) for _, path in paths])
+            for (_, path), fork in zip(paths, trees[-1], strict=True):
+                self.segments.append(Segment(path.images, fork.shared, path.ids.size))
             scored += [(path.context, versions[path.scored] != NOT_SAMPLED) for versions, path in paths]
         self.pack = Pack(trees, device)
         predictors = [

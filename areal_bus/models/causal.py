@@ -16,6 +16,7 @@ from areal_bus.models.longrope import LongRope
 from areal_bus.models.optional_kernels import references_only
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.models.precision import cpu_precision
+from areal_bus.models.vision import Vision
 from areal_bus.records import Precision
 
 log = structlog.get_logger()
@@ -60,7 +61,9 @@ class CausalModel(nn.Module):
         self.longrope = LongRope(pretrained)
         self.linear_attention = LinearAttention(pretrained)
         self.always_runs_long_pass = False  # for sharded ranks, which must all run as many passes
-        self._own_attention: str = pretrained.config._attn_implementation
+        self._own_attention: str = config._attn_implementation
+        self._text_part = pretrained if config is pretrained.config else pretrained.get_decoder()
+        self.vision = Vision(pretrained)
         self.flash_kernel: str | None = None
         self.attention_shapes: list[AttentionShape] = []  # one for each layer, if the model packs
         # cuDNN plans each new shape for tenths of a second, and nearly every call here has a new one.
@@ -94,7 +97,7 @@ class CausalModel(nn.Module):
 
     def stop_packing(self) -> None:
         self.packs, self.flash_kernel = False, None
-        self.pretrained.set_attn_implementation(self._own_attention)
+        self._text_part.set_attn_implementation(self._own_attention)
         model_type = self.pretrained.config.get_text_config().model_type
         log.warning("this architecture runs one sequence at a time", model_type=model_type)
 
@@ -160,7 +163,7 @@ class CausalModel(nn.Module):
         # Llama 4 scales queries by their place in the row, which shows only past thousands of tokens.
         counts_places = getattr(config, "attn_temperature_tuning", False)
         if takes_keywords and layer_types <= _PLAIN_LAYERS and not counts_places:
-            pretrained.set_attn_implementation(IMPLEMENTATION)
+            self._text_part.set_attn_implementation(IMPLEMENTATION)  # a tower keeps its own
             self.packs = True
             try:
                 self.packs = agrees(Pack([Tree(trunk, branches)], self.device)) and linear.is_laid_out
