@@ -8,6 +8,7 @@ from areal_bus.config.schema import Config
 from areal_bus.data.columns import quoted
 from areal_bus.data.dataset import TaskSource
 from areal_bus.errors import UserError
+from areal_bus.images import Image, ImageToken
 from areal_bus.records import Task
 from areal_bus.rewards.frameworks import RewardInfo
 from areal_bus.rollout.chat import Chat, Passage
@@ -22,11 +23,15 @@ def spread_evenly(tasks: TaskSource, most: int) -> list[Task]:
     return [tasks[number * len(tasks) // count] for number in range(count)]
 
 
+def images_of(task: Task, tasks: TaskSource) -> list[Image]:
+    return list(filter(None, map(tasks.image, task.images)))
+
+
 def sample_prompts(name: str, tasks: TaskSource, chat: Chat) -> Sample:
     sample = []
     for task in spread_evenly(tasks, SAMPLED_TASKS):
         try:
-            sample.append((task, chat.encode(task)))
+            sample.append((task, chat.encode(task, images_of(task, tasks))))
         except TemplateError as error:
             raise UserError(f"{name}, task {task.row + 1}: the chat template refuses it: {error}") from None
     return sample
@@ -38,11 +43,15 @@ def too_long_lines(name: str, sample: Sample, config: Config) -> Iterator[str]:
         yield (
             f"warning: {too_long} of {len(sample)} sampled prompts of {name} will be skipped. The longest "
             f"has {max(lengths)} tokens, and rollout.max_prompt_tokens is {limit}."
+            + " images.processor decides how many an image takes."
+            * any(task.images for task, _ in sample)
         )
 
 
 def prompt_lines(prompt: Passage) -> Iterator[str]:
-    yield f"the first prompt, as the model will see it ({len(prompt.ids)} tokens):"
+    of_images = sum(isinstance(token, ImageToken) for token in prompt.ids)
+    share = f", {of_images} of them for images" if of_images else ""
+    yield f"the first prompt, as the model will see it ({len(prompt.ids)} tokens{share}):"
     yield from (f"  | {line}" for line in prompt.text.split("\n"))
 
 

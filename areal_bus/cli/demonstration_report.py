@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jinja2 import TemplateError
 
-from areal_bus.cli.data_report import Sample, spread_evenly
+from areal_bus.cli.data_report import Sample, images_of, spread_evenly
 from areal_bus.data.dataset import TaskSource
 from areal_bus.data.rows import refusal
 from areal_bus.errors import UserError
@@ -16,6 +16,7 @@ from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.supervised import Turn, encode_turns, excess, has_replies, lengths, too_long
 
 MOST_ROWS = 10_000  # that are tokenised, of each set
+MOST_ROWS_WITH_IMAGES = 200  # since each image is resized
 _SHOWN_TURNS = 3
 
 
@@ -26,13 +27,14 @@ def to_be_generated(sample: Sample) -> Sample:
 def demonstration_lines(name: str, tasks: TaskSource, chat: Chat, inputs: Inputs) -> Iterator[str]:
     config, held_out = inputs.config, tasks is not inputs.train_set
     context = context_tokens(config, inputs.model)
-    sample = list(filter(has_replies, spread_evenly(tasks, MOST_ROWS)))
-    rows = "sampled rows" if len(tasks) > MOST_ROWS else "rows"
+    most = MOST_ROWS_WITH_IMAGES if tasks.rows_with_images else MOST_ROWS
+    sample = list(filter(has_replies, spread_evenly(tasks, most)))
+    rows = "sampled rows" if len(tasks) > most else "rows"
     sizes: defaultdict[Fate | None, list[tuple[int, int]]] = defaultdict(list)
     refusals, tokens = [], 0
     for task in sample:
         try:
-            turns = encode_turns(chat, task)
+            turns = encode_turns(chat, task, images_of(task, tasks))
         except TemplateError as error:
             refusals.append(f"{name}, task {task.row + 1}: the chat template refuses it: {error}.")
             if config.data.bad_rows == "refuse":
@@ -71,7 +73,7 @@ def _turn_lines(turns: list[Turn], chat: Chat) -> Iterator[str]:
         if turn.context[: len(seen)] != seen:
             yield "  and again from the start, because the template has rewritten the earlier turns:"
             seen = []
-        given = chat.format.decode(turn.context[len(seen) :]) if seen else chat.decode(turn.context)
+        given = chat.readable(turn.context[len(seen) :], follows_others=bool(seen))
         yield from (f"  | {line}" for line in given.removesuffix("\n").split("\n"))
         yield from (f"  + {line}" for line in chat.format.decode(turn.ids).split("\n"))
         seen = turn.context + turn.ids

@@ -20,6 +20,7 @@ from areal_bus.rewards.frameworks import RewardInfo
 from areal_bus.rewards.model_rewards import require_a_judge
 from areal_bus.rewards.pool import GraderPool
 from areal_bus.rollout.chat import Chat, Passage
+from areal_bus.rollout.chat_images import with_readable_images
 from areal_bus.schedule.evaluation import FULL_MARKS
 from areal_bus.users_code import is_users
 
@@ -81,7 +82,7 @@ class RewardTester:
             "prompt": prompt.text,
             "raw_prompt_ids": pack_ids(prompt.ids),
             "task_source": task.source,
-            "details": Details(prompt_json=task.prompt_json),
+            "details": Details(prompt_json=with_readable_images(task.prompt_json, task.images)),
         }
         requests = []
         for kind, text in responses.items():

@@ -1,12 +1,15 @@
 """What the model's own processor makes of an image: ids for the prompt, and tensors for the vision tower."""
 
+import copy
 import difflib
 import importlib
 import importlib.util
+import json
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,13 +41,16 @@ class ImageProcessor:
         self._tensors: OrderedDict[tuple[str, ...], dict[str, Tensor]] = OrderedDict()
         try:
             self.processor = load_processor(model, self._options)
+            # Each call repeats them, or a default might win. Those such as max_pixels are now part of size.
+            kept = vars(self.processor.image_processor)
+            self._options = {name: value for name, value in self._options.items() if name in kept}
             self.placeholder = str(self.processor.image_token)  # what a chat template writes for an image
             self.token: int = AutoConfig.from_pretrained(model).image_token_id  # takes an image's features
             self._run([PIL.Image.new("RGB", (64, 64))])
         except UserError:
             raise
         except Exception as error:  # transformers raises many kinds, its own among them
-            given = f" with images.processor={self._options}" if self._options else ""
+            given = f" with images.processor={config.processor}" if config.processor else ""
             raise UserError(f"model {model}: its image processor does not work{given}: {error}") from error
 
     def ids(self, image: Image) -> list[int]:
@@ -96,15 +102,33 @@ class ImageProcessor:
             text=[self.placeholder * len(pictures)],
             images=[pictures],
             text_kwargs={"add_special_tokens": False, "return_tensors": "pt"},
-            images_kwargs=self._options | {"return_tensors": "pt"},  # some have defaults that would win
+            images_kwargs=self._options | {"return_tensors": "pt"},
         )
+
+
+def has_an_image_processor(model: Path) -> bool:
+    """Going by its files alone."""
+    if not any((model / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
+        return False
+    return bool(json.loads((model / "config.json").read_bytes()).get("vision_config"))
+
+
+def processors_template(model: Path) -> str | None:
+    """The chat template, where only the processor's files have it. The tokenizer's may not know images."""
+    if (model / "chat_template.jinja").exists():  # which both read
+        return None
+    for path in (model / "chat_template.json", model / "processor_config.json"):
+        if path.exists() and isinstance(text := json.loads(path.read_bytes()).get("chat_template"), str):
+            return text
+    return None
 
 
 def load_processor(model: Path, options: dict[str, Any]) -> Any:
     """transformers' processor for the model, without its parts for video and sound."""
     from transformers import AutoImageProcessor, AutoTokenizer
 
-    images = AutoImageProcessor.from_pretrained(model, backend="pil")
+    load = partial(AutoImageProcessor.from_pretrained, model, backend="pil", trust_remote_code=False)
+    images = load()
     known = sorted(set(images.valid_kwargs.__annotations__) - _NOT_OPTIONS)
     for name in options:
         if name not in known:
@@ -114,10 +138,11 @@ def load_processor(model: Path, options: dict[str, Any]) -> Any:
                 f"Did you mean {nearest}? It has: {', '.join(known)}."
             )
     if options:
-        images = AutoImageProcessor.from_pretrained(model, backend="pil", **options)
+        images = load(**copy.deepcopy(options))  # some change them in place
     whole = _processor_class(model)
     without_checks = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
-    parts = {"image_processor": images, "tokenizer": AutoTokenizer.from_pretrained(model)}
+    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
+    parts = {"image_processor": images, "tokenizer": tokenizer}
     settings, _ = whole.get_processor_dict(model)
     arguments = [parts.get(name) for name in whole.get_attributes()]
     return without_checks.from_args_and_dict(arguments, settings)  # type: ignore[attr-defined]

@@ -1,25 +1,37 @@
 """Between text and token ids, off the event loop."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import structlog
 from jinja2 import TemplateError
 
+from areal_bus.config.images import ImagesConfig
 from areal_bus.config.schema import DataConfig
 from areal_bus.data.prompts import BETWEEN_MESSAGES, Prompt, Tools
 from areal_bus.data.templated import closes
 from areal_bus.errors import UserError
+from areal_bus.images import Image, ImageStore
+from areal_bus.models.image_processor import processors_template
 from areal_bus.records import Task
 from areal_bus.rewards.reasoning import after_reasoning, opens_reasoning
 from areal_bus.rollout.calls import Message
 from areal_bus.rollout.chat_format import ChatFormat
+from areal_bus.rollout.chat_images import (
+    READABLE,
+    ChatImages,
+    ShownImage,
+    with_shown_images,
+    without_image_tokens,
+)
 from areal_bus.rollout.control_tokens import ControlTokens, unescaped
 from areal_bus.rollout.prompt_encoder import PromptEncoder
 from areal_bus.rollout.reply_writer import ReplyWriter
 from areal_bus.rollout.template import Template
 from areal_bus.rollout.turn_ends import TurnEnds, models_stop_ids
+from areal_bus.store.image_files import BadImage
 from areal_bus.system.threads import SerialThread
 
 log = structlog.get_logger()
@@ -29,6 +41,7 @@ class Passage(NamedTuple):
     text: str
     ids: list[int]
     prefill: str = ""  # the end of a prompt's text, if the row has begun the model's turn
+    images: Sequence[ShownImage] = ()  # a prompt's. Its text only names them.
 
     @property
     def in_reasoning(self) -> bool:
@@ -41,20 +54,38 @@ def load_tokenizer(model: Path) -> Any:
 
     try:
         # Mistral's own format, chosen wherever vLLM has installed its library, has no chat template.
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
+        tokenizer.chat_template = processors_template(Path(model)) or tokenizer.chat_template
     except (OSError, ValueError) as error:
         raise UserError(f"{model}: cannot load its tokenizer: {error}") from None
+    return tokenizer
+
+
+def _template_of(tokenizer: Any, config: DataConfig, images: ChatImages) -> Template | None:
+    if not tokenizer.chat_template:
+        return None
+    template = Template(tokenizer, config.chat_template_args, images)
+    # Unlike a tokenizer, a processor adds the start token to a template that lacks it.
+    adds_a_start = images.are_read and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    lacks_it = adds_a_start and not template.before_question.startswith(tokenizer.bos_token)
+    if not (lacks_it and isinstance(tokenizer.chat_template, str)):
+        return template
+    tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+    return Template(tokenizer, config.chat_template_args, images)
 
 
 class Chat:
-    def __init__(self, model: Path, config: DataConfig) -> None:
+    def __init__(self, model: Path, config: DataConfig, images: ImagesConfig | None = None) -> None:
         self.thread = SerialThread("tokenizer")
         self._tokenizer = tokenizer = load_tokenizer(model)
+        self.images = ChatImages(Path(model), images or ImagesConfig())
         # Even a template that is not applied says which tokens mark turns, and how its prompts look.
-        template = Template(tokenizer, config.chat_template_args) if tokenizer.chat_template else None
+        template = _template_of(tokenizer, config, self.images)
         self._template = template if config.chat_template else None
         own_stop_ids = models_stop_ids(model, tokenizer)
-        self._controls = ControlTokens(tokenizer, template.text if template else "", own_stop_ids)
+        self._controls = ControlTokens(
+            tokenizer, template.text if template else "", own_stop_ids, self.images
+        )
         self._prompts = PromptEncoder(tokenizer, self._controls, template, config.chat_template)
         response_template = getattr(tokenizer, "response_template", None)
         self.format = ChatFormat(self._controls, self._prompts, self._template, response_template)
@@ -64,13 +95,27 @@ class Chat:
         self._writer = ReplyWriter(self._controls, template, response_template)
         self._plain_writer = ReplyWriter(self._controls, None, None)
 
-    async def prompt(self, task: Task) -> Passage | None:
+    async def prompt(self, task: Task, store: ImageStore | None = None) -> Passage | None:
         """None if the chat template refuses the task."""
         try:
-            return await self.thread(self.encode, task)
+            shown = await self.fetch_images(task, store)
+            return await self.thread(self.encode, task, [one.image for one in shown])
         except TemplateError as error:
             log.warning("the chat template refuses a task", row=task.row, error=str(error))
             return None
+
+    async def fetch_images(self, task: Task, store: ImageStore | None) -> list[ShownImage]:
+        """While they are held, `encode` has no image to process. Raises TemplateError."""
+        if not (task.images and store):
+            return []
+        images = await asyncio.gather(*map(store.get, task.images))
+        return await self.images.thread(self._show, images)
+
+    def _show(self, images: Iterable[Image]) -> list[ShownImage]:
+        try:
+            return list(map(self.images.show, images))
+        except BadImage as error:
+            raise TemplateError(f"one of its images {error}") from None
 
     def stop_ids_for(self, prompt: Passage) -> frozenset[int]:
         """Those of `stop_ids`, and the template's end of turn if the prompt came with the template."""
@@ -106,11 +151,17 @@ class Chat:
 
     async def whole_text(self, ids: list[int]) -> str:
         """With every token, the stop token too."""
-        return await self.thread(self.decode, ids)
+        return await self.thread(self.readable, ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """As `whole_text`, but on this thread."""
+        """With every token, on this thread."""
         return str(self._tokenizer.decode(list(ids)))
+
+    def readable(self, ids: Sequence[int], follows_others: bool = False) -> str:
+        """As `decode`, with one word in place of an image's tokens."""
+        first, *others = without_image_tokens(ids)
+        begun = self.format.decode(first) if follows_others else self.decode(first)
+        return READABLE.join([begun, *map(self.format.decode, others)])
 
     async def parsed_reply(self, ids: list[int], prompt_ids: list[int]) -> dict[str, Any] | None:
         """The message that the tokenizer's `response_template` reads. None if it has none, or it fails."""
@@ -123,9 +174,15 @@ class Chat:
             return None
         return {**message, "content": content}
 
-    def encode(self, task: Task) -> Passage:
-        """As `prompt`, but on this thread, and a refusal is a TemplateError."""
-        return Passage(*self._prompts.encode(Prompt.from_json(task.prompt_json)))
+    def encode(self, task: Task, images: Iterable[Image] = ()) -> Passage:
+        """As `prompt`, but on this thread, and a refusal is a TemplateError. `images` are the task's."""
+        shown = self._show(images)
+        if missing := set(task.images) - {one.image.digest for one in shown}:
+            raise ValueError(f"the task's image {missing.pop()} was not given")
+        text, ids, prefill = self._prompts.encode(
+            Prompt.from_json(with_shown_images(task.prompt_json, shown))
+        )
+        return Passage(self.images.readable(text), ids, prefill, shown)
 
     def written(self, reply: Message, prompt: Passage, context: str, tools: Tools) -> tuple[str, str]:
         """What the model would write after `context` to give this reply: escaped text, and a stop token.
@@ -149,12 +206,12 @@ class Chat:
         messages = [{"role": role, "content": self._controls.escape(text, role)} for text, role in told]
         if not self._template:
             between = BETWEEN_MESSAGES.join(["", *(message["content"] for message in messages), ""])
-            return Passage(unescaped(between), self._controls.encode(between))
+            return Passage(self.images.readable(unescaped(between)), self._controls.encode(between))
         between = self._template.between_replies(messages)
         ids = self._controls.encode(between)
         if after_a_stop and (end := self._written_by_model(between, last_id)):
             between, ids = between.partition(end)[2], ids[ids.index(self._controls.ids[end]) + 1 :]
-        return Passage(unescaped(between), ids)
+        return Passage(self.images.readable(unescaped(between)), ids)
 
     def _written_by_model(self, between: str, last_id: int | None) -> str | None:
         """The template's token whose place the model's own stop token has taken."""

@@ -14,6 +14,8 @@ from typing import Any
 
 import structlog
 
+from areal_bus.rollout.chat_images import ChatImages
+
 log = structlog.get_logger()
 # Digits pass unchanged through a template's filters, such as tojson, upper and trim.
 _ESCAPE = str(10**23 + secrets.randbelow(10**23))
@@ -42,8 +44,10 @@ class ControlTokens:
     The flag is not enough: DeepSeek's turn markers lack it, and so does Qwen's <tool_response>.
     """
 
-    def __init__(self, tokenizer: Any, template_text: str, stop_ids: frozenset[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, template_text: str, stop_ids: frozenset[int], images: ChatImages | None = None
+    ) -> None:
+        self._tokenizer, self._images = tokenizer, images
         self._added = dict(tokenizer.added_tokens_decoder)
         self.ids = {
             token.content: index
@@ -98,6 +102,9 @@ class ControlTokens:
         return self.escape(value, "tool") if isinstance(value, str) else value
 
     def encode(self, escaped: str) -> list[int]:
+        return self._images.encode(escaped, self._encode_text) if self._images else self._encode_text(escaped)
+
+    def _encode_text(self, escaped: str) -> list[int]:
         if _ESCAPE not in escaped:
             ids: list[int] = self._tokenizer.encode(escaped, add_special_tokens=False)
             # There are more if a normalizer has made one, as NFKC does from full-width characters.

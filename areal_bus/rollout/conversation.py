@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -18,6 +18,8 @@ from areal_bus.rollout.calls import (
     Message,
     TooManyCharacters,
 )
+from areal_bus.rollout.chat_images import ShownImage, with_shown_images
+from areal_bus.rollout.episode_images import EpisodeImages
 from areal_bus.rollout.history import Call, Context, History, new_id
 from areal_bus.rollout.requests.chats import from_workflow
 from areal_bus.rollout.requests.fields import warn_of_override
@@ -57,9 +59,13 @@ class _Attempt:
 
 
 class Conversation:
-    def __init__(self, sampler: Sampler, prompt_json: str | None = None) -> None:
+    def __init__(
+        self, sampler: Sampler, prompt_json: str | None = None, images: Sequence[ShownImage] = ()
+    ) -> None:
+        """`prompt_json` and `images` are the task's."""
         self._sampler, self._chat = sampler, sampler.chat
-        self._history = History(sampler.chat.format, prompt_json)
+        self._history = History(sampler.chat.format, prompt_json and with_shown_images(prompt_json, images))
+        self.images = EpisodeImages(sampler.chat.images, sampler.waiting, images)
         self._attempts: dict[int, list[_Attempt]] = {}
         self.replies = 0  # that are trained on
         self.refusal: str | None = None  # why the endpoint refused a request, if it has not replied since
@@ -67,7 +73,8 @@ class Conversation:
 
     async def complete(self, request: ChatRequest) -> ChatReply:
         """For a workflow's own messages. Raises CallRefused. If it is cancelled, it adds nothing."""
-        request = from_workflow(request)
+        messages = await self.images.in_messages(request.messages, "messages")
+        request = from_workflow(replace(request, messages=messages))
         return self._record(request, await self._sample(request, await self._prompt(request)))
 
     async def serve(

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,16 +13,25 @@ from areal_bus.config.schema import Config
 from areal_bus.data.prompts import Messages, Prompt, Tools
 from areal_bus.engines.protocol import Completion, Engine, Sampling
 from areal_bus.events import Grade, Reply, Score
-from areal_bus.images import ImageStore
+from areal_bus.images import Image, ImageStore
 from areal_bus.records import Activity, Progress, Task
-from areal_bus.rollout.calls import ChatReply, ChatRequest, ContextOverflow, EpisodeEnded, Message
+from areal_bus.rollout.calls import (
+    CallRefused,
+    ChatReply,
+    ChatRequest,
+    ContextOverflow,
+    EpisodeEnded,
+    Message,
+)
 from areal_bus.rollout.chat import Chat, Passage
+from areal_bus.rollout.chat_images import with_readable_images, with_shown_images
 from areal_bus.rollout.conversation import Conversation
 from areal_bus.rollout.grading import GradingFailed, Requests, Written, users_fields, written_in_chats
 from areal_bus.rollout.sampler import Limits, Sampler
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.tool_loop import run_tool_loop
 from areal_bus.rollout.transcript import Transcript
+from areal_bus.store.image_files import BadImage
 from areal_bus.system.meter import Meter
 from areal_bus.users_code import is_users
 
@@ -50,6 +59,11 @@ class RolloutServices:
     watchdog: Watchdog | None = None
     endpoint: "Endpoint | None" = None
     images: ImageStore | None = None
+
+    async def keep_images(self, images: Iterable[Image]) -> None:
+        """Before a group that refers to them is delivered."""
+        if self.images:
+            await asyncio.gather(*map(self.images.put, set(images)))
 
 
 class Episode:
@@ -81,7 +95,7 @@ class Episode:
         )
         self._first_transcript = Transcript(prompt)
         self._transcripts: dict[object, Transcript] = {}
-        self._conversation = Conversation(self._sampler, task.prompt_json)
+        self._conversation = Conversation(self._sampler, task.prompt_json, prompt.images)
         self._key: str | None = None
         self._is_closed = False
         self._ids_by_turn: dict[str, list[int]] = {}
@@ -95,8 +109,10 @@ class Episode:
 
     @property
     def messages(self) -> Messages:
-        """The task's prompt as a new list of chat messages."""
-        return Prompt.from_json(self._task.prompt_json).messages
+        """The task's prompt as a new list of chat messages. One with images has content parts."""
+        prompt = Prompt.from_json(with_shown_images(self._task.prompt_json, self._prompt.images))
+        content = self._services.chat.images.content
+        return [message | {"content": content(message["content"])} for message in prompt.messages]
 
     @property
     def tools(self) -> Tools:
@@ -149,12 +165,19 @@ class Episode:
             sampler.latest_text = turn.text
             return turn.text
 
-    async def tell(self, text: str, role: str = "user") -> bool:
-        """End the model's turn, and add a message. False if that would leave it no room to reply."""
+    async def tell(self, text: object, role: str = "user") -> bool:
+        """End the model's turn, and add a message. False if that would leave it no room to reply.
+
+        The message may be or hold images, as a tool's result may.
+        """
         await self._require_open("tell")
-        text = str(text)  # a tool's result may be a number, which is how a template would write it
         transcript, chat = self._transcript, self._services.chat
         async with transcript.extending("tell"):
+            try:
+                # A tool's result may be a number, and `str` is how a template would write it.
+                text = await self._conversation.images.in_result(text) or str(text)
+            except BadImage as error:
+                raise CallRefused(f"episode.tell(): the image {error}.") from None
             # Messages in a row are rendered together, or an empty turn of the model's would lie between them.
             start = len(transcript.ids) - (len(transcript.last_passage.ids) if transcript.told else 0)
             last_id = transcript.ids[start - 1] if start else None
@@ -195,7 +218,8 @@ class Episode:
             return (await self._reply(messages, tools)).whole_message
 
         messages = self.messages if messages is None else messages
-        return await run_tool_loop(chat, messages, functions, self.tools, self.max_turns)
+        with_images = self._conversation.images.as_content
+        return await run_tool_loop(chat, messages, functions, self.tools, self.max_turns, with_images)
 
     async def grade(self, response: str, columns: Mapping[str, Any] | None = None) -> float:
         """The reward of a response. The reward gets `columns` as if they were the row's."""
@@ -277,7 +301,7 @@ class Episode:
                 written = written_in_chats(self._prompt, self._sampler.tree, replies)
             fields |= await users_fields(services.chat, response, written, services.progress)
             if reward.weights.keys() & MODEL_REWARDS:
-                chat = {"prompt_json": self._task.prompt_json}
+                chat = {"prompt_json": with_readable_images(self._task.prompt_json, self._task.images)}
                 fields["details"] = fields["details"].model_copy(update=chat)
             fields["in_group"] = services.config.rollout.is_single_turn
         row = json.dumps(self.row | dict(columns)) if columns else self._task.columns_json

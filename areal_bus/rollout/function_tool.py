@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import json
 from bdb import BdbQuit
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, get_type_hints
@@ -12,7 +12,11 @@ from typing import Any, get_type_hints
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from areal_bus.rollout.calls import CallRefused
+
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+Content = str | list[dict[str, Any]]
+WithImages = Callable[[Any], Awaitable[Content | None]]  # None for a result that has none
 
 
 class FunctionTool:
@@ -63,7 +67,7 @@ class FunctionTool:
         function = {"name": self.name, "description": summary or "", "parameters": parameters}
         return {"type": "function", "function": function}
 
-    async def call(self, arguments: dict[str, Any]) -> str:
+    async def call(self, arguments: dict[str, Any], with_images: WithImages | None = None) -> Content:
         """What the model is told: the result, or what went wrong."""
         try:
             checked = self._checked(arguments)
@@ -75,12 +79,15 @@ class FunctionTool:
             else:
                 result = await asyncio.to_thread(self._in_thread, checked)
                 result = await result if inspect.isawaitable(result) else result
-            if isinstance(result, str):
-                return result
-            return json.dumps(to_jsonable_python(result, fallback=_listed), ensure_ascii=False)
         except BdbQuit:  # the user has quit the debugger of `areal-bus try`
             raise
         except (Exception, SystemExit) as error:
+            return _failure(error)
+        try:
+            return (await with_images(result) if with_images else None) or as_text(result)
+        except CallRefused:  # a mistake of the tool's author, which the model cannot mend
+            raise
+        except Exception as error:
             return _failure(error)
 
     def _in_thread(self, arguments: dict[str, Any]) -> Any:
@@ -103,6 +110,12 @@ class FunctionTool:
                 first = error.errors()[0]
                 raise TypeError(f"{'.'.join(map(str, [name, *first['loc']]))}: {first['msg']}") from None
         return dict(checked)
+
+
+def as_text(result: Any) -> str:
+    if isinstance(result, str):
+        return result
+    return json.dumps(to_jsonable_python(result, fallback=_listed), ensure_ascii=False)
 
 
 def _failure(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """From a row's own replies to a group, by tokenising them in place of sampling."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -8,9 +9,11 @@ from areal_bus.config.schema import Config
 from areal_bus.data.prompts import Messages, Prompt
 from areal_bus.engines.protocol import Completion, ModelInput
 from areal_bus.events import Generate, GroupDone
+from areal_bus.images import Image
 from areal_bus.records import Answer, Fate, Group, Task
 from areal_bus.rollout.calls import CallRefused, ChatRequest
 from areal_bus.rollout.chat import Chat
+from areal_bus.rollout.chat_images import with_shown_images
 from areal_bus.rollout.control_tokens import unescaped
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.history import Call, History, usable_id
@@ -34,23 +37,25 @@ async def demonstrate(services: RolloutServices, work: Generate) -> GroupDone:
     chat, engine, config, context = services.chat, services.engine, services.config, services.context_tokens
     with services.meter.doing(services.activity):
         try:
-            turns = await chat.thread(encode_turns, chat, work.task)
+            shown = await chat.fetch_images(work.task, services.images)
+            turns = await chat.thread(encode_turns, chat, work.task, [one.image for one in shown])
         except TemplateError as error:
             return _left_out(work, "prompt_refused", f"the chat template refuses it: {error}.")
         if fate := too_long(turns, config, context, work.evaluation):
             return _left_out(work, fate, f"its {excess(fate, [lengths(turns)], config, context)}.")
         logprobs = [
-            await engine.score(ModelInput(turn.context), turn.ids)
+            await engine.score(ModelInput.of(turn.context), turn.ids)
             if work.evaluation
             else [0.0] * len(turn.ids)
             for turn in turns
         ]
+    await services.keep_images(one.image for one in shown)
     answer = _answer(turns, logprobs, engine.version)
-    update: dict[str, object] = {"raw_prompt_ids": b"", "ungraded": True}
+    update: dict[str, object] = {"raw_prompt_ids": b"", "prompt_images": [], "ungraded": True}
     if work.evaluation:
         update["logged"] = {"loss": -float(answer.logprobs.sum()) / answer.sampled_versions.size}
     answers = [answer.model_copy(update=update)]
-    group = Group(raw_prompt_ids=answer.raw_prompt_ids, answers=answers)
+    group = Group(raw_prompt_ids=answer.raw_prompt_ids, prompt_images=answer.prompt_images, answers=answers)
     return GroupDone(key=work.lease, group=group, discarded=None)
 
 
@@ -63,14 +68,17 @@ def _left_out(work: Generate, fate: Fate, why: str) -> GroupDone:
     return GroupDone(key=work.lease, group=Group(), discarded=fate)
 
 
-def encode_turns(chat: Chat, task: Task) -> list[Turn]:
-    """Each of the assistant's turns that is trained. Raises TemplateError."""
-    prompt, first = Prompt.from_json(task.prompt_json), chat.encode(task)
+def encode_turns(chat: Chat, task: Task, images: Iterable[Image] = ()) -> list[Turn]:
+    """Each of the assistant's turns that is trained. `images` are the task's. Raises TemplateError."""
+    first = chat.encode(task, images)
+    prompt = Prompt.from_json(prompt_json := with_shown_images(task.prompt_json, first.images))
+    if any(one["role"] == "assistant" and chat.images.within(one["content"]) for one in prompt.replies):
+        raise TemplateError("a reply of the assistant's has an image, and the model writes only text")
     replies, tools = _tidied(chat, list(prompt.replies)), prompt.tools or []
     if first.prefill or not (tools or replies[1:] or replies[0].get("tool_calls")):
         text, end = chat.written(replies[0], first, first.text, tools)
         return [Turn(first.ids, chat.format.encode_rest(text + end))]
-    history, turns = History(chat.format, task.prompt_json), []
+    history, turns = History(chat.format, prompt_json), []
     for index, (given, reply) in enumerate(zip(prompt.replies, replies, strict=True)):
         if reply["role"] != "assistant" or not given.get("weight", 1):
             continue

@@ -19,6 +19,7 @@ from areal_bus.data.prompts import (
     with_tools_listed,
 )
 from areal_bus.rewards.reasoning import opens_reasoning
+from areal_bus.rollout.chat_images import ChatImages, ShownImage
 
 log = structlog.get_logger()
 Shape = tuple[tuple[str, int], ...]  # each message's role, and its number of tool calls
@@ -35,8 +36,9 @@ _FIRST_TAGS = re.compile(rf"\A(?:\s*{_TAG})+\s*", re.IGNORECASE)
 class Template:
     """Templates leave out what they have no place for, in silence. Through this class it all arrives."""
 
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        self._tokenizer, self._arguments = tokenizer, arguments
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any], images: ChatImages | None = None) -> None:
+        self._tokenizer, self._arguments, self._images = tokenizer, arguments, images
+        self._shows_images: dict[str, bool] = {"user": True}  # by role
         self._left_out = lru_cache(1024)(self._find_left_out)
         self._takes_tools = lru_cache(256)(self._find_takes_tools)
         self._conversions: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
@@ -82,7 +84,7 @@ class Template:
 
         `with_tools` puts the tools into the messages, if the template would leave them out.
         """
-        messages = self._adapted(messages)
+        messages = self._with_images_placed(self._adapted(messages))
         options: dict[str, Any] = {}
         if tools and self._takes_tools(json.dumps(tools), messages[0]["role"]):
             options["tools"] = self._beside_every_tasks(tools)
@@ -126,7 +128,8 @@ class Template:
 
     def between_replies(self, messages: Messages) -> str:
         """From the end of one reply of the model's to the start of its next."""
-        return self._render(self._adapted([ASKED, _REPLIED, *messages], 2)).partition(_REPLY)[2]
+        messages = self._with_images_placed(self._adapted([ASKED, _REPLIED, *messages], 2))
+        return self._render(messages).partition(_REPLY)[2]
 
     def _adapted(self, messages: Messages, told_from: int = 0) -> Messages:
         """Make user's messages of those that would be left out, and text of such tool calls.
@@ -152,6 +155,38 @@ class Template:
             roles = ", ".join(message["role"] for message in messages[told_from:])
             raise TemplateError(f"the model's chat template would leave out some of these messages: {roles}")
         return adapted
+
+    def _with_images_placed(self, messages: Messages) -> Messages:
+        """Images that the template has no place for go first in the user's next message, or in a new one."""
+        if not self._images or not self._images_of(messages):
+            return messages
+        placed: Messages = []
+        moved = ""
+        for message in messages:
+            role, images = message["role"], self._images_of([message])
+            if moved and role == "user":
+                message, moved = message | {"content": moved + message["content"]}, ""
+            elif moved and role == "assistant":
+                placed.append({"role": "user", "content": moved})
+                moved = ""
+            if images and not self._has_a_place(role, images[0]):
+                say_once(f'the chat template has no images in a "{role}" message, so the user sends them')
+                moved += "".join(shown.marker for shown in images)
+                message = message | {"content": self._images.readable(message["content"])}
+            placed.append(message)
+        return placed + [{"role": "user", "content": moved}] * bool(moved)
+
+    def _has_a_place(self, role: str, shown: ShownImage) -> bool:
+        if role not in self._shows_images:
+            message = {"role": role, "content": f"{shown.marker}mark_", "tool_call_id": CALL_ID}
+            around = {"tool": [ASKED, _calling("name"), message], "assistant": [ASKED, message, ASKED]}
+            text = self.attempt(around.get(role, [message, ASKED]))
+            self._shows_images[role] = shown.marker in text and "mark_" in text
+        return self._shows_images[role]
+
+    def _images_of(self, messages: Messages) -> list[ShownImage]:
+        within = self._images.within if self._images else lambda _: []
+        return [shown for message in messages for shown in within(message["content"])]
 
     def _beside_every_tasks(self, tools: Tools) -> Tools:
         return [tool for tool in self._arguments.get("tools") or () if tool not in tools] + tools
@@ -185,6 +220,16 @@ class Template:
         return frozenset(() if all_arrive and not invents_a_turn else range(told_from, len(shape)))
 
     def _render(self, messages: Messages, **options: Any) -> str:
+        if not self._images or not (images := self._images_of(messages)):
+            return self._apply(messages, **options)
+        if sum(message["role"] == "tool" and bool(self._images_of([message])) for message in messages) > 1:
+            # Some templates sort results by their calls. Markers that are given as text show the order.
+            in_order = self._images.within(self._apply(messages, **options))
+            images = in_order if len(in_order) == len(images) else images
+        messages = [one | {"content": self._images.for_a_template(one["content"])} for one in messages]
+        return self._images.with_markers(self._apply(messages, **options), images)
+
+    def _apply(self, messages: Messages, **options: Any) -> str:
         for convert in self._conversions:
             messages = list(map(convert, messages))
         options = {"add_generation_prompt": True, **self._arguments, **options, "tokenize": False}
@@ -237,7 +282,10 @@ def _calling(*names: str) -> dict[str, Any]:
 
 
 def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    content = message["content"]
+    return (
+        message if isinstance(content, list) else message | {"content": [{"type": "text", "text": content}]}
+    )
 
 
 def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:

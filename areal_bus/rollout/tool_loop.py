@@ -6,7 +6,9 @@ from typing import Any
 
 from areal_bus.data.prompts import Messages, Tools, tool_name
 from areal_bus.rollout.calls import ContextOverflow, Message
-from areal_bus.rollout.function_tool import FunctionTool
+from areal_bus.rollout.function_tool import Content, FunctionTool, WithImages
+from areal_bus.rollout.notices import warn_once
+from areal_bus.store.image_files import BadImage
 
 
 async def run_tool_loop(
@@ -15,6 +17,7 @@ async def run_tool_loop(
     functions: Sequence[Callable[..., Any]],
     described: Tools,
     max_turns: int,
+    with_images: WithImages | None = None,
 ) -> str:
     """Returns the text of the model's last reply. Each reply and result is appended to `messages`.
 
@@ -33,7 +36,9 @@ async def run_tool_loop(
         messages.append(reply)
         if not reply.get("tool_calls") or turn == max_turns:
             break
-        messages += await asyncio.gather(*(_result(by_name, call) for call in reply["tool_calls"]))
+        messages += await asyncio.gather(
+            *(_result(by_name, call, with_images) for call in reply["tool_calls"])
+        )
     return answer
 
 
@@ -51,11 +56,27 @@ def _by_name(functions: Sequence[Callable[..., Any]], described: Tools) -> dict[
     return by_name
 
 
-async def _result(by_name: dict[str, FunctionTool], call: dict[str, Any]) -> Message:
+async def _result(
+    by_name: dict[str, FunctionTool], call: dict[str, Any], with_images: WithImages | None
+) -> Message:
     name = call["function"]["name"]
+
+    async def shown(result: Any) -> Content | None:
+        try:
+            return await with_images(result) if with_images else None
+        except BadImage as error:
+            warn_once("tool returned an image that is refused", f"the image of {name} {error}.")
+            return f"Error: the image {error}."
+
     if name in by_name:
-        text = await by_name[name].call(call["function"]["arguments"])
+        content = await by_name[name].call(call["function"]["arguments"], shown)
     else:
-        text = f'Error: there is no tool named "{name}". The tools are: {", ".join(by_name)}.'
-    content = text.encode(errors="backslashreplace").decode()  # a file's name may hold half a surrogate pair
-    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
+        content = f'Error: there is no tool named "{name}". The tools are: {", ".join(by_name)}.'
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": _encodable(content)}
+
+
+def _encodable(content: Content) -> Content:
+    """A file's name may hold half a surrogate pair."""
+    if isinstance(content, str):
+        return content.encode(errors="backslashreplace").decode()
+    return [part | {"text": _encodable(part["text"])} if "text" in part else part for part in content]

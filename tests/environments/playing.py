@@ -50,9 +50,9 @@ def tasks_of(config, source="workflow:tasks", held_out=False):
 
 
 @asynccontextmanager
-async def playing(config):
+async def playing(config, make_model=ChatModel):
     with tempfile.TemporaryDirectory() as folder:
-        player = Player(ChatModel(Path(folder)))
+        player = Player(make_model(Path(folder)))
         async with open_rollout(config) as rollout:
             player.services = rollout.services(player, player.model.chat(), 4000, None)
             yield player

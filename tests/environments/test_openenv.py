@@ -1,6 +1,7 @@
 """Episodes against real OpenEnv servers."""
 
 import asyncio
+import base64
 import json
 import os
 import socket
@@ -11,9 +12,12 @@ import pytest
 
 from areal_bus import UserError
 from areal_bus.records import Task
+from areal_bus.rollout.chat import load_tokenizer
 from tests.environments.playing import config_for, playing, processes_of, python_of, saying, tasks_of
+from tests.support.chats import ChatModel
 from tests.support.data_files import from_rows
 from tests.support.processes import alive
+from tests.support.vision import image, processor_files
 
 SERVER = """
 import os
@@ -49,6 +53,17 @@ class Counter(Environment):  # one session at a time, which is OpenEnv's default
     def state(self):
         return State(step_count=self.total)  # which fails before a reset
 
+class View(Total):
+    screen: str
+
+class Screen(Counter):  # it shows the image that it was started with
+    def reset(self, screen=""):
+        self.screen, self.total = screen, 0
+        return View(total=0, screen=screen)
+
+    def step(self, action):
+        return View(**super().step(action).model_dump(), screen=self.screen)
+
 class Tools(MCPEnvironment):
     def __init__(self):
         server = FastMCP("tools")
@@ -71,6 +86,7 @@ counter = create_fastapi_app(Counter, Add, Total)
 app = FastAPI()
 app.mount("/add", counter)
 app.mount("/move", create_fastapi_app(Counter, Move, Total))
+app.mount("/screen", create_fastapi_app(Screen, Add, View))
 app.mount("/tools", create_fastapi_app(Tools, CallToolAction, CallToolObservation))
 """
 TASK = Task(row=0, prompt_json='"Reach 10."', columns_json='{"environment": {"start": 4}}')
@@ -119,6 +135,27 @@ async def test_rewards_add_up_and_a_bad_action_costs_a_turn(url, tmp_path):
         assert (answer.reward, len(player.prompts)) == (5 / 8, 5)
         (answer,) = await player.play(TASK, saying("13"))
         assert answer.reward is None and "unlucky" in answer.error
+
+
+@pytest.mark.openenv
+async def test_an_observations_image_is_shown_to_a_model_that_reads_images(url, tmp_path):
+    def seeing(folder):
+        model = ChatModel(folder)
+        processor_files("qwen3_vl", folder)
+        model.tokenizer = load_tokenizer(folder)
+        return model
+
+    screen = base64.b64encode(image().data).decode()
+    task = TASK.model_copy(update={"columns_json": json.dumps({"environment": {"screen": screen}})})
+    config = config_for(tmp_path, f"OpenEnv('{url}/screen')")
+    async with playing(config, seeing) as player:
+        (answer,) = await player.play(task, saying("2", "8"))
+        assert (answer.error, answer.branches) == (None, [])
+        assert [span.digest for span in answer.images] == [image().digest]
+        assert 'amount.\n\n{"total": 0, "screen": "<|vision_start|><|image_pad|>' in player.prompts[0]
+    async with playing(config) as player:
+        await player.play(task, saying("10"))
+        assert screen in player.prompts[0]
 
 
 @pytest.mark.openenv

@@ -10,7 +10,7 @@ from areal_bus.rollout.calls import ChatReply, ChatRequest, Message, UnknownRepl
 from areal_bus.rollout.endpoint.exchange import Json, Stored, arguments_text, event
 from areal_bus.rollout.notices import warn_once
 from areal_bus.rollout.requests.chats import assistant_message, checked, read_stop, read_tool, tool_call
-from areal_bus.rollout.requests.fields import Fields, OtherFields
+from areal_bus.rollout.requests.fields import Fields, OtherFields, joined
 from areal_bus.rollout.requests.json_output import read_output_schema
 
 _OTHERS = OtherFields(
@@ -183,7 +183,7 @@ def _assistants(blocks: list[Fields]) -> Message:
 def _others(role: str, blocks: list[Fields]) -> Iterator[Message]:
     for kind, run in groupby(blocks, lambda block: block.one_of("type", ("text", "tool_result"))):
         if kind == "text":
-            yield {"role": role, "content": "\n".join(block.require("text", str) for block in run)}
+            yield {"role": role, "content": joined([block.require("text", str) for block in run], "\n")}
         else:
             yield from map(_tool_result, run)
 

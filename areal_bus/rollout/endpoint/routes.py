@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import structlog
 from aiohttp import web
+from pydantic_core import to_json
 
 from areal_bus.rollout.calls import CallRefused, ContextOverflow, EpisodeEnded
 from areal_bus.rollout.conversation import Conversation
@@ -15,10 +16,12 @@ from areal_bus.rollout.endpoint.responses import Responses
 from areal_bus.rollout.notices import warn_once
 from areal_bus.rollout.requests.fields import Fields
 from areal_bus.rollout.sampler import EngineFailed
+from areal_bus.system.threads import in_thread
 
 log = structlog.get_logger()
 
-MOST_BYTES = 8 << 20
+MOST_BYTES = 8 << 20  # and more for a model that reads images
+_READ_IN_A_THREAD = 1 << 20
 MODEL_NAME = "policy"
 _APIS: dict[str, type[Exchange]] = {
     "/chat/completions": ChatCompletions,
@@ -57,9 +60,10 @@ async def respond(request: web.Request, caller: Caller | None) -> web.StreamResp
 async def _route(request: web.Request, caller: Caller) -> web.StreamResponse:
     route = _route_name(request)
     if request.method == "POST" and route in _APIS:
-        return await _complete(request, caller, _APIS[route](await _body(request), caller.stored))
+        return await _complete(request, caller, _APIS[route](await _body(request, caller), caller.stored))
     if request.method == "POST" and route in _COUNTS:
-        tokens = await caller.conversation.count(_COUNTS[route](await _body(request), caller.stored).request)
+        exchange = _COUNTS[route](await _body(request, caller), caller.stored)
+        tokens = await caller.conversation.count(exchange.request)
         kind = {"object": "response.input_tokens"} if _COUNTS[route] is Responses else {}
         return web.json_response(kind | {"input_tokens": tokens})
     if request.method == "GET" and route == "/models":
@@ -78,12 +82,28 @@ def _route_name(request: web.Request) -> str:
     return request.path.removeprefix("/v1").removeprefix("/v1").removesuffix("/")
 
 
-async def _body(request: web.Request) -> Fields:
-    too_large = HttpRefusal(413, f"The request is larger than the limit of {MOST_BYTES >> 20} MiB.")
-    if (request.content_length or 0) > MOST_BYTES:
+async def _body(request: web.Request, caller: Caller) -> Fields:
+    """With markers in place of its images."""
+    images = caller.conversation.images
+    data = await _read(request, images.request_bytes)
+    is_large = len(data) > _READ_IN_A_THREAD
+    body = await in_thread(Fields.of_a_request, data) if is_large else Fields.of_a_request(data)
+    for key in body.values.keys() & {"messages", "input"}:
+        body.values[key] = await images.in_messages(body.values[key], key)
+    if len(data) > MOST_BYTES and len(await in_thread(to_json, body.values)) > MOST_BYTES:
+        raise HttpRefusal(
+            413, f"Even without its images, the request is larger than the limit of {MOST_BYTES >> 20} MiB."
+        )
+    return body
+
+
+async def _read(request: web.Request, for_images: int) -> bytes:
+    most, setting = MOST_BYTES + for_images, ", which grows with images.max_mb" * bool(for_images)
+    too_large = HttpRefusal(413, f"The request is larger than the limit of {most >> 20} MiB{setting}.")
+    if (request.content_length or 0) > most:
         raise too_large
     try:
-        return Fields.of_a_request(await request.read())
+        return await (request.clone(client_max_size=most) if for_images else request).read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError) as error:

@@ -17,6 +17,9 @@ from areal_bus.errors import UserError
 from areal_bus.rollout.calls import ContextOverflow
 from areal_bus.rollout.environments.processes import Restarted, python_with, running, search_path
 from areal_bus.rollout.episode import Episode
+from areal_bus.rollout.function_tool import Content
+from areal_bus.rollout.grading import AnswerFailed
+from areal_bus.store.image_files import BadImage
 
 if TYPE_CHECKING:
     from areal_bus.rollout.environments.openenv_sessions import Session
@@ -31,8 +34,8 @@ class OpenEnv:
     """A workflow whose reward is the sum of the rewards of an OpenEnv environment's steps.
 
     `server` is the URL of a running server. Or it is an app, as FILE.py:NAME or module:NAME, which each
-    generator serves for itself with `python`. `show` turns an observation into text for the model, and `act`
-    turns a reply into an action. If `act` raises ValueError, the model is shown the error.
+    generator serves for itself with `python`. `show` turns an observation into text or images for the model,
+    and `act` turns a reply into an action. If `act` raises ValueError, the model is shown the error.
     """
 
     def __init__(
@@ -40,7 +43,7 @@ class OpenEnv:
         server: str,
         *,
         python: str | Path | None = None,
-        show: Callable[[Data], str] | None = None,
+        show: Callable[[Data], Any] | None = None,
         act: Callable[[str], Data] | None = None,
     ) -> None:
         self._is_url = "://" in server
@@ -48,7 +51,7 @@ class OpenEnv:
             raise ValueError(f'"{server}" should be http://HOST:PORT, FILE.py:NAME or module:NAME')
         if self._is_url and python:
             raise ValueError("python= is for an app that we serve, and this server is a URL")
-        self._server, self._python, self._show, self._act = server, python, show or _as_text, act
+        self._server, self._python, self._show, self._act = server, python, show, act
 
     def tasks(self, held_out: bool, size: int | None = None, seed: int = 0) -> Iterator[Data]:
         """For `workflow:tasks`: a row for each of `size` seeds of `reset`, from `seed` on."""
@@ -95,8 +98,8 @@ class OpenEnv:
             result = await session.ask("reset", environment_of(episode.row) or {})
             messages, total = episode.messages, 0.0
             asking = next((message for message in messages[::-1] if message["role"] == "user"), messages[-1])
-            parts = [asking["content"], await self._how_to_act(session), self._show(result["observation"])]
-            asking["content"] = "\n\n".join(filter(None, parts))
+            shown = await self._shown(episode, result["observation"])
+            asking["content"] = _joined(asking["content"], await self._how_to_act(session), shown)
             for turn in range(episode.max_turns):
                 if result["done"]:
                     break
@@ -106,12 +109,12 @@ class OpenEnv:
                     if not turn:
                         raise
                     break
-                result, shown = await self._step(session, reply["content"] or "")
+                result, shown = await self._step(episode, session, reply["content"] or "")
                 total += result["reward"] or 0.0
                 messages += [reply, {"role": "user", "content": shown}]
             return total
 
-    async def _step(self, session: "Session", reply: str) -> tuple[Data, str]:
+    async def _step(self, episode: Episode, session: "Session", reply: str) -> tuple[Data, Content]:
         """An action that is not valid uses up its turn, and the model is told why."""
         from areal_bus.rollout.environments.openenv_sessions import OpenEnvError
 
@@ -121,7 +124,17 @@ class OpenEnv:
             if isinstance(error, OpenEnvError) and error.code != "VALIDATION_ERROR":
                 raise
             return {"reward": None, "done": False}, f"That is not a valid action. {error}"
-        return result, self._show(result["observation"])
+        return result, await self._shown(episode, result["observation"])
+
+    async def _shown(self, episode: Episode, observation: Data) -> Content:
+        shown: Any = (self._show or _without_metadata)(observation)
+        if self._show or episode._services.chat.images.are_read:
+            try:
+                if content := await episode._conversation.images.as_content(shown, from_json=not self._show):
+                    return content
+            except BadImage as error:
+                raise AnswerFailed(f"an image that the environment shows {error}.") from None
+        return shown if self._show or isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
 
     @property
     def _only_field(self) -> str | None:
@@ -196,8 +209,18 @@ class OpenEnv:
                 starting.cancel()
 
 
-def _as_text(observation: Data) -> str:
+def _joined(*contents: Content) -> Content:
+    parts: list[Data] = []
+    for content in filter(None, contents):
+        first, *others = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if parts and "text" in parts[-1] and "text" in first:
+            first = first | {"text": f"{parts.pop()['text']}\n\n{first['text']}"}
+        parts += [first, *others]
+    return parts if any("text" not in part for part in parts) else "\n".join(part["text"] for part in parts)
+
+
+def _without_metadata(observation: Data) -> str | Data:
     """Metadata is left out, because it is for the trainer and may give the task away."""
     shown = {name: value for name, value in observation.items() if name != "metadata"}
     only = next(iter(shown.values())) if len(shown) == 1 else None
-    return only if isinstance(only, str) else json.dumps(shown, ensure_ascii=False)
+    return only if isinstance(only, str) else shown

@@ -2,13 +2,15 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NoReturn, TypeVar, cast
 
 from pydantic_core import from_json
 
 from areal_bus.rollout.calls import CallRefused
+from areal_bus.rollout.chat_images import is_a_marker
 from areal_bus.rollout.notices import warn_once
 
 T = TypeVar("T")
@@ -29,6 +31,12 @@ _KINDS = {
 
 def warn_of_override(name: str) -> None:
     warn_once(f"requests set {name}, which is not applied: the run decides how the model samples")
+
+
+def joined(texts: Sequence[str], between: str) -> str:
+    """Nothing goes beside an image, since the chat template decides what stands there."""
+    runs = groupby(texts, is_a_marker)
+    return "".join(("" if are_images else between).join(run) for are_images, run in runs)
 
 
 class JsonReader:
@@ -155,16 +163,17 @@ class Fields:
         return [Fields(item, f"{name}[{index}]", self._reader) for index, item in enumerate(items)]
 
     def text(self, key: str, part_types: Collection[str] = ("text",), between: str = "\n") -> str:
-        """A string, or a list of parts that are all text."""
+        """A string, or a list of parts that are all text. By now an image is text too."""
         value = self.raw(key)
         if value is None or type(value) is str:
             return value or ""
         if type(value) is not list:
             self.refuse(key, "must be a string or a list of parts")
-        return between.join(
+        texts = [
             part.require("refusal" if part.one_of("type", part_types) == "refusal" else "text", str)
             for part in self.children(key)
-        )
+        ]
+        return joined(texts, between)
 
     def check_the_rest(self, others: OtherFields) -> None:
         for key, value in self.values.items():
