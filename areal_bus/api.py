@@ -87,7 +87,7 @@ def rollouts(
     selection = Selection(eval, steps, _listed(source), _listed(row), min_reward, max_reward)
     groups = stored_groups(folder, selection, warnings.warn)
     vocabulary = require_vocabulary(folder, tokenizer) if text else None
-    return (answer for stored in groups for answer in group_rows(stored, vocabulary))
+    return (answer for stored in groups for answer in group_rows(stored, vocabulary, folder))
 
 
 def _listed(given: object) -> list[Any]:

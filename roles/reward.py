@@ -4,6 +4,7 @@ import asyncio
 
 import structlog
 
+from areal_bus.bus.images import BusImages
 from areal_bus.bus.link import Link
 from areal_bus.events import Grade, Heartbeat
 from areal_bus.rewards.pool import GraderPool
@@ -18,7 +19,7 @@ METER_EVERY_S = 0.1
 class RewardWorker:
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.pool = GraderPool(link.config, link.welcome.needs_sandbox)
+        self.pool = GraderPool(link.config, link.welcome.needs_sandbox, images=BusImages(link.request))
         self.leases: set[str] = set()
         self.graded = 0
 

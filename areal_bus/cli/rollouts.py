@@ -53,9 +53,12 @@ def rollouts(
         vocabulary = require_vocabulary(folder, tokenizer) if text or show else None
         for stored in groups:
             if show and vocabulary:
-                print(_heading(stored), *group_lines(stored.group, vocabulary), "", sep="\n")
+                files = (
+                    one_line(f"image: {folder.image(name)}") for name in sorted(stored.group.image_digests)
+                )
+                print(_heading(stored), *files, *group_lines(stored.group, vocabulary), "", sep="\n")
             else:
-                for answer in group_rows(stored, vocabulary):
+                for answer in group_rows(stored, vocabulary, folder):
                     write(answer)
 
 

@@ -21,6 +21,7 @@ from areal_bus.store.data_record import DataRecord, read_data_record, write_data
 from areal_bus.store.evaluations import stored_evaluations
 from areal_bus.store.files import atomic_folder, write_atomically
 from areal_bus.store.folder import FORMAT, Parent, RunFolder, RunInfo
+from areal_bus.store.kept_images import digests_in, files_of_groups
 from areal_bus.store.space import naming_a_full_disk
 
 log = structlog.get_logger()
@@ -127,6 +128,8 @@ def _copy_evaluations(parent: RunFolder, new: RunFolder, ledger: Ledger, step: i
             source = parent.path / part.path.relative_to(new.path)
             log.warning(f"{source} is damaged, so the branch lacks that evaluation's answers")
             part.path.unlink()
+    for digest in set().union(*map(digests_in, files_of_groups(new))):
+        _copy_file(parent.image(digest), parent, new)
 
 
 def _copy_file(source: Path, parent: RunFolder, new: RunFolder) -> None:

@@ -17,6 +17,7 @@ from areal_bus.store.damage import MISSING, Damaged
 from areal_bus.store.evaluations import read_evaluation, stored_evaluations
 from areal_bus.store.folder import Kind, RunFolder
 from areal_bus.store.history import StepRecord, read_history
+from areal_bus.store.kept_images import digests_in, digests_in_packed, verify_images
 from areal_bus.store.lines import stored_rows
 from areal_bus.store.rollouts import read_rollouts
 from areal_bus.store.space import is_disk_full
@@ -173,6 +174,8 @@ class Parts:
             if deep:  # a checksum is verified before the first group. Without one, only reading shows damage
                 rollouts = read_rollouts(path, checksum)
                 next(rollouts, None) if checksum else sum(1 for _ in rollouts)
+            if deep and is_needed:
+                verify_images(self._folder, digests_in(path))
 
         return Part(path, check, is_needed)
 
@@ -182,7 +185,7 @@ class Parts:
 
         def check(group: HeldGroup, deep: bool) -> None:
             if deep and group.place:
-                read_waiting(folder, group.place)
+                verify_images(self._folder, digests_in_packed(read_waiting(folder, group.place)))
 
         return [
             (group, Part(folder.waiting(group.place.file), partial(check, group), True))

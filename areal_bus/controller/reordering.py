@@ -37,7 +37,8 @@ def match_rows(record: DataRecord, tasks: TaskSource, config: DataConfig) -> Sam
         return SameData([], []) if was_a_mix and isinstance(tasks, Mix) else None
     if record.fingerprint == tasks.fingerprint:
         return SameData(range(len(tasks) + len(tasks.left_out)), [])
-    if record.reading >= READING:
+    may_have_skipped_images = record.left_out and tasks.rows_with_images  # their text then held no markers
+    if record.reading >= READING and not may_have_skipped_images:
         return None
     try:
         then = _rows_by_place(config, record.reading)

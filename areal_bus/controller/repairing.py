@@ -12,6 +12,7 @@ from areal_bus.config.schema import Config
 from areal_bus.controller.copies import wrong_copies
 from areal_bus.controller.inspection import Part, Parts, copy_of_the_ledger, final_model, wrong_kinds
 from areal_bus.controller.ledger import HeldGroup, Ledger
+from areal_bus.controller.lost_images import found_in_the_data, lost_images
 from areal_bus.controller.rebuilding import rebuild
 from areal_bus.controller.resuming import ended_as
 from areal_bus.controller.rewinding import forget_missing_weights, leave_stopped, rewind
@@ -20,6 +21,7 @@ from areal_bus.store.damage import Damaged
 from areal_bus.store.data_record import read_data_record
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import RunFolder, RunInfo
+from areal_bus.store.kept_images import digests_in, write_image
 from areal_bus.store.set_aside import SetAside
 
 
@@ -34,6 +36,7 @@ class Repair:
     def __init__(self, folder: RunFolder, say: Callable[[str], object]) -> None:
         self._folder, self._say, self._aside = folder, say, SetAside(folder)
         self._findings: list[str] = []
+        self._lost_images: set[str] = set()
 
     def run(self) -> None:
         folder = self._folder
@@ -49,6 +52,7 @@ class Repair:
                 copy = None
                 self._report(damage)
             self._mend_small_files(copy)
+            self._mend_images()
             final = final_model(folder)
             if (final.path.exists() or ended_as(folder) == "finished") and self._is_damaged(final):
                 self._aside.move(final.path)
@@ -78,6 +82,24 @@ class Repair:
                 if text is not None:
                     write_atomically(path, text)
 
+    def _mend_images(self) -> None:
+        """One that an episode added is in no data set. Its loss matters only to groups not yet trained."""
+        lost, config = lost_images(self._folder), self._config()
+        for damage in lost.values():
+            if damage.path.exists():
+                self._report(damage)
+                self._aside.move(damage.path)
+        restored = []
+        for image in found_in_the_data(lost, config) if config else ():
+            write_image(self._folder, image)
+            restored.append(lost.pop(image.digest))
+        if restored:
+            self._report(restored[0])
+            self._say(f"Images that are written again from the data: {len(restored)}.")
+        if lost:
+            self._say(f"Images that stored answers saw, and that are gone for good: {len(lost)}.")
+        self._lost_images = set(lost)
+
     def _plan(self, ledger: Ledger) -> Plan:
         """Training can go on from the newest sound checkpoint, through the sound batches that follow it."""
         parts = Parts(self._folder, ledger)
@@ -92,6 +114,10 @@ class Repair:
             checkpoints += [step for step in unrecorded if not parts.checkpoint(step).damage()]
         unwritten = {group.step for group, _ in groups} - {group.step for group, _ in bad_groups}
         step, usable = max(checkpoints, default=0), (batches.keys() - bad_batches.keys()) | unwritten
+        if self._lost_images:
+            usable -= {
+                number for number, part in batches.items() if digests_in(part.path) & self._lost_images
+            }
         while step < parts.released and step + 1 in usable:
             step += 1
         damaged = [*bad_checkpoints.values(), *bad_versions.values(), *bad_batches.values()]

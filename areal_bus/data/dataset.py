@@ -14,11 +14,18 @@ from areal_bus.config.schema import Config, DataConfig
 from areal_bus.data.columns import plain_name, quoted
 from areal_bus.data.demonstrations import parse_demonstration, without_replies
 from areal_bus.data.image_library import ImageLibrary
-from areal_bus.data.image_places import digests_in, has_a_placeholder, image_columns, marked, with_images
+from areal_bus.data.image_places import (
+    digests_in,
+    has_a_placeholder,
+    image_columns,
+    marked,
+    require_shown,
+    with_images,
+)
 from areal_bus.data.image_rows import ImageTaker
 from areal_bus.data.layouts import Reading, parse_bare_prompt, parse_played_row, parse_row, statement
 from areal_bus.data.own_scoring import ENVIRONMENT, GYM, environment_of, require_prompt_settings_to_apply
-from areal_bus.data.parts import is_blank, users_columns
+from areal_bus.data.parts import media_items, users_columns
 from areal_bus.data.prompts import TOOL_TEMPLATE
 from areal_bus.data.quick_check import quick_check
 from areal_bus.data.readings import READING, EarlierRun, changes_since
@@ -134,6 +141,8 @@ class DataSet:
                 raise BadRow(row.fault)
             require_prompt_settings_to_apply(row.columns, self._settings)
             reading = self._parse(number, row.columns)
+            if row.has_images:
+                require_shown(reading.prompt, reading.prompt_key, self._images)
         except BadRow as error:
             if self._settings.bad_rows == "refuse" and not self._was_accepted(number, row):
                 raise refusal(f"{row.place}: {error}") from None
@@ -160,9 +169,9 @@ class DataSet:
         if columns := {key: markers for key in keys if (markers := marked(row[key], self._images))}:
             prompt = with_images(reading.prompt, columns)
             return reading._replace(prompt=prompt, columns=reading.columns | columns.keys())
-        if keys and all(is_blank(row[key]) for key in keys) and has_a_placeholder(reading.prompt):
-            if self._reads_images():
-                raise BadRow(f"its text has a placeholder for an image, and {quoted(keys)} holds none.")
+        is_empty = keys and not any(media_items(row[key]) for key in keys)
+        if is_empty and has_a_placeholder(reading.prompt) and self._reads_images():
+            raise BadRow(f"its text has a placeholder for an image, and {quoted(keys)} holds none.")
         return reading
 
     def _parse_text(self, number: int, row: dict[str, Any]) -> Reading:

@@ -41,6 +41,18 @@ def digests_in(prompt: Prompt, known: Container[str]) -> list[str]:
     return list(dict.fromkeys(digest for text in texts for digest in MARKER.findall(text) if digest in known))
 
 
+def require_shown(prompt: Prompt, key: str, known: Container[str]) -> None:
+    """Of a row that has images. `key` is its prompt's column."""
+    replies = [message for message in (*prompt.messages, *prompt.replies) if message["role"] == "assistant"]
+    if digests_in(Prompt(replies), known):
+        raise BadRow("one of the assistant's messages has an image, which a model cannot write.")
+    if not digests_in(prompt, known):
+        raise BadRow(
+            f'its prompt is made from "{key}", and lacks the row\'s images. Name the column that has them '
+            "in data.prompt_key, and put {prompt} into any data.prompt_template."
+        )
+
+
 def with_images(prompt: Prompt, columns: dict[str, list[str]]) -> Prompt:
     """Puts the columns' markers where the placeholders are, or else first."""
     messages = [*prompt.messages, *prompt.replies]

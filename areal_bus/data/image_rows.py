@@ -13,7 +13,7 @@ from areal_bus.data.demonstrations import RESPONSE_KEYS
 from areal_bus.data.image_library import ImageLibrary
 from areal_bus.data.image_places import image_columns
 from areal_bus.data.messages import NO_IMAGES, PLACEHOLDER
-from areal_bus.data.parts import is_blank, is_media
+from areal_bus.data.parts import is_media, media_items
 from areal_bus.data.references import BadRow
 from areal_bus.images import Image
 from areal_bus.store.decoded_images import DecodedImages
@@ -26,7 +26,7 @@ _HAS_A_TYPE = re.compile(r"""["'](?:image|images|image_url|input_image)["']""")
 
 class ImageTaker:
     def __init__(self, config: Config, library: ImageLibrary, are_read: Callable[[], bool]) -> None:
-        """`are_read` is asked only for a row with images. If they are not, rows stay whole, and are refused later."""
+        """`are_read` is asked only for a row with images. If not, it stays whole, and is refused later."""
         self._data, self._limits = config.data, config.images
         self._library, self._are_read = library, are_read
         self._decoded = DecodedImages()
@@ -58,12 +58,12 @@ class ImageTaker:
 
     def _holds_images(self, value: Any, folder: Path) -> bool:
         """Unless data.image_key names it, an "image" may also be a container's."""
-        if not (items := _items(value)):
+        if not (items := media_items(value)):
             return False
         return bool(self._data.image_key) or any(_looks_like_an_image(item, folder) for item in items)
 
     def _column(self, value: Any, key: str, folder: Path) -> str | list[str]:
-        items = _items(value)
+        items = media_items(value)
         if not isinstance(structured(value), list):
             return self._take(items[0], f'the image in "{key}"', folder)
         return [self._take(item, f'image {n} of "{key}"', folder) for n, item in enumerate(items, 1)]
@@ -113,22 +113,13 @@ def _called(value: Any, error: BadImage) -> str:
     return f" ({text})" if is_a_name and (is_address(text) or Path(text).name not in str(error)) else ""
 
 
-def _items(value: Any) -> list[Any]:
-    """Parquet and pandas fill the gaps in a column with nulls and NaN."""
-    value = structured(value)
-    items = value if isinstance(value, list) else [value]
-    return [item for item in items if not (is_blank(item) or item != item or _is_all_null(item))]
-
-
-def _is_all_null(item: Any) -> bool:
-    return isinstance(item, dict) and all(inner is None for inner in item.values())
-
-
 def _looks_like_an_image(item: Any, folder: Path) -> bool:
     if not isinstance(item, str):
         return not isinstance(item, int | float)
     with suppress(OSError, ValueError):
-        return is_media(item) or is_inline(item) or item.startswith("http") or (folder / item).is_file()
+        return (
+            is_media(item) or is_inline(item) or item.startswith("http") or (folder / item.strip()).is_file()
+        )
     return False
 
 
@@ -137,7 +128,7 @@ def _parts(message: Columns) -> list[Any]:
     content = message.get("content", message.get("value"))
     if not (message.get("images") or isinstance(content, list | dict)):
         return []
-    beside = [{"type": "image", "image": image} for image in _items(message.get("images"))]
+    beside = [{"type": "image", "image": image} for image in media_items(message.get("images"))]
     return beside + (content if isinstance(content, list) else [content] if content else [])
 
 

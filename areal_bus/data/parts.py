@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -54,6 +55,17 @@ def is_media(value: Any) -> bool:
     return isinstance(value, dict | bytes) and bool(value)
 
 
+def media_items(value: Any) -> list[Any]:
+    """Parquet and pandas fill the gaps in a column with nulls and NaN."""
+    value = structured(value)
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if not (is_blank(item) or item != item or _is_all_null(item))]
+
+
+def _is_all_null(item: Any) -> bool:
+    return isinstance(item, dict) and all(inner is None for inner in item.values())
+
+
 def as_text(value: Any) -> str:
     """A list of texts is taken to be paragraphs."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -66,10 +78,15 @@ def as_text(value: Any) -> str:
 def users_columns(config: Config) -> set[str]:
     """The plain names of the ambiguous columns that the user's reward or workflow asks for by name.
 
-    Showing one to the model could give the answer away. The user's files are parsed, and not run.
+    Showing one to the model could give the answer away.
     """
+    return names_in_code([*config.reward.weights, config.rollout.workflow]) & AMBIGUOUS
+
+
+def names_in_code(specs: Iterable[str]) -> set[str]:
+    """The plain names of parameters, and of keys that the files look up. They are parsed, and not run."""
     names = set()
-    for spec in filter(users_code.is_users, [*config.reward.weights, config.rollout.workflow]):
+    for spec in filter(users_code.is_users, specs):
         with suppress(UserError, OSError, SyntaxError, ValueError):  # reported when the function is loaded
             for node in ast.walk(ast.parse(users_code.source_of(spec))):
                 match node:
@@ -79,4 +96,4 @@ def users_columns(config: Config) -> set[str]:
                         names.add(name)
                     case ast.Call(func=ast.Attribute(attr="get"), args=[ast.Constant(str(name)), *_]):
                         names.add(name)
-    return {plain_name(name) for name in names} & AMBIGUOUS
+    return {plain_name(name) for name in names}

@@ -21,6 +21,7 @@ from areal_bus.data.parts import (
     is_media,
     is_metadata,
     may_belong_in_a_prompt,
+    media_items,
 )
 from areal_bus.data.prompts import Messages, Tools, are_markers, split_prefill
 from areal_bus.data.references import BadRow
@@ -120,7 +121,8 @@ def _parts_to_show(
 def _refuse_media(column: str, value: Any, question: Question, config: DataConfig) -> None:
     """Images that the run reads are markers by now, which image_places.py puts into the prompt."""
     is_an_image = plain_name(column) in map(plain_name, IMAGES)
-    if is_an_image and are_markers(value):
+    if is_an_image and (are_markers(value) or not media_items(value)):
+        question.columns.add(column)
         return
     if is_media(value) and not (is_an_image and config.image_key):
         cause = NO_IMAGES if is_an_image else "only text and images can be trained on, not sound or video"

@@ -30,6 +30,7 @@ SCHEMA = pa.schema(
         "logprobs": _LOGPROBS,
         "versions": _IDS,
         "sequences": pa.list_(_PATH),
+        "images": pa.list_(pa.string()),
     }
 )
 # The most of a row group, which is all that is in memory.

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from areal_bus.bus.summaries import has_several_turns
+from areal_bus.observe.images import ImageLabels, images_seen, prompt_text
 from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.stored_groups import Selection, StoredGroup, stored_groups
 from areal_bus.observe.turns import conversation
@@ -19,16 +20,22 @@ _NO_ANSWER = Answer.of([], [], [], None)  # stands for a group that was dropped 
 def answer_rows(folder: RunFolder) -> Iterator[dict[str, Any]]:
     """All that training has stored."""
     for stored in stored_groups(folder, Selection(), warn=lambda _: None):
-        yield from group_rows(stored)
+        yield from group_rows(stored, folder=folder)
 
 
-def group_rows(stored: StoredGroup, vocabulary: Vocabulary | None = None) -> Iterator[dict[str, Any]]:
-    """A row for each answer. With a vocabulary, it also has the text."""
+def group_rows(
+    stored: StoredGroup, vocabulary: Vocabulary | None = None, folder: RunFolder | None = None
+) -> Iterator[dict[str, Any]]:
+    """A row for each answer. With a vocabulary, it has the text. Without a folder, images are digests."""
     group, is_evaluation = stored.group, stored.set is not None
     for answer in group.answers or [_NO_ANSWER]:
         fate = stored.fate
         if group.answers and not answer.trainable:
             fate = "grading_failed" if answer.error else "masked"
+        images = [
+            str(folder.image(digest).absolute()) if folder else digest
+            for digest in images_seen(group, answer)
+        ]
         yield {
             **({"set": stored.set} if is_evaluation else {}),
             "row": stored.row,
@@ -45,6 +52,7 @@ def group_rows(stored: StoredGroup, vocabulary: Vocabulary | None = None) -> Ite
             "reason": answer.reason,
             "error": answer.error,
             "truncated": answer.truncated,
+            **({"images": images} if images else {}),
             **(text_fields(group, answer, vocabulary) if vocabulary else {}),
             **token_fields(answer, group.prompt_of(answer)),
             **({"logged": answer.logged} if answer.logged else {}),
@@ -56,11 +64,11 @@ def text_fields(group: Group, answer: Answer, vocabulary: Vocabulary) -> dict[st
 
     An answer that is more than one reply also has `turns`, which cover every path and repeat nothing.
     """
-    prompt_ids = group.prompt_of(answer)
-    ids = answer.ids[answer.paths(prompt_ids)[0].own].tolist()
+    labels, first = ImageLabels(vocabulary, group), answer.paths(group.prompt_of(answer))[0]
+    ids = labels.labelled(first.ids.tolist(), first.images)[first.shared :]
     if ids and ids[-1] in vocabulary.markers and not answer.truncated:
         ids.pop()
-    text = {"prompt": vocabulary.decode(prompt_ids.tolist()), "response": vocabulary.decode(ids)}
+    text = {"prompt": prompt_text(group, answer, vocabulary), "response": labels.vocabulary.decode(ids)}
     if not has_several_turns(answer):
         return text
     turns = [

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, groupby, pairwise
 from typing import NamedTuple
 
+from areal_bus.observe.images import ImageLabels
 from areal_bus.observe.speakers import Decode, Header, Vocabulary
 from areal_bus.records import NOT_SAMPLED, Answer, Group
 
@@ -26,6 +27,7 @@ class Turn(NamedTuple):
     start: int  # in its path's ids
     end: int
     calls_a_tool: bool = False
+    images: Sequence[str] = ()  # the digests of those whose labels are in its text
 
     @property
     def text(self) -> str:
@@ -47,11 +49,17 @@ class ShownPath(NamedTuple):
 def conversation(group: Group, answer: Answer, vocabulary: Vocabulary, raw: bool = False) -> list[ShownPath]:
     """Sampled tokens are always shown whole. With `raw`, so are the template's tokens around the others."""
     shown, whole_paths, numbers = [], list[list[Turn]](), count(1)
-    for branch, path in zip([None, *answer.branches], answer.paths(group.prompt_of(answer)), strict=True):
-        ids, start = path.ids.tolist(), path.shared if branch else 0
+    labels = ImageLabels(vocabulary, group)
+    vocabulary, paths = (
+        labels.vocabulary,
+        answer.paths(group.prompt_of(answer), group.prompt_images_of(answer)),
+    )
+    for branch, path in zip([None, *answer.branches], paths, strict=True):
+        ids, start = labels.labelled(path.ids.tolist(), path.images), path.shared if branch else 0
         versions = [NOT_SAMPLED] * path.shared + answer.versions[path.own].tolist()
         inherited = [turn for turn in whole_paths[branch.parent] if turn.start < start] if branch else []
         turns = _with_tool_calls(list(_turns(ids, versions, start, vocabulary, raw, numbers)))
+        turns = [turn._replace(images=tuple(labels.digests_in(ids[turn.start : turn.end]))) for turn in turns]
         shown.append(ShownPath(_origin(inherited, ids[:start], vocabulary) if branch else None, turns))
         whole_paths.append(inherited + turns)
     return shown

@@ -23,6 +23,7 @@ from areal_bus.rewards.call_loop import CallLoop
 from areal_bus.rewards.code import code_reward
 from areal_bus.rewards.frameworks import Attempt, RewardInfo, UsersReward
 from areal_bus.rewards.gym import gym_reward
+from areal_bus.rewards.images import opened_images
 from areal_bus.rewards.jobs import Fields
 from areal_bus.rewards.keeper import fork_a_kept_grader
 from areal_bus.rewards.marks import BadResult, total
@@ -59,10 +60,11 @@ class Grader:
         row, rewards = json.loads(job["columns_json"]), self._by_source[job["task_source"]]
         if "describe" in job:
             return {"rewards": rewards.describe(row)}
+        row |= (images := opened_images(job))
         if job["group"]:
             attempts = []
             for member in job["group"]:
-                own_row = json.loads(member["columns_json"]) if member["columns_json"] else row
+                own_row = json.loads(member["columns_json"]) | images if member["columns_json"] else row
                 attempts.append(_attempt(member | {"prompt": job["prompt"]}, own_row))
             score = await rewards.grade_group(job["specs"], attempts)
         else:

@@ -15,9 +15,11 @@ from areal_bus import users_code
 from areal_bus.config.schema import Config, RewardConfig
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import Grade, Score
+from areal_bus.images import ImageStore
 from areal_bus.rewards.async_calls import AsyncCalls, Seat
 from areal_bus.rewards.frameworks import RewardInfo
 from areal_bus.rewards.groups import finish_group, joined
+from areal_bus.rewards.images import WantedImages
 from areal_bus.rewards.jobs import Fields, Job, fields_of, read, write
 from areal_bus.rewards.processes import GraderProcesses
 from areal_bus.system.devices import cores
@@ -28,12 +30,16 @@ from areal_bus.users_modules import FrozenSources
 class GraderPool:
     """Every grader runs the user's code as it was when the pool was made."""
 
-    def __init__(self, config: Config, needs_sandbox: bool, size: int | None = None) -> None:
+    def __init__(
+        self, config: Config, needs_sandbox: bool, size: int | None = None, images: ImageStore | None = None
+    ) -> None:
+        self.images = images
         self.size = size or config.reward.processes or min(max(cores() // 4, 1), 16)
         self.ready = asyncio.Event()
         self._processes = GraderProcesses(config, needs_sandbox)
         self._config, self._needs_sandbox = config, needs_sandbox
         self._rewards = {source: own.reward for source, own in config.source_configs.items()}
+        self._wanted_images = {source: WantedImages(reward) for source, reward in self._rewards.items()}
         self._sources = FrozenSources.read(users_code.files_of(config, "reward"))
         self._jobs: asyncio.Queue[Job] = asyncio.Queue()
         self._has_a_plain_job = asyncio.Event()
@@ -64,6 +70,7 @@ class GraderPool:
             job = self._job({"python": request.response}, config)
             return Score(key=request.key, **await self._submit(job, is_async=False))
         fields, answers = fields_of(request), len(request.group or [request])
+        fields |= await self._wanted_images[request.task_source].fields(request.columns_json, self.images)
         replies = []
         if plain := [spec for spec in config.weights if spec not in self._async_specs]:
             replies.append(

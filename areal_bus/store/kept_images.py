@@ -22,6 +22,8 @@ def read_image(folder: RunFolder, digest: str) -> Image:
         image = Image.of(folder.image(digest).read_bytes())
     except FileNotFoundError:
         raise Damaged(folder.image(digest), MISSING) from None
+    except IsADirectoryError:
+        raise Damaged(folder.image(digest), "is a folder, and should be a file") from None
     if image.digest != digest:
         raise Damaged(folder.image(digest))
     return image
@@ -62,10 +64,19 @@ def files_of_groups(folder: RunFolder) -> Iterator[Path]:
 
 def digests_in(path: Path) -> set[str]:
     """The images that the groups in a file refer to. Searching its bytes is far quicker than unpacking it."""
-    found: set[bytes] = set()
+    found: set[str] = set()
     with suppress(FileNotFoundError), path.open("rb") as file:
         text = b""
         while block := file.read(_BLOCK):
             text = text[-_OVERLAP:] + block
-            found.update(_PACKED_SPAN.findall(text))
-    return {digest.decode() for digest in found}
+            found |= digests_in_packed(text)
+    return found
+
+
+def digests_in_packed(groups: bytes) -> set[str]:
+    return {digest.decode() for digest in _PACKED_SPAN.findall(groups)}
+
+
+def verify_images(folder: RunFolder, digests: set[str]) -> None:
+    for digest in sorted(digests):
+        read_image(folder, digest)

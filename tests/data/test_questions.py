@@ -124,8 +124,21 @@ def test_a_finished_chat_gives_way_to_the_question_unless_it_is_a_prefill(tmp_pa
         {"question": "How many?", "image": "a.png"},
     ],
 )
-def test_an_image_is_refused(row, tmp_path):
-    with pytest.raises(UserError, match="not images or sound"):
+def test_an_image_that_is_not_there_is_refused(row, tmp_path):
+    with pytest.raises(UserError, match=r"line 1: .* is missing: there is no .*a\.png"):
+        shown(tmp_path, row | {"answer": 8})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AAAA"}}]}]},
+        {"question": "How many?", "audio": "a.wav"},
+        {"question": "How many?", "videos": ["a.mp4"]},
+    ],
+)
+def test_sound_and_video_are_refused(row, tmp_path):
+    with pytest.raises(UserError, match="nly text and images can be trained on"):
         shown(tmp_path, row | {"answer": 8})
 
 

@@ -13,6 +13,7 @@ from areal_bus.observe.report.plots import smoothing_window
 from areal_bus.observe.report.runs import read_runs
 from areal_bus.observe.report.samples import samples
 from areal_bus.observe.report.summary import run_summary, seeds_summary
+from areal_bus.observe.report.thumbnails import Thumbnails
 from areal_bus.observe.report.timeline import timeline
 from areal_bus.observe.report.variants import compare
 from areal_bus.observe.text import printable
@@ -46,6 +47,7 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
             timelines=[timeline(run) for run in runs],
             samples=[list(samples(run)) for run in runs],
             settings=settings,
+            thumbnails=Thumbnails(),
             not_sampled=NOT_SAMPLED,
         )
     try:

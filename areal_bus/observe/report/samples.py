@@ -1,12 +1,13 @@
 """A few of a run's answers, cut where the version that wrote them changes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, Self
 
 from areal_bus.bus.summaries import has_several_turns
+from areal_bus.observe.images import LABEL, prompt_text
 from areal_bus.observe.report.runs import Run
 from areal_bus.observe.speakers import Vocabulary
 from areal_bus.observe.turns import ShownPath, Turn, conversation
@@ -15,6 +16,7 @@ from areal_bus.store.rollouts import read_rollouts
 
 _GROUPS_READ = 32  # of a batch, which may be gigabytes
 _ENDING = 110  # characters
+_FRAMED_IMAGE = re.compile(rf"(?:<[^<>\s]+>){{0,3}}{LABEL.pattern}(?:<[^<>\s]+>)?")
 
 
 class ShownAnswer(NamedTuple):
@@ -25,18 +27,24 @@ class ShownAnswer(NamedTuple):
     prompt: str
     paths: list[ShownPath]
     only_reply: Turn | None  # if nothing else follows the prompt
+    prompt_images: Sequence[str] = ()
+    prompt_tokens: int = 0
 
     @classmethod
     def of(cls, step: int, row: int, group: Group, answer: Answer, vocabulary: Vocabulary) -> Self:
-        prompt = vocabulary.decode(group.prompt_of(answer).tolist())
+        prompt = prompt_text(group, answer, vocabulary)
         paths = conversation(group, answer, vocabulary)
         reply = paths[0].turns[-1] if answer.ids.size and not has_several_turns(answer) else None
-        return cls(step, row, group.source, answer, prompt, paths, reply)
+        images = [span.digest for span in group.prompt_images_of(answer)]
+        return cls(
+            step, row, group.source, answer, prompt, paths, reply, images, group.prompt_of(answer).size
+        )
 
     @property
     def prompt_ending(self) -> str:
         """The prompt's last words, without the special tokens that most chat templates put around a turn."""
-        words = " ".join(re.sub(r"<\|\w+\|>(?:system|user|assistant)?", " ", self.prompt).split())
+        text = _FRAMED_IMAGE.sub(" ", self.prompt)
+        words = " ".join(re.sub(r"<\|\w+\|>(?:system|user|assistant)?", " ", text).split())
         return words if len(words) <= _ENDING else f"…{words[-_ENDING:]}"
 
     @property
