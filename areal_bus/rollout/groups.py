@@ -2,11 +2,12 @@
 
 import asyncio
 from dataclasses import replace
+from itertools import chain
 
 from areal_bus.config.schema import MAX_GROUP_BYTES
 from areal_bus.engines.protocol import Sampling
 from areal_bus.events import Generate, GroupDone
-from areal_bus.images import image_spans
+from areal_bus.images import image_spans, images_in
 from areal_bus.records import Answer, Fate, Group, all_equal, pack_ids
 from areal_bus.rollout.answers import grade_together, run_episode
 from areal_bus.rollout.chat import Passage
@@ -23,7 +24,7 @@ async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
 
 async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
     config, context = services.config, services.context_tokens
-    prompt = await services.chat.prompt(work.task)
+    prompt = await services.chat.prompt(work.task, services.images)
     if not prompt or not prompt.ids:
         return GroupDone(key=work.lease, group=Group(), discarded="prompt_refused")
     if len(prompt.ids) > min(config.rollout.max_prompt_tokens, context - 1):
@@ -42,6 +43,8 @@ async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
         running = [tasks.create_task(run_episode(episode, masks)) for episode in episodes]
     answers = await grade_together(services, work.lease, episodes, [task.result() for task in running])
     group = _group(prompt, answers)
+    shown = [images_in(prompt.ids), *(episode._sampler.tree.images() for episode in episodes)]
+    await services.keep_images(chain.from_iterable(shown))
     discarded: Fate | None = None
     if not group.rewards:
         discarded = "grading_failed" if any(answer.error for answer in answers) else "masked"

@@ -78,7 +78,7 @@ def load_chats(model: Path, configs: Mapping[str, Config]) -> dict[str, Chat]:
     for source, config in configs.items():
         key = json.dumps([config.data.chat_template, config.data.chat_template_args], sort_keys=True)
         if key not in loaded:
-            loaded[key] = Chat(model, config.data)
+            loaded[key] = Chat(model, config.data, config.images)
         chats[source] = loaded[key]
     return chats
 
