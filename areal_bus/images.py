@@ -14,7 +14,6 @@ from typing import Protocol, Self
 from areal_bus.records import ImageSpan
 
 MARKER = re.compile("\ufffc([0-9a-f]{32})")  # Unicode's object replacement character
-_MARKER = MARKER
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from areal_bus.config.load import load_config, read_config
 from areal_bus.config.render import commented
 from areal_bus.config.schema import Config
 from areal_bus.controller.resuming import gather_inputs
+from areal_bus.data.image_library import LocalImages
 from areal_bus.data.mix import by_source
 from areal_bus.errors import UserError
 from areal_bus.inputs import Inputs, naming_the_source
@@ -131,7 +132,7 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     require_loadable(inputs.model)
     if inputs.teacher:
         require_loadable(inputs.teacher.folder)
-    pool = GraderPool(config, inputs.needs_sandbox)
+    pool = GraderPool(config, inputs.needs_sandbox, images=LocalImages(inputs.image))
     with tempfile.TemporaryDirectory() as scratch:
         tried = uvloop.run(race(pool.run(), try_tasks(inputs, pool, scratch)))
     sets = ("train", inputs.train_set), *inputs.eval_sets.items()

@@ -35,15 +35,14 @@ async def with_services(
     gpus = visible_gpus()[: config.generator.tensor_parallel]
     gpus_per_process("generator", config, gpus)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    pool.images = LocalImages(inputs.image)
 
     async def generate() -> T:
         await pool.ready.wait()
         async with open_rollout(config, watchdog, sources) as rollout:
             chats = await in_thread(load_chats, model, rollout.configs)
             engine, context = await load_engine(config, model, bool(gpus)), context_tokens(config, model)
-            services = rollout.services_by_source(
-                engine, chats, context, pool.grade, images=LocalImages(inputs.image)
-            )
+            services = rollout.services_by_source(engine, chats, context, pool.grade, images=pool.images)
             return await race(engine.run(), work(services))
 
     return await race(pool.run(), generate())
