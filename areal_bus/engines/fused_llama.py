@@ -5,12 +5,14 @@ reads it without rearranging it, and keeps the gates, the ups and each head cont
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from areal_bus.engines.adapters import has_an_adapter
 from areal_bus.models import onednn
 from areal_bus.models.attention import AttentionLayout, AttentionShape
 from areal_bus.models.causal import CausalModel
@@ -20,9 +22,7 @@ class FusedLlama:
     """It shares the model's weights, so a swap that loads them in place reaches it too."""
 
     def __init__(self, model: CausalModel) -> None:
-        self._body = model.pretrained.model
-        for weight in model.pretrained.parameters():
-            weight.data = weight.data.clone()  # or the mapped file would stay in memory beside the copies
+        self._body = model.pretrained.get_decoder()
         self._layers = [_Layer(*pair) for pair in zip(self._body.layers, model.attention_shapes, strict=True)]
 
     def hidden(self, ids_T: Tensor, positions_T: Tensor, layout: AttentionLayout) -> Tensor:
@@ -76,10 +76,18 @@ class _FusedLinear:
 
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
         self._weight_OI = _join([layer.weight for layer in layers])
+        ends = accumulate(layer.out_features for layer in layers)
+        self._rows: dict[Any, slice] = {
+            layer: slice(end - layer.out_features, end) for layer, end in zip(layers, ends, strict=True)
+        }
         self._bias_O1 = None if layers[0].bias is None else _join([layer.bias for layer in layers])[:, None]
 
     def __call__(self, inputs_IT: Tensor) -> Tensor:
-        outputs_OT = onednn.product_with_columns(self._weight_OI, inputs_IT.to(self._weight_OI.dtype))
+        inputs_IT = inputs_IT.to(self._weight_OI.dtype)
+        outputs_OT = onednn.product_with_columns(self._weight_OI, inputs_IT)
+        for layer, rows in self._rows.items():
+            if has_an_adapter(layer):
+                outputs_OT[rows].addmm_(layer.adapter_up_OR, layer.adapter_down_RI @ inputs_IT)
         return outputs_OT if self._bias_O1 is None else outputs_OT.add_(self._bias_O1)
 
 

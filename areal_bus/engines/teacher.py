@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from areal_bus.config.schema import Config, GeneratorConfig
+from areal_bus.config.schema import Config, GeneratorConfig, LoraConfig
 from areal_bus.engines.protocol import Engine, ModelInput
 from areal_bus.errors import UserError
 from areal_bus.records import FLOAT32, TokenPath
@@ -25,7 +25,7 @@ def engine_config(config: Config, shares_a_gpu: bool = False) -> Config:
         prefix_cache_gb=0.0,
         vllm=teacher.vllm,
     )
-    return config.model_copy(update={"generator": generator})
+    return config.model_copy(update={"generator": generator, "lora": LoraConfig()})
 
 
 @contextmanager

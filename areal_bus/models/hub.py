@@ -16,6 +16,7 @@ import structlog
 from huggingface_hub.errors import RevisionNotFoundError
 
 from areal_bus.errors import UserError
+from areal_bus.models import adapters
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -42,8 +43,11 @@ def is_a_commit(revision: str | None) -> bool:
 def cached(name: str, revision: str | None) -> Path | None:
     """The cache's folder for that revision, which is named for its commit. It may be incomplete."""
     with suppress(OSError, ValueError):
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        return Path(config).parent if isinstance(config, str) else None
+        for file in ("config.json", adapters.SETTINGS):
+            if isinstance(
+                config := huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str
+            ):
+                return Path(config).parent
     return None
 
 
@@ -60,7 +64,8 @@ def unfinished(name: str, folder: Path) -> str | None:
         if shards and not any(folder.glob(f"{whole}*")):
             return f"it lacks {whole}.index.json"
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES) and (
-        not sizes or any(fnmatch(file, pattern) for file in sizes for pattern in _VOCABULARIES)
+        not (sizes or adapters.is_adapter(folder))
+        or any(fnmatch(file, pattern) for file in sizes for pattern in _VOCABULARIES)
     ):
         return "it lacks its tokenizer's vocabulary"
     for path in sorted(folder.glob("*.json")) if not sizes else ():
@@ -97,7 +102,8 @@ def download(name: str, revision: str | None, cache_problem: str | None) -> Path
 def _download(name: str, revision: str | None) -> Path:
     # snapshot_download asks this too, but hides a failure if the cache has any part of the model.
     files = huggingface_hub.model_info(name, revision=revision or "main").siblings or []
-    weights = [kind for kind in WEIGHT_FILES if any(fnmatch(file.rfilename, kind) for file in files)][:1]
+    kinds = (*WEIGHT_FILES, *adapters.WEIGHTS)
+    weights = [kind for kind in kinds if any(fnmatch(file.rfilename, kind) for file in files)][:1]
     patterns = [*_SMALL_FILES, *weights]
     folder = Path(
         huggingface_hub.snapshot_download(

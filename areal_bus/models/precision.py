@@ -4,6 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
+from areal_bus.models.adapters import RECORD, is_adapter
 from areal_bus.models.source import text_config
 from areal_bus.records import Precision
 from areal_bus.store.folder import RunFolder
@@ -36,7 +37,8 @@ def precision_for_run(setting: Precision, folder: RunFolder) -> Precision:
     for version in reversed(folder.numbered("weights").values()):
         try:
             # Read the top-level value: a nested text config may have the precision that it was loaded in.
-            published = json.loads((version / "config.json").read_bytes())["dtype"]
+            settings = version / (RECORD if is_adapter(version) else "config.json")
+            published = json.loads(settings.read_bytes())["dtype"]
             return "bfloat16" if published == "bfloat16" else "float32"
         except (OSError, ValueError, KeyError):  # it was pruned just now, or is damaged
             continue

@@ -13,6 +13,8 @@ from areal_bus.config.reward_names import MODEL_REWARDS
 from areal_bus.config.schema import Config, RewardConfig
 from areal_bus.errors import UserError
 from areal_bus.models import source
+from areal_bus.models.adapters import MERGE_IT
+from areal_bus.models.starting_adapter import starting_adapter
 
 log = structlog.get_logger()
 
@@ -108,6 +110,8 @@ def find_classifier(settings: ClassifierConfig) -> Path:
     except UserError as error:
         message = str(error).replace("model_revision", "reward.classifier.revision")
         raise UserError(f"reward.classifier.{message}") from None
+    if starting_adapter(folder):
+        raise UserError(f"reward.classifier.model {settings.model} is only a LoRA adapter. {MERGE_IT}")
     kinds = source.text_config(folder).get("architectures") or []
     if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
         raise UserError(

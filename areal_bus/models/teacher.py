@@ -14,6 +14,7 @@ from areal_bus.config.schema import Config
 from areal_bus.errors import UserError, describe
 from areal_bus.models import source
 from areal_bus.models.refusals import require_usable
+from areal_bus.models.starting_adapter import starting_adapter
 from areal_bus.store.folder import RunFolder
 
 
@@ -38,7 +39,8 @@ def find_teacher(config: Config, student: Path) -> Teacher | None:
     commit = earlier.teacher_commit if earlier and _names_the_same(run, config) else None
     try:
         folder, commit = source.find_with_commit(name, config.teacher.revision, commit)
-        if any(folder.resolve().is_relative_to(own.resolve()) for own in (run.final, run.path / "weights")):
+        named = (starting_adapter(folder) or folder).resolve()
+        if any(named.is_relative_to(own.resolve()) for own in (run.final, run.path / "weights")):
             raise UserError(f"model {name}: this run would replace or delete it. Use a copy, kept elsewhere.")
         require_usable(folder, name, for_training=False)
         _require_the_same_tokens(name, folder, student)
