@@ -1,6 +1,5 @@
 """A run's model, data and user code, read and checked before any weights are loaded."""
 
-import importlib.util
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -109,8 +108,6 @@ def read_inputs(
                 _code_of(own)
     code = _code_of(config)
     reward_models.require_usable([own.reward for own in config.configs_in_use.values()], config, for_training)
-    if for_training and config.lora.rank and not importlib.util.find_spec("peft"):
-        raise UserError("lora.rank needs peft, which is not installed. Install the [lora] extra.")
 
     find_model = cache(partial(source.find_configured_model, config, commit))
 

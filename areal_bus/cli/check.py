@@ -127,6 +127,7 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     for name in ("advantage", "loss"):
         if users_code.is_users(spec := getattr(config.algorithm.resolved, name)):
             users_code.load(spec, f"algorithm.{name}")
+    from areal_bus.cli.lora_report import lora_lines
     from areal_bus.models.loading import require_loadable  # imports torch, which takes seconds
 
     require_loadable(inputs.model)
@@ -144,6 +145,7 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
         *command_lines(config),
         *tried,
         *choices,
+        *lora_lines(inputs),
         *config_warnings(config),
         *estimates(inputs, on_gpu),
         *resume_lines(config),

@@ -44,7 +44,9 @@ def trainer_bytes(config: Config, model: Path, parameters: int, on_gpu: bool) ->
     tokens = max(train.micro_batch_tokens, context_tokens(config, model))
     recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
     # Weights, gradients and Adam's two moments, all in fp32; and the KL penalty's initial model.
-    per_weight = (4 if config.lora.rank else 16) + (4 if config.algorithm.resolved.kl_penalty else 0)
+    state = (16 + (4 if config.algorithm.resolved.kl_penalty else 0)) * parameters
+    if config.lora.rank:  # the frozen weights are the initial model too
+        state = width * parameters + 16 * _adapter_parameters(config, shape)
     head = shape.vocabulary * shape.hidden
     embeddings = head * (1 if shape.is_tied else 2)
     layer = max(parameters - embeddings, 0) / max(shape.layers, 1)
@@ -52,24 +54,33 @@ def trainer_bytes(config: Config, model: Path, parameters: int, on_gpu: bool) ->
     if train.ranks > 1:  # FSDP holds the embeddings whole, and two layers at a time
         throughout, in_head = (embeddings + head_gradient) * width, 0
         in_layer, at_end = 2 * layer * width, 0 if config.lora.rank else embeddings * (4 + 2 * width)
+    elif config.lora.rank:  # nothing is cast, and merging a matrix takes three more of its size in fp32
+        throughout, in_head, in_layer, at_end = 0, 0, 0, 12 * shape.hidden * shape.inner
     else:  # the head's weight and gradient in the computing precision, and that gradient in fp32
         throughout, in_head = head_gradient * 4, head * width
         in_layer, at_end = layer * width, head_gradient * 12
     is_compiled = on_gpu and train.compile and width == 2
-    kept, working = _activation_bytes(shape, width, recomputes, is_compiled, train.ranks > 1)
+    is_narrow = train.ranks > 1 or bool(config.lora.rank)  # whether layers pass on the computing precision
+    kept, working = _activation_bytes(shape, width, recomputes, is_compiled, is_narrow)
     logits = shape.vocabulary * (tokens if on_gpu and not recomputes else train.logits_chunk_tokens) * width
     if on_gpu and not train.compile:  # the steps on a chunk's logits each make a copy in fp32
         logits += 5 * 4 * shape.vocabulary * train.logits_chunk_tokens
     in_head += logits + 4 * tokens * shape.hidden * width
     in_passes = throughout + tokens * shape.layers * kept + max(in_head, in_layer + tokens * working)
-    return per_weight * parameters / train.ranks + max(in_passes, at_end)
+    return state / train.ranks + max(in_passes, at_end)
+
+
+def _adapter_parameters(config: Config, shape: _Shape) -> int:
+    """With the default targets. Fewer need less."""
+    attention = 4 * shape.hidden + 2 * shape.query_size + 2 * shape.key_size
+    return (config.lora.rank or 0) * shape.layers * (attention + 3 * (shape.hidden + shape.inner))
 
 
 def _activation_bytes(
-    shape: _Shape, width: int, recomputes: bool, is_compiled: bool, is_sharded: bool
+    shape: _Shape, width: int, recomputes: bool, is_compiled: bool, is_narrow: bool
 ) -> tuple[int, int]:
     """Bytes per token: what each layer keeps for the backward pass, and what one layer adds during it."""
-    layer_input = shape.hidden * (width if is_sharded else 4)
+    layer_input = shape.hidden * (width if is_narrow else 4)
     if is_compiled:
         products = (2 * shape.inner + shape.hidden + shape.query_size + 2 * shape.key_size) * width
         kept = layer_input + shape.query_size * width + (0 if recomputes else products)
@@ -113,9 +124,11 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     checkpoints = min(keep.last + multiples + (keep.best if config.data.eval else 0) + 1, written)
     # Older checkpoints keep their versions. The last two are final/ and the version that is being written.
     versions = max(kept(config.keep.weights), held_by_evaluation + 1) + checkpoints - 1 + 2
-    weights = versions * parameters * width
+    trained = _adapter_parameters(config, shape) or parameters
+    version = 4 * trained if config.lora.publish == "adapter" else parameters * width
+    weights = (versions - 1) * version + parameters * width
     rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
-    states = max(checkpoints, 2) * 12 * parameters  # a stop adds a checkpoint
+    states = max(checkpoints, 2) * 12 * trained  # a stop adds a checkpoint
     yield f"disk: about {_gigabytes(weights + states + rollouts * config.bytes_per_token)}"
 
 

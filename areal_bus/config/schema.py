@@ -99,7 +99,8 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """An adapter's output is scaled by `alpha / rank`. `null` is twice the rank."""
     targets: Sources | None = None
-    """The linear layers to adapt, such as `[q_proj, v_proj]`. `null` adapts all but the output head."""
+    """The linear layers to adapt, such as `[q_proj, v_proj]`. `null` adapts all but the output head and,
+    unless `images.train_tower` is set, the towers. Routed experts are never adapted."""
     publish: Literal["merged", "adapter"] = "merged"
     """What each version in `weights/` holds: the whole model with the adapter `merged` in, or only the peft
     `adapter`, which is far smaller. `final/` holds both either way."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from areal_bus import extensions
 from areal_bus.config.schema import Config, GeneratorConfig
-from areal_bus.engines.protocol import Engine
+from areal_bus.engines.protocol import Engine, Merging
 from areal_bus.engines.vllm_options import check_temperature
 from areal_bus.errors import UserError
 from areal_bus.models.source import context_tokens
@@ -26,6 +26,8 @@ async def load_engine(
     module = await thread(extensions.load, "engine", name)
     context = context_tokens(config, model)
     engine: Engine = await thread(module.create, config, model, on_gpu, context, thread, is_alone)
+    if isinstance(engine, Merging):
+        await engine.load_first_adapter()
     return engine
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn, Protocol, Self, runtime_checkable
+from typing import Any, NoReturn, Protocol, Self, runtime_checkable
 
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.images import images_in
@@ -101,7 +101,7 @@ class Engine(Protocol):
     async def swap(self, weights: Path, version: int) -> None:
         """Pause, load the folder and go on. Caches are dropped unless `generator.swap` is keep_cache.
 
-        Raises if the folder lacks a tensor.
+        The folder may be a peft adapter for the engine's first model. Raises if it lacks a tensor.
         """
 
 
@@ -111,3 +111,20 @@ class Overwritable(Protocol):
 
     async def overwrite_weights(self, value: float) -> None:
         """Set every weight to `value`, which may be NaN, without the code that `swap` uses."""
+
+
+@runtime_checkable
+class Adaptable(Protocol):
+    """An engine with this attribute has the swap of an adapter checked too: see adapter_check.py."""
+
+    adapted_layers: dict[str, Any]  # by name; empty unless the run's versions are adapters
+
+
+@runtime_checkable
+class Merging(Protocol):
+    """An engine that has adapter kernels of its own, and can merge an adapter into the weights instead."""
+
+    merges_adapters: bool
+
+    async def load_first_adapter(self) -> None:
+        """Call it before anything else."""

@@ -5,7 +5,8 @@ large model is slow to write. So the weights are destroyed in memory, and a swap
 
     score -> weights := 0 -> the score must change -> weights := NaN -> swap -> the score must be the first
 
-Any tensor that the swap misses makes the last score NaN, however little the tensor matters.
+Any tensor that the swap misses makes the last score NaN, however little the tensor matters. Where versions
+are adapters, their swap is tried first: see adapter_check.py.
 """
 
 import math
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import structlog
 
-from areal_bus.engines.protocol import Engine, ModelInput, NotFinite, Overwritable
+from areal_bus.engines.protocol import Adaptable, Engine, ModelInput, NotFinite, Overwritable
 from areal_bus.errors import UserError
 from areal_bus.models.source import text_config
 
@@ -40,10 +41,19 @@ async def check_swap(engine: Engine, model: Path, context: int) -> None:
     if not all(map(math.isfinite, before)):
         raise _failure(engine, "its logprobs are not finite even before the swap")
     noise = _gap(before, await score())
+    current = before
+    if isinstance(engine, Adaptable) and engine.adapted_layers:
+        from areal_bus.engines.adapter_check import (
+            AdapterCheck,
+        )  # it needs torch, which the engine has loaded
+
+        if finding := await AdapterCheck(engine, engine.adapted_layers, [first, *ids], noise).fault():
+            raise _failure(engine, finding)
+        current = await score()
     if isinstance(engine, Overwritable):
         await engine.overwrite_weights(0.0)
         # A model that finds all tokens equally likely scores the same with no weights.
-        if _gap(before, await score()) <= noise and len(set(before)) > 1:
+        if _gap(current, await score()) <= noise and len(set(current)) > 1:
             raise _failure(engine, "its logprobs do not follow its weights, so a swap would change nothing")
         await engine.overwrite_weights(math.nan)
     await engine.swap(model, 0)

@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 
 from areal_bus.config.schema import Config
+from areal_bus.engines.adapters import LiveAdapter
 from areal_bus.engines.decoders import BatchDecoder, choose_decoder
 from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
@@ -19,6 +20,7 @@ from areal_bus.engines.sampling import Generation, sample
 from areal_bus.engines.scoring import Scorer
 from areal_bus.errors import UserError
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
+from areal_bus.models.lora_targets import layers_to_try
 from areal_bus.models.vision_check import start_vision
 from areal_bus.system.devices import THREADS_ALONE
 from areal_bus.system.threads import SerialThread
@@ -55,6 +57,8 @@ class TorchEngine:
         start_vision(self._model, model, config.images, dtype)
         self._keeps_cache = config.generator.swap == "keep_cache"
         self._int8_layers = int8_layers(self._model.pretrained) if config.generator.int8 else []
+        self._adapter = LiveAdapter(self._model.pretrained, model)
+        self.adapted_layers = layers_to_try(self._model.pretrained, config)
         self._thread, self._is_alone = thread, is_alone
         self._scorer = Scorer(self._model, thread, config.train.micro_batch_tokens)
         self._threads_alone = int(os.environ.get(THREADS_ALONE, self._threads))
@@ -142,9 +146,11 @@ class TorchEngine:
                 layer.quantise()
 
     def _load(self, weights: Path, version: int) -> None:
-        load_into(self._model.pretrained, weights)
-        for layer in self._int8_layers:
-            layer.quantise()
+        if whole := self._adapter.weights_for(weights):
+            load_into(self._model.pretrained, whole)
+            for layer in self._int8_layers:
+                layer.quantise()
+        self._adapter.follow(weights)
         self._model.vision.forget_if_the_tower_changed()
         if self._keeps_cache:
             self._decoder.stop_sharing()

@@ -21,6 +21,7 @@ from areal_bus.engines.vllm_images import VllmImages
 from areal_bus.engines.vllm_nucleus import size_from
 from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.models.adapters import is_adapter
 from areal_bus.models.causal import compute_dtype
 from areal_bus.models.loading import require_loadable
 from areal_bus.models.source import tensor_shapes
@@ -34,6 +35,8 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+
+from areal_bus.engines.vllm_adapters import VllmAdapters
 
 log = structlog.get_logger()
 
@@ -84,7 +87,12 @@ class VllmEngine:
         free_share = _free_share_of_gpu() if on_gpu else None
         self._images = VllmImages(config, model, on_gpu)
         arguments = engine_arguments(config, model, context, free_share, self._images.arguments)
-        self._llm = _start(AsyncEngineArgs(**arguments))
+        self._adapters = VllmAdapters(config, model)
+        self._llm: AsyncLLM = self._adapters.start(lambda more: _start(AsyncEngineArgs(**arguments | more)))
+        self.adapted_layers, self.merges_adapters = self._adapters.layers, not self._adapters.request
+
+    async def load_first_adapter(self) -> None:
+        await self._adapters.load_first()
 
     @property
     def busy(self) -> bool:
@@ -163,10 +171,12 @@ class VllmEngine:
         return checked_scores(scores, self.version)
 
     async def swap(self, weights: Path, version: int) -> None:
-        await in_thread(self._require_every_tensor, weights)
-        # Reloading alone would leave the old weights' keys and values in the prefix cache.
-        await self._llm.pause_generation(mode="keep", clear_cache=not self._keeps_cache)
-        await self._llm.collective_rpc("swap_weights", args=(str(weights),))
+        if not is_adapter(weights):
+            await in_thread(self._require_every_tensor, weights)
+        async with self._adapters.prepared(weights, self.merges_adapters) as load:
+            # Reloading alone would leave the old weights' keys and values in the prefix cache.
+            await self._llm.pause_generation(mode="keep", clear_cache=not self._keeps_cache)
+            await load()
         await self._llm.update_weight_version(str(version))
         self._cache_resets += not self._keeps_cache
         self.version = version
@@ -183,7 +193,8 @@ class VllmEngine:
 
     async def _submit(self, prompt: ModelInput, more_ids: list[int], parameters: SamplingParams) -> Any:
         given = await self._images.engine_input(self._llm, prompt, more_ids, self.version)
-        return self._llm.generate(given, parameters, str(next(self._request_ids)))
+        name = str(next(self._request_ids))
+        return self._llm.generate(given, parameters, name, lora_request=self._adapters.request)
 
 
 create = VllmEngine

@@ -6,17 +6,22 @@ for gpt-oss copies stacked experts and attention sinks past the loaders, so a pl
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+
+from areal_bus.engines.vllm_merging import with_adapter
 
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.((?:gate_up|down)_proj(?:_bias)?)")
 Tensors = Iterable[tuple[str, Tensor]]
 
 
-def reload_folder(worker: Any, folder: str) -> None:
+def reload_folder(worker: Any, folder: str, adapter: str | None = None) -> None:
+    """An `adapter` is merged in on the way."""
     config = worker.model_config
-    if config.hf_text_config.model_type != "gpt_oss" or config.quantization:
+    is_gpt_oss = config.hf_text_config.model_type == "gpt_oss" and not config.quantization
+    if not (is_gpt_oss or adapter):
         worker.reload_weights(weights_path=folder)
         return
     from vllm.distributed import get_tensor_model_parallel_rank
@@ -24,8 +29,12 @@ def reload_folder(worker: Any, folder: str) -> None:
 
     model, config.model = worker.get_model(), folder
     stored = get_model_loader(worker.load_config).get_all_weights(config, model)
-    sinks = {name: weight for name, weight in model.named_parameters() if name.endswith(".sinks")}
-    worker.reload_weights(weights_iterator=_for_gpt_oss(stored, sinks, get_tensor_model_parallel_rank()))
+    if adapter:
+        stored = with_adapter(stored, Path(adapter), config.dtype)
+    if is_gpt_oss:
+        sinks = {name: weight for name, weight in model.named_parameters() if name.endswith(".sinks")}
+        stored = _for_gpt_oss(stored, sinks, get_tensor_model_parallel_rank())
+    worker.reload_weights(weights_iterator=stored)
 
 
 def _for_gpt_oss(stored: Tensors, sinks: dict[str, Tensor], rank: int) -> Iterator[tuple[str, Tensor]]:

@@ -13,7 +13,7 @@ from areal_bus.engines.vllm_reload import reload_folder
 class WorkerExtension:
     """vLLM adds these methods to its worker, whose own they can call."""
 
-    def swap_weights(self: Any, folder: str) -> None:
+    def swap_weights(self: Any, folder: str, adapter: str | None = None) -> None:
         # The CPU's kernel for experts reads a packed layout, but vLLM packs the weights only when it builds
         # the kernel. Without one, the reload builds it again. CUDA graphs would not allow that.
         modules = self.get_model().modules() if self.device_config.device_type == "cpu" else ()
@@ -23,7 +23,7 @@ class WorkerExtension:
         }
         for method in kernels:
             method.moe_kernel = None
-        reload_folder(self, folder)
+        reload_folder(self, folder, adapter)
         for method, kernel in kernels.items():
             if method.moe_kernel is None:  # the reload missed these experts, as the start-up check will say
                 method.moe_kernel = kernel

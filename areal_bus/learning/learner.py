@@ -3,9 +3,9 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import structlog
 import torch
@@ -20,6 +20,7 @@ from areal_bus.learning.dither import dither
 from areal_bus.learning.divergence import Divergence, SkippedUpdates
 from areal_bus.learning.finite import largest
 from areal_bus.learning.health import Health
+from areal_bus.learning.lora import Lora
 from areal_bus.learning.loss import Loss
 from areal_bus.learning.packing import USUAL_BREAK_EVEN, assign_to_ranks, attention_break_even, minibatches
 from areal_bus.learning.policy import Outputs, Policy
@@ -29,6 +30,7 @@ from areal_bus.learning.tokens import Tokens, dummy_tokens
 from areal_bus.learning.values import estimate_advantages
 from areal_bus.learning.vision import fill_with_images, freeze_towers, prepare_vision
 from areal_bus.learning.writes import Writes
+from areal_bus.models.adapter_weights import merge_starting_adapter
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
 from areal_bus.models.refusals import require_usable
 from areal_bus.models.source import context_tokens
@@ -36,9 +38,6 @@ from areal_bus.records import Group
 from areal_bus.weights.base_model import BaseModel
 from areal_bus.weights.publish import publish, write_final
 from areal_bus.weights.tensors import Snapshot, whole
-
-if TYPE_CHECKING:
-    from areal_bus.learning.lora import Lora
 
 log = structlog.get_logger()
 Metrics = dict[str, float | int | None]
@@ -73,12 +72,11 @@ class Learner:
         self.policy = self._load(bool(self._algorithm.entropy_bonus), self._algorithm.has_values)
         self.pretrained = self.policy.model.pretrained
         self._token_budget = config.train.micro_batch_tokens if self.policy.model.packs else 0
-        self._adapter: Lora | None = None
-        if config.lora.rank:
-            from areal_bus.learning import lora  # peft is an extra
-
-            self._adapter = lora.Lora(self.pretrained, config)
-        self._reference = self._load().requires_grad_(False) if self._algorithm.kl_penalty else None
+        self._adapter = (
+            Lora(self.pretrained, config, self._original, self._dtype) if config.lora.rank else None
+        )
+        needs_a_copy = self._algorithm.kl_penalty and not self._adapter
+        self._reference = self._load().requires_grad_(False) if needs_a_copy else None
         self.policy.head.expects_top_p = config.rollout.top_p < 1 and not self._algorithm.is_supervised
         self.kernels = self._prepare(self.policy)
         if self._reference:
@@ -88,9 +86,7 @@ class Learner:
                 self._reference.model.vision.features = self.policy.model.vision.features
         self._trained = self.policy.trained()
         if self._dtype == torch.bfloat16 and not kernels.is_gpu(self._device):
-            named = self.pretrained.named_parameters()  # LoRA's update is published in its base layer
-            weights = (weight for name, weight in named if weight.requires_grad or ".base_layer." in name)
-            dither(weights, config.seed)
+            dither((weight for weight in self.pretrained.parameters() if weight.requires_grad), config.seed)
         self.optimizer = self._optimizer()
         self.writes = Writes(self._device)
         self._break_even = self._attention_break_even()
@@ -107,7 +103,8 @@ class Learner:
         if self.ranks.count > 1:
             pretrained = load_pretrained(self._original, "auto")
         else:
-            pretrained = load_pretrained(self._original, torch.float32).to(self._device)
+            dtype = self._dtype if self._config.lora.rank else torch.float32  # frozen weights need no master
+            pretrained = load_pretrained(self._original, dtype, self._device)
         temperature = 1.0 if self._algorithm.is_supervised else self._config.rollout.temperature
         chunk = self._config.train.logits_chunk_tokens
         model = CausalModel(pretrained)
@@ -122,6 +119,8 @@ class Learner:
     def _prepare(self, policy: Policy) -> list[str]:
         if self.ranks.count > 1:
             shard(policy, self._device, self._dtype, self.ranks.count)
+        if not self._adapter:
+            merge_starting_adapter(policy.model.pretrained, self._original, self._dtype)
         policy.report_progress(self._on_progress)
         prepare_vision(policy, self._config, self._original, self._device, self._dtype, self.forward)
         return kernels.choose_kernels(policy, self._config.train, self._device, self._dtype, self.forward)
@@ -232,10 +231,11 @@ class Learner:
             drop_gathered_weights(self.policy)
         if algorithm.has_values:
             estimate_advantages(plans, algorithm, self.ranks)
-        if self._reference:
-            for tokens in batch:
-                tokens.reference_N = self.forward(tokens, self._reference).logprobs_N
-            drop_gathered_weights(self._reference)
+        if algorithm.kl_penalty:
+            with self._adapter.as_at_the_start() if self._adapter else nullcontext():
+                for tokens in batch:
+                    tokens.reference_N = self.forward(tokens, self._reference).whole_logprobs_N
+            drop_gathered_weights(self._reference or self.policy)
 
     def _accumulate(self, plan: Plan, denominator: int, health: Health, first: bool) -> float:
         """Leave a minibatch's gradient on the weights, and return its loss."""

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from areal_bus.errors import UserError
 from areal_bus.models import flash, onednn
 from areal_bus.models.attention import IMPLEMENTATION, AttentionLayout, AttentionShape
+from areal_bus.models.file_pages import copy_and_release
 from areal_bus.models.linear_attention import LAYER_TYPE, LinearAttention
 from areal_bus.models.loading import load_whole
 from areal_bus.models.longrope import LongRope
 from areal_bus.models.optional_kernels import references_only
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.models.precision import cpu_precision
+from areal_bus.models.source import weight_files
 from areal_bus.models.vision import Vision
 from areal_bus.records import Precision
 
@@ -39,9 +41,10 @@ def load_pretrained(
     With `auto`, though, weights keep their saved precision and stay mapped from their files, to be sharded.
     """
     model = load_whole(folder, dtype=dtype).to(device)
+    may_share = any(path.suffix != ".safetensors" for path in weight_files(folder))
     for tensor in (*model.buffers(), *(() if dtype == "auto" else model.parameters())):
         if not tensor.untyped_storage().resizable():  # torch does not own its memory
-            tensor.data = tensor.data.clone()
+            tensor.data = tensor.data.clone() if may_share else copy_and_release(tensor.data)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # the default kernel leaves the cap out, and vLLM does not
     return model.eval()  # also for training: dropout would make the trainer disagree with the generator

@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
-from areal_bus.models import hub
+from areal_bus.models import adapters, hub
 from areal_bus.models.digests import joint_digest
+from areal_bus.models.starting_adapter import adapter_digest, starting_adapter, with_its_base
 
 _LOADED_FIRST = (
     *("model.safetensors", "model.safetensors.index.json"),
@@ -30,7 +31,14 @@ def is_on_the_hub(model: str) -> bool:
 
 
 def find_model(model: str, revision: str | None = None) -> Path:
-    """The model's folder, downloaded if need be. `revision` is a hub model's branch, tag or commit."""
+    """The model's folder, downloaded if need be. `revision` is a hub model's branch, tag or commit.
+
+    For a LoRA adapter, that is a folder of links to it and its base: see starting_adapter.py.
+    """
+    return with_its_base(model, _find(model, revision), _find, fingerprint)
+
+
+def _find(model: str, revision: str | None = None) -> Path:
     folder = _from_the_hub(model, revision) if is_on_the_hub(model) else Path(model).expanduser()
     if not folder.exists() and not is_on_the_hub(model):
         raise UserError(f"model {model}: no such folder.")
@@ -41,8 +49,12 @@ def find_model(model: str, revision: str | None = None) -> Path:
 
 def find_local_model(model: str, commit: str | None = None) -> Path:
     """As `find_model`, with no download."""
+    return with_its_base(model, _find_locally(model, commit), _find_locally, fingerprint)
+
+
+def _find_locally(model: str, commit: str | None) -> Path:
     folder = hub.cached(model, commit) if is_on_the_hub(model) else None
-    return find_model(str(folder or Path(model).expanduser().absolute()))
+    return _find(str(folder or Path(model).expanduser().absolute()))
 
 
 def find_configured_model(config: Config, commit: str | None = None) -> tuple[Path, str | None]:
@@ -53,7 +65,7 @@ def find_with_commit(name: str, revision: str | None, commit: str | None) -> tup
     """The folder, and a hub model's commit. `commit` is the one that a run began with, which it keeps."""
     if is_on_the_hub(name):
         folder = find_model(name, revision if hub.is_a_commit(revision) else commit or revision)
-        return folder, folder.name
+        return folder, (starting_adapter(folder) or folder).name
     if revision:
         raise UserError(
             f"model_revision is for a model on the Hugging Face hub, and {name} is a folder. "
@@ -111,7 +123,7 @@ def parameter_count(folder: Path) -> int:
 
 def fingerprint(folder: Path) -> str:
     """Tells models apart in milliseconds, from their settings, tokenizer and slices of their weights."""
-    hasher = xxhash.xxh3_128()
+    hasher = xxhash.xxh3_128(adapter_digest(folder))
     for name in ("config.json", "chat_template.jinja", *_TOKENIZER_FILES):
         if (folder / name).exists():
             hasher.update((folder / name).read_bytes())
@@ -143,8 +155,10 @@ def matching_model(model: str, controllers_fingerprint: str, commit: str | None 
 
 def _problem(folder: Path) -> str | None:
     has_weights = bool(_all_weight_files(folder))
-    if not has_weights and (folder / "adapter_config.json").exists():
-        return "it is only a LoRA adapter, which you can merge into its base with peft's merge_and_unload"
+    if adapters.is_adapter(folder):
+        return (
+            None if adapters.weights_file(folder) else "it is only a LoRA adapter's config, with no weights"
+        )
     if not has_weights and (folder.suffix == ".gguf" or any(folder.glob("*.gguf"))):
         return "it is in the GGUF format, which cannot be trained or evaluated here"
     try:

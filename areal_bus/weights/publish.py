@@ -9,11 +9,15 @@ from areal_bus.weights.tensors import Snapshot
 
 def publish(model: Snapshot, target: Path, version: int) -> str | None:
     """Returns the version's checksum, on the rank that writes."""
+    adapter = model.adapter if model.adapter and model.adapter.is_published_alone else None
     if not model.writes:
-        model.assist()
+        if adapter:
+            adapter.save(None)
+        else:
+            model.assist()
         return None
     with atomic_folder(target) as folder:
-        model.save(folder)
+        (adapter or model).save(folder)
         return write_manifest(folder, version)
 
 

@@ -25,11 +25,13 @@ Gather = Callable[[Tensor, torch.dtype], Tensor]  # makes a sharded tensor whole
 
 
 class Adapter(Protocol):
+    is_published_alone: bool  # whether a version holds only the adapter
+
     def plain(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """The base model's tensors, under the names that they have without the adapter."""
 
-    def update(self, name: str) -> Tensor | None:
-        """What the adapter adds to the tensor of that name, if anything."""
+    def merged(self, name: str, tensor: Tensor) -> Tensor:
+        """The whole tensor of that name, with what the adapter adds to it. Every rank takes part."""
 
     def save(self, folder: Path | None) -> None: ...
 
@@ -117,10 +119,8 @@ class Snapshot:
         return self._dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
 
     def _gathered(self, name: str, tensor: Tensor) -> Tensor:
-        update = self.adapter.update(name) if self.adapter else None
-        dtype = self._stored_dtype(tensor) if update is None else tensor.dtype
-        found = self._gather(tensor, dtype) if is_sharded(tensor) else tensor.detach()
-        return found if update is None else found + update
+        found = self._gather(tensor, self._stored_dtype(tensor)) if is_sharded(tensor) else tensor.detach()
+        return self.adapter.merged(name, found) if self.adapter else found
 
 
 @torch.no_grad()
