@@ -24,6 +24,7 @@ from areal_bus.errors import UserError
 from areal_bus.images import Image
 from areal_bus.models import reward_models, source
 from areal_bus.models.refusals import require_usable
+from areal_bus.models.routes import require_replayable
 from areal_bus.models.teacher import Teacher, find_teacher
 from areal_bus.records import Role
 
@@ -128,6 +129,8 @@ def read_inputs(
     train_set: TaskSource = Mix(sources) if sources and data.mix else sets[0]
     model, commit = find_model()
     require_usable(model, config.model, for_training)
+    if for_training:
+        require_replayable(config, model)
     notes: list[str] = []
     for tasks in sources.values() or sets[:1]:
         if configs[tasks.source].rollout.command:

@@ -58,6 +58,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]  # of an image: see images.py
 JsonObject = dict[str, Any]
 Logged = dict[str, bool | FiniteFloat | str]  # what rewards report beside their scores, by REWARD/NAME
+ROUTING = "routing_fingerprints"  # a per-token array: see models/routes.py. 0 is no record.
 REASON = "reason"  # the NAME under which a reward says why it gave its score
 
 
@@ -139,6 +140,7 @@ class Answer(Record):
     raw_prompt_ids: bytes = Field(default=b"", exclude_if=operator.not_)  # if they are not its group's
     prompt_images: list[ImageSpan] = Field(default_factory=list, exclude_if=operator.not_)  # in those ids
     images: list[ImageSpan] = Field(default_factory=list, exclude_if=operator.not_)  # in its own ids
+    raw_routes: bytes = Field(default=b"", exclude_if=operator.not_)  # the experts of each of `routed_tokens`
 
     @classmethod
     def of(
@@ -167,6 +169,8 @@ class Answer(Record):
         size, arrays = len(self.raw_ids), (self.raw_logprobs, self.raw_versions, *self.raw_arrays.values())
         if size % INT32.itemsize or any(len(array) != size for array in arrays):
             raise ValueError("the ids and the per-token arrays differ in length")
+        if self.raw_routes and (not self.routed_tokens or len(self.raw_routes) % self.routed_tokens):
+            raise ValueError("the routes do not match their fingerprints")
         if self.branches and any(own.start >= own.stop for own in self._own_parts):
             raise ValueError("a path has no token of its own")
         if any(branch.parent > index for index, branch in enumerate(self.branches)):
@@ -225,6 +229,11 @@ class Answer(Record):
     @property
     def versions(self) -> NDArray[np.int32]:
         return np.frombuffer(self.raw_versions, INT32)
+
+    @property
+    def routed_tokens(self) -> int:
+        """How many have a record of the experts that were chosen for them."""
+        return int(np.count_nonzero(np.frombuffer(self.raw_arrays.get(ROUTING, b""), FLOAT32)))
 
     @property
     def sampled_versions(self) -> NDArray[np.int32]:

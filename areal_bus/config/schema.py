@@ -9,6 +9,7 @@ from areal_bus.config.algorithm import AlgorithmConfig
 from areal_bus.config.base import Arguments, Beta, Count, Proportion, Section, Sources, Text, Whole, one_of
 from areal_bus.config.cluster import ClusterConfig
 from areal_bus.config.data import DataConfig as DataConfig
+from areal_bus.config.experts import ExpertsConfig
 from areal_bus.config.images import ImagesConfig
 from areal_bus.config.reward import RewardConfig as RewardConfig
 from areal_bus.config.rollout import RolloutConfig
@@ -246,6 +247,7 @@ class Config(WithSources):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     teacher: TeacherConfig = TeacherConfig()
     images: ImagesConfig = ImagesConfig()
+    experts: ExpertsConfig = ExpertsConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     weights: WeightsConfig = WeightsConfig()
@@ -311,6 +313,8 @@ class Config(WithSources):
             )
         if self.algorithm.resolved.is_supervised and self.rollout.top_p < 1:
             raise ValueError("rollout.top_p would have no effect under algorithm.preset=sft; set eval.top_p")
+        if self.algorithm.resolved.is_supervised and self.experts.replay_routing:
+            raise ValueError("experts.replay_routing would have no effect under algorithm.preset=sft")
         for place, given in self.data.settings_by_place.items():
             if given.get("response_key") and not self.algorithm.resolved.is_supervised:
                 raise ValueError(f"{place}.response_key would have no effect: it needs algorithm.preset=sft")

@@ -158,7 +158,9 @@ class Storage:
     ) -> None:
         """The group takes up `room` until it is written."""
         size = len(group.raw_prompt_ids) + sum(
-            len(answer.raw_prompt_ids) + len(answer.raw_ids) * (3 + len(answer.raw_arrays))
+            len(answer.raw_prompt_ids)
+            + len(answer.raw_routes)
+            + len(answer.raw_ids) * (3 + len(answer.raw_arrays))
             for answer in group.answers
         )
         self._unwritten_bytes += size

@@ -8,6 +8,7 @@ from areal_bus import extensions
 from areal_bus.config.schema import Config, GeneratorConfig
 from areal_bus.engines.protocol import Engine, Merging
 from areal_bus.engines.vllm_options import check_temperature
+from areal_bus.engines.vllm_routes import require_routes
 from areal_bus.errors import UserError
 from areal_bus.models.source import context_tokens
 from areal_bus.system.devices import use_expandable_segments
@@ -59,9 +60,10 @@ def _has_vllm() -> bool:
 
 
 def check_temperatures(config: Config, on_gpu: bool) -> None:
-    """Refuse a temperature, or a top-p in training, that the run's engine does not support."""
+    """Refuse a temperature, or a top-p or replay in training, that the run's engine does not support."""
     if _wanted_engine(config.generator, on_gpu) == "vllm":  # it may not be installed on a login node
         check_temperature(config.rollout.temperature, "rollout.temperature")
+        require_routes(config, on_gpu)
         if config.data.eval_sets:
             check_temperature(config.eval_temperature, "eval.temperature")
         if config.rollout.top_p < 1 and config.generator.vllm.get("speculative_config"):

@@ -66,6 +66,7 @@ class Sampling:
     # Asked later, on any thread. True says that no call will extend this one, so its cache can be freed.
     episode_has_ended: Callable[[], bool] = bool
     counts_nucleus: bool = False  # whether to fill `Completion.nucleus_sizes`
+    records_routing: bool = False  # whether to fill `Completion.routing` and `routes`: see routing.py
 
 
 @dataclass
@@ -79,6 +80,8 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     nucleus_sizes: list[int] = field(default_factory=list)  # how many tokens top-p left to draw each from
+    routing: list[int] = field(default_factory=list)  # a fingerprint of each one's experts
+    routes: bytes = b""  # those experts, from the second token on, if the trainer replays them
 
 
 class Engine(Protocol):

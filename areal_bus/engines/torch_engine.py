@@ -18,9 +18,12 @@ from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.sampling import Generation, sample
 from areal_bus.engines.scoring import Scorer
+from areal_bus.engines.torch_routes import RouteRecorder
 from areal_bus.errors import UserError
 from areal_bus.models.causal import CausalModel, compute_dtype, load_pretrained
+from areal_bus.models.experts import try_grouped_experts
 from areal_bus.models.lora_targets import layers_to_try
+from areal_bus.models.routes import routing_bytes
 from areal_bus.models.vision_check import start_vision
 from areal_bus.system.devices import THREADS_ALONE
 from areal_bus.system.threads import SerialThread
@@ -49,6 +52,9 @@ class TorchEngine:
         dtype = compute_dtype(config.dtype, device, model)
         self._model = CausalModel(load_pretrained(model, dtype, device))
         self._model.try_flash_attention(device, dtype)
+        try_grouped_experts(self._model.pretrained, device, dtype)
+        self._routes = RouteRecorder(self._model.routers, config.experts.replay_routing)
+        self.routing_bytes = routing_bytes(config, model) if self._model.routers.layers else 0
         self._threads = torch.get_num_threads()
         self._max_running = config.generator.max_concurrent
         if not on_gpu:
@@ -116,6 +122,7 @@ class TorchEngine:
                 raise generation.error
             if generation.has_diverged:
                 raise NotFinite(generation.completion.versions[-1])
+            self._routes.finish(generation)
             return generation.completion
         finally:
             generation.abandoned = True
@@ -184,7 +191,7 @@ class TorchEngine:
         self._admit()
         if not decoder.generations:
             return []
-        sample(decoder.next_logits(), decoder.generations, self.version)
+        sample(self._routes.next_logits(decoder), decoder.generations, self.version)
         self.sampled_tokens += len(decoder.generations)
         finished = [generation for generation in decoder.generations if generation.finished]
         if finished:

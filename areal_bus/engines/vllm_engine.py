@@ -20,6 +20,7 @@ from areal_bus.engines.vllm_families import family_arguments
 from areal_bus.engines.vllm_images import VllmImages
 from areal_bus.engines.vllm_nucleus import size_from
 from areal_bus.engines.vllm_options import REQUIRED, check_options, check_temperature
+from areal_bus.engines.vllm_routes import VllmRoutes
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.models.adapters import is_adapter
 from areal_bus.models.causal import compute_dtype
@@ -86,10 +87,15 @@ class VllmEngine:
             os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
         free_share = _free_share_of_gpu() if on_gpu else None
         self._images = VllmImages(config, model, on_gpu)
+        self._routes = VllmRoutes(config, model, on_gpu)
         arguments = engine_arguments(config, model, context, free_share, self._images.arguments)
         self._adapters = VllmAdapters(config, model)
-        self._llm: AsyncLLM = self._adapters.start(lambda more: _start(AsyncEngineArgs(**arguments | more)))
+        self._llm: AsyncLLM = self._routes.start(
+            lambda given: self._adapters.start(lambda more: _start(AsyncEngineArgs(**given | more))),
+            arguments,
+        )
         self.adapted_layers, self.merges_adapters = self._adapters.layers, not self._adapters.request
+        self.routing_bytes = self._routes.bytes_per_token
 
     async def load_first_adapter(self) -> None:
         await self._adapters.load_first()
@@ -122,6 +128,7 @@ class VllmEngine:
             logprobs=0,  # only the sampled token's
             flat_logprobs=True,  # a list of floats, rather than a dict and an object for each token
             detokenize=False,
+            routed_experts_prompt_start=len(prompt.ids),
         )
         earlier_resets = self._cache_resets
         completion, was_stopped = Completion(), False
@@ -143,6 +150,8 @@ class VllmEngine:
             for _ in range(span.start, span.end)
         ]
         completion.versions = versions[: len(completion.ids)]
+        if sampling.records_routing:
+            self._routes.add(completion, output.routed_experts)
         return completion
 
     def _take_tokens(self, output: Any, completion: Completion, sampling: Sampling) -> bool:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from areal_bus.learning.ranks import Ranks
+from areal_bus.learning.routing import RoutingFigures
 from areal_bus.learning.tokens import Tokens
+from areal_bus.models.routers import Routers
 
 _MEANS = (
     "clip_share",
@@ -24,15 +26,18 @@ _MEANS = (
 class Health:
     """Running totals. They stay on the device until the step ends, so that the CPU never waits for them."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, routers: Routers | None = None) -> None:
         self._totals = {name: torch.zeros(2, dtype=torch.float64, device=device) for name in _MEANS}
         self._tokens = 0
+        self._routing = RoutingFigures(routers, device) if routers and routers.layers else None
 
     @torch.no_grad()
     def add(self, tokens: Tokens, figures: Mapping[str, Tensor]) -> None:
         if tokens.is_filler:
             return
         self._tokens += len(tokens.ids_N)
+        if self._routing:
+            self._routing.add(tokens)
         if tokens.before_N is not None and "clip_share" in figures:  # a supervised loss has no ratios
             drift_N = (tokens.before_N - tokens.behaviour_N).double()
             weight_N, fresh_N = drift_N.exp(), tokens.lags_N == 0
@@ -56,6 +61,8 @@ class Health:
             for name, total, count in zip(_MEANS, totals[::2], totals[1::2], strict=True)
         }
         mean, square = means["weight_mean"], means.pop("weight_square")
+        if self._routing:
+            means |= self._routing.report(ranks)
         return means | {
             "weight_std": math.sqrt(abs(square - mean * mean)),
             "weight_ess": mean * mean / square if square else math.nan,

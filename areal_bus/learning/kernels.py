@@ -11,6 +11,7 @@ from areal_bus.learning.lean import use_lean_layers
 from areal_bus.learning.policy import Policy
 from areal_bus.learning.sharding import drop_gathered_weights
 from areal_bus.learning.tokens import Tokens, dummy_tokens
+from areal_bus.models.experts import GROUPED, try_grouped_experts
 from areal_bus.models.linear_attention import has_linear_attention
 
 _TRIAL_TOKENS = 8192  # at most; the compiler tunes for the first size that it sees
@@ -40,6 +41,7 @@ def choose_kernels(
 
     model, on_gpu = policy.model, is_gpu(device)
     model.try_flash_attention(device, dtype)
+    is_grouped = try_grouped_experts(model.pretrained, device, dtype)
     is_lean = not on_gpu and not isinstance(policy, FSDPModule) and use_lean_layers(model.pretrained, dtype)
     recomputes = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
     recompute_in_backward(policy.tower_layers() if recomputes and model.vision.is_trained else [])
@@ -62,5 +64,6 @@ def choose_kernels(
     if on_gpu:
         torch.cuda.empty_cache()
     used = {"compiled layers": is_compiled, "lean layers": is_lean, "fused head": policy.head.fused}
+    used[GROUPED] = is_grouped
     names = (model.flash_kernel, *model.linear_attention.kernel_names, *filter(used.get, used))
     return [name for name in names if name]

@@ -25,6 +25,7 @@ from areal_bus.learning.loss import Loss
 from areal_bus.learning.packing import USUAL_BREAK_EVEN, assign_to_ranks, attention_break_even, minibatches
 from areal_bus.learning.policy import Outputs, Policy
 from areal_bus.learning.ranks import ALONE, Ranks
+from areal_bus.learning.routing import allow_replay
 from areal_bus.learning.sharding import drop_gathered_weights, shard
 from areal_bus.learning.tokens import Tokens, dummy_tokens
 from areal_bus.learning.values import estimate_advantages
@@ -71,6 +72,8 @@ class Learner:
         self._loss = Loss(self._algorithm, config.rollout.max_new_tokens)
         self.policy = self._load(bool(self._algorithm.entropy_bonus), self._algorithm.has_values)
         self.pretrained = self.policy.model.pretrained
+        if config.experts.replay_routing:
+            allow_replay(self.policy.model)
         self._token_budget = config.train.micro_batch_tokens if self.policy.model.packs else 0
         self._adapter = (
             Lora(self.pretrained, config, self._original, self._dtype) if config.lora.rank else None
@@ -170,7 +173,7 @@ class Learner:
         parts = minibatches(answers, self._config.train.minibatches)
         plans = [self.plan(part, step) for part in parts]
         self._run_proximal_passes(plans)
-        health, losses, norms = Health(self._device), list[float](), []
+        health, losses, norms = Health(self._device, self.policy.model.routers), list[float](), []
         for part, plan in zip(parts, plans, strict=True):
             losses.append(self._accumulate(plan, self._loss.denominator(part), health, first=not losses))
             norms.append(self._update(losses[-1]))
@@ -232,7 +235,8 @@ class Learner:
         if algorithm.has_values:
             estimate_advantages(plans, algorithm, self.ranks)
         if algorithm.kl_penalty:
-            with self._adapter.as_at_the_start() if self._adapter else nullcontext():
+            as_at_the_start = self._adapter.as_at_the_start() if self._adapter else nullcontext()
+            with as_at_the_start, self.policy.model.routers.without_replay():
                 for tokens in batch:
                     tokens.reference_N = self.forward(tokens, self._reference).whole_logprobs_N
             drop_gathered_weights(self._reference or self.policy)

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from areal_bus.learning.head import Head
 from areal_bus.learning.nucleus import renormalised
+from areal_bus.learning.routing import replayed_routes
 from areal_bus.learning.tokens import Tokens
 from areal_bus.models.causal import CausalModel
 from areal_bus.models.towers import towers
@@ -66,7 +67,8 @@ class Policy(nn.Module):
         return {name: weight for name, weight in named if weight.requires_grad}
 
     def forward(self, tokens: Tokens) -> Outputs:
-        vision = self.model.vision
+        vision, routers = self.model.vision, self.model.routers
+        routers.start(replayed_routes(tokens, routers) if routers.replays else None)
         with vision.showing(tokens.segments, tokens.pack.visibility):
             hidden_TE = self.model.hidden_as_sampled(tokens.pack)
         if vision.is_trained and isinstance(self, FSDPModule):  # which reduces only the gradients that exist

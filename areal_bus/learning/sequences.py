@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from areal_bus.models.pack import Fork
 from areal_bus.models.placed_images import PlacedImage, placed_by_spans
+from areal_bus.models.routes import Routed, routed_by_path
 from areal_bus.records import NOT_SAMPLED, Answer, ImageSpan
 
 
@@ -19,13 +20,15 @@ class ScoredPath(NamedTuple):
     context: int  # how many ids come before the first of them
     scored: slice  # from the first of them to the last, as a part of the answer's arrays
     images: Sequence[PlacedImage] = ()  # in `ids`
+    routed: Routed | None = None  # if the answer holds the experts that were chosen for it
 
 
 def scored_paths(
     answer: Answer, prompt_ids: NDArray[np.int32], prompt_images: Sequence[ImageSpan] = ()
 ) -> list[ScoredPath]:
     found, versions = [], answer.versions
-    for path in answer.paths(prompt_ids, prompt_images):
+    routes = routed_by_path(answer, prompt_ids.size)
+    for path, routed in zip(answer.paths(prompt_ids, prompt_images), routes, strict=True):
         sampled = versions[path.own] != NOT_SAMPLED
         if not sampled.any():
             continue
@@ -34,7 +37,7 @@ def scored_paths(
             raise ValueError("a path starts with a sampled token, which nothing predicts")
         scored = slice(path.own.start + first, path.own.start + end)
         ids = path.ids[: path.shared + end - 1]
-        found.append(ScoredPath(ids, path.shared + first, scored, placed_by_spans(ids, path.images)))
+        found.append(ScoredPath(ids, path.shared + first, scored, placed_by_spans(ids, path.images), routed))
     return found
 
 
@@ -63,15 +66,17 @@ class SharedPrefixes:
         self._sorted.insert(place, entry)
         return Fork(parent, shared, path.ids[shared:])
 
-    def _keys(self, path: ScoredPath) -> NDArray[np.int32]:
+    def _keys(self, path: ScoredPath) -> NDArray[np.int64]:
         """Its ids, with a negative number for each image in place of the placeholder that all images have."""
-        keys = path.ids.copy() if path.images else path.ids
+        keys = path.ids.astype(np.int64)
+        if path.routed:  # equal tokens that are replayed through other experts are not the same
+            keys[path.routed.places] += path.routed.fingerprints << 32
         for image in path.images:
             keys[image.places] = self._image_numbers.setdefault(image.digest, -1 - len(self._image_numbers))
         return keys
 
 
-def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def _common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     length = min(first.size, second.size)
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -41,7 +41,7 @@ class SampledTokens:
     def __init__(
         self, answers: Sequence[TrainingAnswer], device: torch.device, step: int = 1, dummy: bool = False
     ) -> None:
-        self.answers, self.device, self.step, self._is_dummy = answers, device, step, dummy
+        self.answers, self.device, self.step, self.is_dummy = answers, device, step, dummy
         # Read off the versions, never off the ids: a stop or padding id is a token like any other.
         self._sampled = [answer.answer.versions != NOT_SAMPLED for answer in answers]
         whole_lengths = [np.count_nonzero(sampled) for sampled in self._sampled]
@@ -57,9 +57,14 @@ class SampledTokens:
 
     def array_N(self, name: str) -> Tensor:
         """A named per-token array, which every real answer must have. Dummy answers give zeros."""
-        if self._is_dummy and name not in self.answers[0].answer.arrays:
+        if self.is_dummy and name not in self.answers[0].answer.arrays:
             return torch.zeros_like(self.behaviour_N)
         return self._joined(answer.answer.arrays[name] for answer in self.answers)
+
+    def array_or_zeros_N(self, name: str) -> Tensor:
+        """A named per-token array that some answers may lack."""
+        held = (trained.answer for trained in self.answers)
+        return self._joined(answer.arrays.get(name, np.zeros(answer.ids.size, np.float32)) for answer in held)
 
     def _joined(self, arrays: Iterable[NDArray[Any]]) -> Tensor:
         return self._joined_on_cpu(arrays).to(self.device)

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from areal_bus.errors import UserError
 from areal_bus.models import flash, onednn
 from areal_bus.models.attention import IMPLEMENTATION, AttentionLayout, AttentionShape
+from areal_bus.models.experts import take_over_experts
 from areal_bus.models.file_pages import copy_and_release
 from areal_bus.models.linear_attention import LAYER_TYPE, LinearAttention
 from areal_bus.models.loading import load_whole
 from areal_bus.models.longrope import LongRope
+from areal_bus.models.mapped import load_mapped
 from areal_bus.models.optional_kernels import references_only
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.models.precision import cpu_precision
@@ -40,7 +42,7 @@ def load_pretrained(
 
     With `auto`, though, weights keep their saved precision and stay mapped from their files, to be sharded.
     """
-    model = load_whole(folder, dtype=dtype).to(device)
+    model = (load_mapped(folder) if dtype == "auto" else load_whole(folder, dtype=dtype)).to(device)
     may_share = any(path.suffix != ".safetensors" for path in weight_files(folder))
     for tensor in (*model.buffers(), *(() if dtype == "auto" else model.parameters())):
         if not tensor.untyped_storage().resizable():  # torch does not own its memory
@@ -63,6 +65,7 @@ class CausalModel(nn.Module):
         self.packs = False
         self.longrope = LongRope(pretrained)
         self.linear_attention = LinearAttention(pretrained)
+        self.routers = take_over_experts(pretrained)
         self.always_runs_long_pass = False  # for sharded ranks, which must all run as many passes
         self._own_attention: str = config._attn_implementation
         self._text_part = pretrained if config is pretrained.config else pretrained.get_decoder()

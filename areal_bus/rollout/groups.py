@@ -6,6 +6,7 @@ from itertools import chain
 
 from areal_bus.config.schema import MAX_GROUP_BYTES
 from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.routing import bytes_recorded
 from areal_bus.events import Generate, GroupDone
 from areal_bus.images import image_spans, images_in
 from areal_bus.records import Answer, Fate, Group, all_equal, pack_ids
@@ -29,10 +30,11 @@ async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
         return GroupDone(key=work.lease, group=Group(), discarded="prompt_refused")
     if len(prompt.ids) > min(config.rollout.max_prompt_tokens, context - 1):
         return GroupDone(key=work.lease, group=Group(), discarded="prompt_too_long")
-    sampling = _sampling(services, work.evaluation, prompt)
+    routing_bytes = 0 if work.evaluation else bytes_recorded(services.engine, config)
+    sampling = replace(_sampling(services, work.evaluation, prompt), records_routing=bool(routing_bytes))
     masks = config.reward.truncated == "mask" and not work.evaluation  # there it would flatter the accuracy
     services = replace(services, progress=work.progress)
-    share = MAX_GROUP_BYTES // config.bytes_per_token // work.answers
+    share = MAX_GROUP_BYTES // (config.bytes_per_token + routing_bytes) // work.answers
     own_prompt = config.rollout.max_prompt_tokens // 3  # an answer may hold one, as ids alone
     limits = Limits(context, max(sampling.max_new_tokens, share - own_prompt))
     episodes = [

@@ -33,7 +33,7 @@ async def with_teacher_logprobs(link: Link, work: Generate, done: GroupDone) -> 
 
 
 def _without_texts(answer: Answer) -> Answer:
-    return answer.model_copy(update={"logged": {}, "parts": {}, "raw_arrays": {}})
+    return answer.model_copy(update={"logged": {}, "parts": {}, "raw_arrays": {}, "raw_routes": b""})
 
 
 def _scored(answer: Answer, raw_logprobs: bytes | None) -> Answer:

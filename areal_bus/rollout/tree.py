@@ -6,7 +6,7 @@ from itertools import accumulate, chain
 from areal_bus.config.rollout import NUCLEUS_SIZES
 from areal_bus.engines.protocol import Completion
 from areal_bus.images import Image, image_spans, images_in
-from areal_bus.records import NOT_SAMPLED, Answer, Branch, pack_ids
+from areal_bus.records import NOT_SAMPLED, ROUTING, Answer, Branch, pack_ids
 
 _CHUNK = 64  # ids that are compared at once
 
@@ -19,6 +19,8 @@ class _Path:
     logprobs: list[float] = field(default_factory=list)  # of its own tokens, as are the next two
     versions: list[int] = field(default_factory=list)
     nucleus_sizes: list[int] = field(default_factory=list)  # up to the last token that has one
+    routing: list[int] = field(default_factory=list)  # likewise
+    routes: list[bytes] = field(default_factory=list)  # of each turn
 
 
 class EpisodeTree:
@@ -51,6 +53,9 @@ class EpisodeTree:
         if completion.nucleus_sizes:
             path.nucleus_sizes = _padded(path.nucleus_sizes, len(path.versions) + len(given))
             path.nucleus_sizes += completion.nucleus_sizes
+        if completion.routing:
+            path.routing = _padded(path.routing, len(path.versions) + len(given)) + completion.routing
+            path.routes.append(completion.routes)
         path.ids += given + completion.ids
         path.logprobs += [0.0] * len(given) + completion.logprobs
         path.versions += [NOT_SAMPLED] * len(given) + completion.versions
@@ -74,6 +79,10 @@ class EpisodeTree:
         if any(path.nucleus_sizes for path in paths):
             sizes = chain.from_iterable(_padded(path.nucleus_sizes, len(path.versions)) for path in paths)
             answer = answer.with_array(NUCLEUS_SIZES, list(sizes))
+        if any(path.routing for path in paths):
+            routing = chain.from_iterable(_padded(path.routing, len(path.versions)) for path in paths)
+            routes = b"".join(turn for path in paths for turn in path.routes)
+            answer = answer.with_array(ROUTING, list(routing)).model_copy(update={"raw_routes": routes})
         images = {"prompt_images": image_spans(prompt), "images": image_spans(ids)}
         return answer.model_copy(update={"branches": branches, "raw_prompt_ids": pack_ids(prompt), **images})
 

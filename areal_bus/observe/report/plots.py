@@ -52,6 +52,13 @@ def main_plots(runs: Sequence[Run]) -> Iterator[Plot]:
     yield Plot("Response tokens a second", {"": Line(_throughput)}, smooth=False, from_zero=True)
     yield _training("Entropy", methodcaller("get", "entropy"))
     yield _training("Gradient norm", methodcaller("get", "grad_norm"))
+    yield _training("Load of the busiest expert, over the mean", methodcaller("get", "expert_load_max"))
+    yield _training("Share of experts that got no token", methodcaller("get", "expert_unused_share"))
+    rerouted = {"in any layer": "rerouted_token_share", "in a given layer": "rerouted_layer_share"}
+    lines = {
+        label: Line(partial(_trained, "step", methodcaller("get", name))) for label, name in rerouted.items()
+    }
+    yield Plot("Share of tokens routed otherwise than when sampled", lines, from_zero=True)
 
 
 def figure_plots(runs: Sequence[Run]) -> Iterator[Plot]:
