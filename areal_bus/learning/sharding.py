@@ -1,4 +1,4 @@
-"""Putting the fp32 master weights on the ranks' devices, with FSDP2."""
+"""Putting each rank's shard of the weights on its device, with FSDP2."""
 
 import torch
 from torch import nn
@@ -7,20 +7,23 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from areal_bus.learning.policy import Policy
+from areal_bus.models.mapped import stored_rows
 
 
 def shard(policy: Policy, device: torch.device, compute_dtype: torch.dtype, ranks: int) -> None:
-    """A layer at a time, from weights that are still mapped from their files.
+    """A layer at a time, from weights that are still in their files. A rank reads only its own rows.
 
-    What no layer holds is sharded last and together, which keeps tied embeddings tied.
+    Trained weights become fp32 masters, and frozen ones take the computing precision. What no layer holds is
+    sharded last and together, which keeps tied embeddings tied.
     """
     mesh = init_device_mesh(device.type, (ranks,))
     precision = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
     modules: list[nn.Module] = [*reversed(policy.layers()), policy]
     for module in modules:
-        for parameter in module.parameters():
-            if not isinstance(parameter, DTensor):
-                parameter.data = parameter.data.to(device).float()
+        for weight in module.parameters():
+            if not isinstance(weight, DTensor):
+                dtype = torch.float32 if weight.requires_grad else compute_dtype
+                _read_own_rows(weight, device, dtype, mesh.get_local_rank(), ranks)
         fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
@@ -28,3 +31,14 @@ def drop_gathered_weights(policy: nn.Module) -> None:
     """FSDP keeps the root's gathered weights for a backward pass. Without one, they would go stale."""
     if isinstance(policy, FSDPModule):
         policy.reshard()
+
+
+def _read_own_rows(
+    weight: nn.Parameter, device: torch.device, dtype: torch.dtype, rank: int, ranks: int
+) -> None:
+    """FSDP then copies those rows, and drops the rest. On a CPU, rows never written take no memory."""
+    size = -(-len(weight) // ranks)
+    rows, whole = slice(rank * size, (rank + 1) * size), torch.empty(weight.shape, dtype=dtype, device=device)
+    if rows.start < len(weight):
+        whole[rows] = stored_rows(weight, rows)
+    weight.data = whole

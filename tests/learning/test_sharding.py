@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from areal_bus.learning import learner as learning
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.ranks import ALONE
 from areal_bus.models import onednn
@@ -164,3 +165,42 @@ def test_no_rank_holds_the_whole_fp32_model_to_load_or_publish_it(tmp_path, dtyp
     for peak, shard in on_ranks(2, tmp_path, peak_memory_beyond_the_shards, model, tmp_path / "0"):
         # Its half of the weights, of their gradients and of Adam's two moments, but not another half.
         assert 4 * shard < peak < 5 * shard
+
+
+def memory_while_loading(ranks, small, model):
+    """For the policy and then the KL reference: the peak before sharding, and within it beyond its result."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+    Learner(learner_config(small), small, False, ranks)  # so that imports do not count
+    samples, found, shard, probe = [], [], learning.shard, learning.CausalModel
+
+    def watch():
+        while True:
+            samples.append(own_memory())
+            threading.Event().wait(0.002)
+
+    def probed(*arguments, **options):
+        model = probe(*arguments, **options)
+        found.append(max(*samples, own_memory()) - before)
+        return model
+
+    def sharded(*arguments):
+        samples.clear()
+        shard(*arguments)
+        found.append(max(*samples, own_memory()) - own_memory())
+
+    before = own_memory()
+    threading.Thread(target=watch, daemon=True).start()
+    with mock.patch.multiple(learning, shard=sharded, CausalModel=probed):
+        Learner(learner_config(model, algorithm={"kl_penalty": 0.1}), model, False, ranks)
+    return found
+
+
+def test_no_rank_copies_a_model_with_experts_to_check_it_or_to_shard_it(tmp_path):
+    shape = {"kind": "qwen3_moe", "dtype": torch.bfloat16, "num_experts": 32, "num_experts_per_tok": 2}
+    small = make_model(tmp_path / "small", **shape, moe_intermediate_size=32)
+    model = make_model(
+        tmp_path / "model", **shape, hidden_size=256, moe_intermediate_size=128, num_hidden_layers=12
+    )
+    size = (model / "model.safetensors").stat().st_size
+    for peaks in on_ranks(2, tmp_path, memory_while_loading, small, model):
+        assert len(peaks) == 4 and max(peaks) < size / 3
