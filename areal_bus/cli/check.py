@@ -128,9 +128,10 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
         if users_code.is_users(spec := getattr(config.algorithm.resolved, name)):
             users_code.load(spec, f"algorithm.{name}")
     from areal_bus.cli.lora_report import lora_lines
+    from areal_bus.cli.model_report import model_lines
     from areal_bus.models.loading import require_loadable  # imports torch, which takes seconds
 
-    require_loadable(inputs.model)
+    path = model_lines(config, inputs.model, on_gpu)
     if inputs.teacher:
         require_loadable(inputs.teacher.folder)
     pool = GraderPool(config, inputs.needs_sandbox, images=LocalImages(inputs.image))
@@ -145,6 +146,7 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
         *command_lines(config),
         *tried,
         *choices,
+        *path,
         *lora_lines(inputs),
         *config_warnings(config),
         *estimates(inputs, on_gpu),

@@ -12,19 +12,19 @@ from areal_bus.models import flash, onednn
 from areal_bus.models.attention import IMPLEMENTATION, AttentionLayout, AttentionShape
 from areal_bus.models.experts import take_over_experts
 from areal_bus.models.file_pages import copy_and_release
-from areal_bus.models.linear_attention import LAYER_TYPE, LinearAttention
+from areal_bus.models.linear_attention import LinearAttention
 from areal_bus.models.loading import load_whole
 from areal_bus.models.longrope import LongRope
 from areal_bus.models.mapped import load_mapped
 from areal_bus.models.optional_kernels import references_only
 from areal_bus.models.pack import Pack, Tree
+from areal_bus.models.packable import why_not_packed
 from areal_bus.models.precision import cpu_precision
 from areal_bus.models.source import weight_files
 from areal_bus.models.vision import Vision
 from areal_bus.records import Precision
 
 log = structlog.get_logger()
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def compute_dtype(precision: Precision, device: torch.device, model: Path) -> torch.dtype:
@@ -162,13 +162,8 @@ class CausalModel(nn.Module):
                 f"this {config.model_type} model's tokens see the ones after them, which they must predict. "
                 "Use a causal, decoder-only language model."
             )
-        layer_types = set(getattr(config, "layer_types", None) or ())
         pretrained, linear = self.pretrained, self.linear_attention
-        layer_types -= {LAYER_TYPE} if linear.count else set()
-        takes_keywords = pretrained.is_backend_compatible() or linear.count  # which these do not declare
-        # Llama 4 scales queries by their place in the row, which shows only past thousands of tokens.
-        counts_places = getattr(config, "attn_temperature_tuning", False)
-        if takes_keywords and layer_types <= _PLAIN_LAYERS and not counts_places:
+        if not why_not_packed(pretrained, linear):
             self._text_part.set_attn_implementation(IMPLEMENTATION)  # a tower keeps its own
             self.packs = True
             try:
