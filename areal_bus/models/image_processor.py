@@ -29,6 +29,32 @@ _ABOUT_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_i
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format", "return_row_col_info"}
 
 
+class _RecentTensors:
+    """One for the process, so that an engine finds what the chat has just had made."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: OrderedDict[tuple[str, ...], dict[str, Tensor]] = OrderedDict()
+        self._bytes = 0
+
+    def find(self, key: tuple[str, ...]) -> dict[str, "Tensor"] | None:
+        with self._lock:
+            if key not in self._kept:
+                return None
+            self._kept.move_to_end(key)
+            return dict(self._kept[key])
+
+    def keep(self, key: tuple[str, ...], tensors: dict[str, "Tensor"]) -> None:
+        with self._lock:
+            if self._kept.setdefault(key, tensors) is tensors:
+                self._bytes += sum(one.nbytes for one in tensors.values())
+            while self._bytes > _KEPT_TENSOR_BYTES:
+                self._bytes -= sum(one.nbytes for one in self._kept.popitem(last=False)[1].values())
+
+
+_RECENT = _RecentTensors()
+
+
 class ImageProcessor:
     """It always resizes with Pillow, so every machine gets the same pixels. Any thread may call it."""
 
@@ -38,12 +64,12 @@ class ImageProcessor:
         self._options = dict(config.processor)
         self._lock = threading.Lock()
         self._ids: OrderedDict[str, list[int]] = OrderedDict()  # by digest
-        self._tensors: OrderedDict[tuple[str, ...], dict[str, Tensor]] = OrderedDict()
         try:
             self.processor = load_processor(model, self._options)
             # Each call repeats them, or a default might win. Those such as max_pixels are now part of size.
             kept = vars(self.processor.image_processor)
             self._options = {name: value for name, value in self._options.items() if name in kept}
+            self._settings = f"{self.processor.to_json_string()}{self._options}"
             self.placeholder = str(self.processor.image_token)  # what a chat template writes for an image
             self.token: int = AutoConfig.from_pretrained(model).image_token_id  # takes an image's features
             self._run([PIL.Image.new("RGB", (64, 64))])
@@ -68,11 +94,13 @@ class ImageProcessor:
 
     def tensors(self, images: Sequence[Image]) -> dict[str, "Tensor"]:
         """The model's arguments for one sequence that shows these images. Do not change them in place."""
+        if found := _RECENT.find(self._key(images)):
+            return found
         with self._lock:
-            if (key := tuple(image.digest for image in images)) in self._tensors:
-                self._tensors.move_to_end(key)
-                return dict(self._tensors[key])
             return self._process(images)[1] if images else {}
+
+    def _key(self, images: Sequence[Image]) -> tuple[str, ...]:
+        return self._settings, *(image.digest for image in images)
 
     def _plain_ids(self, image: Image) -> list[int]:
         if (ids := self._ids.get(image.digest)) is not None:  # without waiting for another image's turn
@@ -90,11 +118,7 @@ class ImageProcessor:
         except (ValueError, ZeroDivisionError) as error:  # as for one that is very narrow
             raise BadImage(f"is refused by the model's processor: {error}") from error
         tensors = {name: value for name, value in output.items() if name not in _ABOUT_TEXT}
-        self._tensors[tuple(image.digest for image in images)] = tensors
-        while (
-            sum(one.nbytes for kept in self._tensors.values() for one in kept.values()) > _KEPT_TENSOR_BYTES
-        ):
-            self._tensors.popitem(last=False)
+        _RECENT.keep(self._key(images), tensors)
         return output["input_ids"][0].tolist(), dict(tensors)
 
     def _run(self, pictures: list[PIL.Image.Image]) -> Any:

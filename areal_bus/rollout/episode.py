@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import PIL.Image
+
 from areal_bus.config.reward_names import MODEL_REWARDS, needs_the_prompt
 from areal_bus.config.schema import Config
 from areal_bus.data.prompts import Messages, Prompt, Tools
@@ -31,7 +33,7 @@ from areal_bus.rollout.sampler import Limits, Sampler
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.tool_loop import run_tool_loop
 from areal_bus.rollout.transcript import Transcript
-from areal_bus.store.image_files import BadImage
+from areal_bus.store.image_files import BadImage, pixels
 from areal_bus.system.meter import Meter
 from areal_bus.users_code import is_users
 
@@ -104,8 +106,18 @@ class Episode:
 
     @property
     def row(self) -> dict[str, Any]:
-        """The task's columns."""
-        return dict(json.loads(self._task.columns_json))
+        """The task's columns. An image of its prompt is a data: URL."""
+        text = self._task.columns_json
+        if self._prompt.images:
+            text = json.dumps(json.loads(text))  # so that markers are written as below
+        for shown in self._prompt.images:
+            text = text.replace(json.dumps(shown.image.marker), f'"{shown.url}"')
+        return dict(json.loads(text))
+
+    @property
+    def images(self) -> list[PIL.Image.Image]:
+        """Those of the task's prompt, each once and in order. They are decoded anew each time."""
+        return [pixels(shown.image) for shown in self._prompt.images]
 
     @property
     def messages(self) -> Messages:
@@ -304,7 +316,8 @@ class Episode:
                 chat = {"prompt_json": with_readable_images(self._task.prompt_json, self._task.images)}
                 fields["details"] = fields["details"].model_copy(update=chat)
             fields["in_group"] = services.config.rollout.is_single_turn
-        row = json.dumps(self.row | dict(columns)) if columns else self._task.columns_json
+        row = self._task.columns_json
+        row = json.dumps(json.loads(row) | dict(columns)) if columns else row
         return self._requests.make(response, columns_json=row, task_source=self._task.source, **fields)
 
 

@@ -140,10 +140,12 @@ def test_a_wrong_option_is_refused_before_any_image_comes(folder_of, tmp_path):
 
 
 def test_an_image_is_processed_once(folder_of, monkeypatch):
-    processor = ImageProcessor(folder_of("qwen3_vl"), ImagesConfig())
+    processor, engines = (ImageProcessor(folder_of("qwen3_vl"), ImagesConfig()) for _ in range(2))
+    smaller = ImageProcessor(folder_of("qwen3_vl"), ImagesConfig(processor={"max_pixels": 1024}))
     ids = processor.ids(A)
-    monkeypatch.setattr(processor, "_run", None)
-    assert processor.ids(A) == ids and processor.tensors([A])["image_grid_thw"].tolist() == [[1, 4, 4]]
+    assert smaller.tensors([A])["image_grid_thw"].tolist() == [[1, 2, 2]]
+    monkeypatch.setattr(ImageProcessor, "_run", None)
+    assert processor.ids(A) == ids and engines.tensors([A])["image_grid_thw"].tolist() == [[1, 4, 4]]
 
 
 def test_a_start_token_is_added_to_a_template_that_lacks_it_as_the_processor_does(folder_of):

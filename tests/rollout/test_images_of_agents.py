@@ -121,7 +121,7 @@ async def play(
     played = Played(folder, texts, settings)
     prompt_json = Prompt([said("user", content)], replies=replies).as_json()
     digests = [one.digest for one in (A, B) if one.digest in prompt_json]
-    task = Task(row=0, prompt_json=prompt_json, columns_json="{}", images=digests)
+    task = Task(row=0, prompt_json=prompt_json, columns_json=json.dumps({"image": A.marker}), images=digests)
 
     async def rewarded(episode):
         await workflow(episode)
@@ -452,6 +452,15 @@ async def test_a_grader_gets_a_word_in_place_of_an_image(folder_of):
     assert "<|vision_start|>[image]<|vision_end|>What is it?" in grade.prompt
     assert Prompt.from_json(grade.details.prompt_json).content == [said("user", "[image]What is it?")]
     assert grade.details.whole_prompt is None  # it is the same text
+
+
+async def test_a_workflow_can_use_the_rows_image_and_its_grader_still_gets_it_by_digest(folder_of):
+    async def workflow(episode):
+        assert episode.row == {"image": url(A)} and episode.images == [pixels(A)]
+        await episode.grade(await episode.generate(), {"turns": 1})
+
+    (grade,) = (await play(folder_of("qwen3_vl"), workflow)).grades
+    assert json.loads(grade.columns_json) == {"image": A.marker, "turns": 1}
 
 
 async def test_a_supervised_rows_images_are_scored_and_recorded(folder_of):
