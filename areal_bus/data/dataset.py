@@ -34,7 +34,7 @@ from areal_bus.data.remarks import Remarks
 from areal_bus.data.repeats import find_repeats
 from areal_bus.data.rows import Row, all_rows, refusal
 from areal_bus.data.targets import choice_ways
-from areal_bus.data.views import as_shown, columns_json
+from areal_bus.data.views import as_shown, columns_json, with_labels
 from areal_bus.errors import UserError
 from areal_bus.images import Image
 from areal_bus.records import Task
@@ -254,7 +254,9 @@ class DataSet:
         return notes
 
     def as_understood(self) -> Iterator[dict[str, Any]]:
-        return (as_shown(self._reading(index), bool(self._graders)) for index in range(len(self)))
+        for index in range(len(self)):
+            shown = as_shown(self._reading(index), bool(self._graders))
+            yield with_labels(shown) if self._images else shown
 
 
 def fingerprint(rows: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from areal_bus.data.choices import RIGHT_CHOICE, RightChoice
 from areal_bus.data.layouts import Reading
 from areal_bus.data.own_scoring import GYM
 from areal_bus.data.references import references
+from areal_bus.images import MARKER
 
 
 def columns_json(row: dict[str, Any], answer: Any) -> str:
@@ -16,6 +17,11 @@ def columns_json(row: dict[str, Any], answer: Any) -> str:
     elif answer is not None:
         row = row | {"answer": answer}
     return json.dumps(row, ensure_ascii=False, default=str).encode(errors="replace").decode()
+
+
+def with_labels(shown: dict[str, Any]) -> dict[str, Any]:
+    """With each image's marker as a label that can be read."""
+    return dict(json.loads(MARKER.sub(r"[image \1]", json.dumps(shown, ensure_ascii=False, default=str))))
 
 
 def as_shown(reading: Reading, is_built_in: bool) -> dict[str, Any]:

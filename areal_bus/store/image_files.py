@@ -34,15 +34,24 @@ def require_readable(data: bytes, max_mb: float, max_pixels: int, decode: bool =
             if width * height > max_pixels:
                 raise BadImage(f"has {width} x {height} pixels, and images.max_pixels is {max_pixels}")
             if decode:
-                opened.load()
+                _upright(opened)
     except PIL.UnidentifiedImageError:
         raise BadImage(f"is not in a format that is read: {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+    except BadImage:
+        raise
+    except Exception as error:  # Pillow's readers raise errors of many kinds for a damaged file
         raise BadImage(f"cannot be read: {error}") from None
 
 
 def pixels(image: Image) -> PIL.Image.Image:
     """Upright and in RGB, as a viewer shows it on a white page."""
     with PIL.Image.open(io.BytesIO(image.data), formats=FORMATS) as opened:
-        upright = PIL.ImageOps.exif_transpose(opened).convert("RGBA")
+        upright = _upright(opened)
     return PIL.Image.alpha_composite(PIL.Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _upright(opened: PIL.Image.Image) -> PIL.Image.Image:
+    upright = PIL.ImageOps.exif_transpose(opened)
+    if upright.mode.startswith("I;16"):  # converting would clip it, and leave it nearly all white
+        upright = upright.convert("I").point(lambda value: value / 257)
+    return upright.convert("RGBA")

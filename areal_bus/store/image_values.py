@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 import stat
 from pathlib import Path
@@ -72,6 +73,8 @@ def image_bytes(value: Any, max_mb: float, folder: Path | None) -> tuple[bytes, 
     if len(text) > _LONGEST_PATH:
         raise BadImage("is neither a path, a data: URL nor an image in base64")
     path = (Path.home() / text[2:] if text.startswith("~/") else folder / text).absolute()
+    if "\\" in text and not os.path.lexists(path):  # as Windows writes it
+        path = Path(str(path).replace("\\", "/"))
     return read_image_file(path, max_mb), path
 
 

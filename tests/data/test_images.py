@@ -22,6 +22,7 @@ from areal_bus.data.prompts import Prompt
 from areal_bus.errors import EndsTheRun
 from areal_bus.images import Image
 from areal_bus.inputs import read_inputs
+from areal_bus.store.image_files import pixels
 from tests.support import vision
 from tests.support.data_files import data_set, from_rows, save
 from tests.support.models import make_model
@@ -67,6 +68,7 @@ def folder(tmp_path):
     ("row", "text"),
     [
         ({"question": "Why?", "image": "pictures/a.png"}, f"{A}Why?"),
+        ({"question": "Why?", "image": "pictures\\a.png"}, f"{A}Why?"),
         ({"question": "Why?", "Image Path": " b"}, f"{B}Why?"),
         ({"question": "Why?", "image_url": as_url(ONE)}, f"{A}Why?"),
         ({"question": "Why?", "images": [in_base64(TWO), {"path": "pictures/a.png"}]}, f"{B}{A}Why?"),
@@ -188,6 +190,17 @@ def test_a_bad_image_is_refused_by_its_row_or_skipped(row, cause, folder):
     with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{cause}"):
         from_rows(folder, rows, *limits)
     assert from_rows(folder, rows, *limits, "data.bad_rows=skip").left_out == [1]
+
+
+def test_a_row_may_be_only_an_image_and_is_shown_with_a_label(folder):
+    settings = "data.prompt_key=image", "data.prompt_template={prompt}What is it?"
+    (shown,) = from_rows(folder, [{"image": "b", "label": 1}], *settings).as_understood()
+    assert shown["messages"][0]["content"] == f"[image {TWO.digest}]What is it?"
+
+
+def test_grey_of_16_bits_keeps_its_shade(folder):
+    PIL.Image.new("I;16", (4, 4), 100 * 257).save(folder / "deep.png")
+    assert pixels(Image.of((folder / "deep.png").read_bytes())).getpixel((0, 0)) == (100, 100, 100)
 
 
 def test_text_about_images_stays_text(folder):
