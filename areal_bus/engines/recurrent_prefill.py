@@ -55,7 +55,7 @@ def plan_recurrent_passes(
 
 def _fork(cache: RecurrentCache, rows: list[Row], read: int) -> list[_Shared]:
     """The first row has read the tokens that all share. It is copied to those that end or part here."""
-    by_next_id, complete = defaultdict(list), []
+    by_next_id, complete = defaultdict[int, list[Row]](list), list[Row]()
     for row in rows:
         (by_next_id[row.ids[read]] if len(row.ids) > read else complete).append(row)
     for row in (*complete, *(branch[0] for branch in by_next_id.values())):

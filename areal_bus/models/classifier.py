@@ -11,6 +11,7 @@ import transformers
 from areal_bus.config.judge import ClassifierConfig
 from areal_bus.errors import UserError, describe
 from areal_bus.models import source
+from areal_bus.models.optional_kernels import use_references_on_the_cpu
 from areal_bus.models.reward_models import find_classifier, label_index
 
 _NO_LIMIT = 1 << 31
@@ -101,6 +102,7 @@ def _load(folder: Path, settings: ClassifierConfig) -> tuple[Any, Any]:
             f"{name}: its weights lack {missing[0]}, which transformers would make up. "
             "Use a trained sequence classifier."
         )
+    use_references_on_the_cpu(model)
     return tokenizer, model
 
 

@@ -10,7 +10,7 @@ Each head keeps a K x V state. With unit keys and queries, a token does this:
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -101,13 +101,41 @@ class Sequences:
 def convolve(inputs_BLC: Tensor, convolution: Convolution) -> Tensor:
     """The outputs of the tokens that follow the first `tail`."""
     weight_CW, bias_C, activation = convolution
-    length, wide_BLC = inputs_BLC.shape[1] - convolution.tail, inputs_BLC.float()
-    first_C, *later = weight_CW.T.contiguous().float()
-    sums = wide_BLC[:, :length] * first_C
-    for shift, weight_C in enumerate(later, 1):
-        sums = sums.addcmul_(wide_BLC[:, shift : shift + length], weight_C)
-    sums = (sums if bias_C is None else sums + bias_C).to(inputs_BLC.dtype)
+    sums: Tensor = _Filter.apply(inputs_BLC, weight_CW, bias_C)  # type: ignore[no-untyped-call]
     return ACT2FN[activation](sums) if activation else sums
+
+
+class _Filter(torch.autograd.Function):
+    """Sums of shifted rows, in fp32. Autograd would make a whole new gradient for each shift."""
+
+    @staticmethod
+    def forward(context: Any, inputs_BLC: Tensor, weight_CW: Tensor, bias_C: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs_BLC, weight_CW)
+        shifted, weight_WC = _shifted(inputs_BLC.float(), weight_CW), weight_CW.T.contiguous().float()
+        sums = shifted[0] * weight_WC[0]
+        for rows, weight_C in zip(shifted[1:], weight_WC[1:], strict=True):
+            sums.addcmul_(rows, weight_C)
+        return (sums if bias_C is None else sums.add_(bias_C)).to(inputs_BLC.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        inputs_BLC, weight_CW = context.saved_tensors
+        gradient, to_inputs = gradient.float(), torch.zeros_like(inputs_BLC, dtype=torch.float32)
+        for rows, weight_C in zip(
+            _shifted(to_inputs, weight_CW), weight_CW.T.contiguous().float(), strict=True
+        ):
+            rows.addcmul_(gradient, weight_C)
+        to_weight, to_bias = None, gradient.sum((0, 1)) if context.needs_input_grad[2] else None
+        if context.needs_input_grad[1]:
+            shifted = _shifted(inputs_BLC.float(), weight_CW)
+            to_weight = torch.stack([(gradient * rows).sum((0, 1)) for rows in shifted], 1)
+        return to_inputs, to_weight, to_bias
+
+
+def _shifted(inputs_BLC: Tensor, weight_CW: Tensor) -> list[Tensor]:
+    """For each of the W weights, a view of the tokens that it multiplies."""
+    width = weight_CW.shape[1]
+    return [inputs_BLC.narrow(1, shift, inputs_BLC.shape[1] - width + 1) for shift in range(width)]
 
 
 def scan(inputs: DeltaInputs, sequences: Sequences, states_BHKV: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -134,7 +162,7 @@ def step(inputs: DeltaInputs, states_THKV: Tensor) -> Tensor:
     recalled, predicted = (torch.cat([query, key], 1) @ states).split(1, 1)
     written = beta[..., None] * (value - predicted)
     states.addcmul_(key.mT, written)
-    output = recalled + (query * key).sum(-1, keepdim=True) * written
+    output: Tensor = recalled + (query * key).sum(-1, keepdim=True) * written
     return output.view_as(inputs.value_THV).to(inputs.value_THV.dtype)
 
 

@@ -49,7 +49,7 @@ def choose_kernels(
         ("causal-conv1d", "causal_conv1d", _convolution_trial, {"convolve": _convolve}),
     ):
         if importlib.util.find_spec(package):
-            candidate = kernels._replace(**fast)  # type: ignore[arg-type]
+            candidate = kernels._replace(**fast)
             run = partial(trial, shapes, device)
             expected = run(torch.float32, Kernels())
             if self_check.agrees(name, partial(run, dtype, candidate), expected, self_check.tolerance(dtype)):

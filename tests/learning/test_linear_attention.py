@@ -11,7 +11,7 @@ from tests.support.batches import learner_config, make_batch, trainable_copy
 from tests.support.bf16 import ROUNDING, bf16_learner, gradient_of, relative_error
 from tests.support.gpu_kernels import gpu_kernels_on_the_cpu
 from tests.support.hybrids import FAST_KERNELS, HYBRIDS, fast_kernels_on_the_cpu, hybrid_model
-from tests.support.models import plain_model
+from tests.support.models import make_model, plain_model
 from tests.support.teams import on_ranks
 from tests.support.trees import random_groups
 
@@ -67,11 +67,12 @@ def test_lora_trains_a_linear_layers_projections(hybrid, expected):
     assert relative_error(ours.lora_B["default"].weight.grad, wanted) < 1e-3
 
 
-def with_fla_installed(ranks, model):
+def with_fla_installed(ranks, model, unpacked):
     with fake_fla.installed(refuses_the_cpu=True) as stand_in:
         with pytest.raises(ValueError, match="cpu tensor"):  # so transformers has taken the stand-in up
             plain_model(model)(torch.tensor([[3, 4]]))
         stand_in.calls.clear()
+        assert not Learner(learner_config(unpacked), unpacked, False, ranks).policy.model.packs
         settings = {"micro_batch_tokens": 100, "activation_checkpointing": True}
         learners = [trained(model, ranks, dtype, **settings) for dtype in ("float32", "bfloat16")]
         return [gradient_of(learner.pretrained) for learner in learners], stand_in.calls
@@ -79,7 +80,8 @@ def with_fla_installed(ranks, model):
 
 @pytest.mark.slow
 def test_two_ranks_give_the_same_gradient_and_send_no_cpu_tensor_to_fla(hybrid, expected, tmp_path):
-    for (in_fp32, in_bf16), calls in on_ranks(2, tmp_path, with_fla_installed, hybrid):
+    unpacked = make_model(tmp_path / "lfm2", "lfm2", layer_types=["conv", "full_attention"])
+    for (in_fp32, in_bf16), calls in on_ranks(2, tmp_path, with_fla_installed, hybrid, unpacked):
         assert relative_error(in_fp32, gradient_of(expected)) < 1e-3
         assert relative_error(in_bf16, gradient_of(expected)) < ROUNDING
         assert not calls

@@ -23,7 +23,7 @@ from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.sampling import Generation
 from areal_bus.engines.torch_engine import TorchEngine
 from areal_bus.learning.learner import Learner
-from areal_bus.models import causal
+from areal_bus.models import packable
 from areal_bus.records import Answer, Group, pack_ids
 from areal_bus.system.devices import keep_freed_memory
 from areal_bus.system.threads import SerialThread
@@ -71,11 +71,11 @@ def decode(engine: TorchEngine, answers: int, prompts: int, turns: int, length: 
 
 TRAINING = {
     "training 8 answers of 64 tokens to a prompt of 128": partial(train, answers=8, prompt=128, length=64),
-    "training 2 answers of 2,048 tokens": partial(train, answers=2, prompt=16, length=2048),
+    "training 2 answers of 1,024 tokens": partial(train, answers=2, prompt=16, length=1024),
 }
 DECODING = {
-    "decoding 2 groups of 8 answers of 32 tokens": partial(decode, answers=16, prompts=2, turns=1, length=32),
-    "decoding 8 episodes of 4 turns of 12 tokens": partial(decode, answers=8, prompts=8, turns=4, length=12),
+    "decoding 2 groups of 8 answers of 16 tokens": partial(decode, answers=16, prompts=2, turns=1, length=16),
+    "decoding 4 episodes of 4 turns of 12 tokens": partial(decode, answers=4, prompts=4, turns=4, length=12),
     "decoding 1 episode of 4 turns of 12 tokens": partial(decode, answers=1, prompts=1, turns=4, length=12),
 }
 
@@ -83,7 +83,7 @@ DECODING = {
 def both_ways(build: Callable[[], T]) -> tuple[T, T]:
     """The second is as for a model whose layers are not recognised."""
     packed = build()
-    with mock.patch.object(causal, "LAYER_TYPE", "unknown"):
+    with mock.patch.object(packable, "LAYER_TYPE", "unknown"):
         return packed, build()
 
 
