@@ -7,8 +7,10 @@ from typing import Any
 from areal_bus.config.schema import Config
 from areal_bus.engines.load import vllm_context
 from areal_bus.engines.vllm_families import family_arguments
+from areal_bus.engines.vllm_images import VllmImages
 from areal_bus.errors import UserError
 from areal_bus.models.experts import expert_modules
+from areal_bus.models.image_processor import ImageProcessor
 from areal_bus.models.linear_attention import LinearAttention
 from areal_bus.models.loading import load_empty
 from areal_bus.models.packable import why_not_packed
@@ -16,7 +18,7 @@ from areal_bus.models.precision import cpu_precision
 from areal_bus.models.towers import outside_towers, towers, why_no_images
 
 
-def model_lines(config: Config, model: Path, on_gpu: bool) -> list[str]:
+def model_lines(config: Config, model: Path, on_gpu: bool, data_has_images: bool = False) -> list[str]:
     """Raises UserError for a model that the trainer would refuse, unless only its weights show that."""
     empty = load_empty(model)
     _require_causal(empty, config.model)
@@ -26,7 +28,19 @@ def model_lines(config: Config, model: Path, on_gpu: bool) -> list[str]:
     lines = [f"model: {type(empty).__name__}, which {path}"]
     if not reason:
         lines += [f"attention: {', '.join(_attention_kinds(empty, linear))}"]
-    return [*lines, *_expert_lines(empty), *_image_lines(empty, config), _engine_line(config, model, on_gpu)]
+    lines += _expert_lines(empty)
+    if config.images.train_tower and (absent := why_no_images(empty)):
+        raise UserError(f"images.train_tower is set, and the model takes no images: {absent}. Remove it.")
+    on_vllm = vllm_context(config, model, on_gpu) is not None
+    if empty.config.get_text_config() is not empty.config:
+        refusal = VllmImages(config, model, on_gpu).refusal if on_vllm else _refusal(empty, config, model)
+        if refusal and data_has_images:
+            raise UserError(f"the data has images, and the model cannot read them: {refusal}.")
+        lines += [
+            f"images: the model cannot read them: {refusal}" if refusal else _towers_line(empty, config)
+        ]
+    other = "torch" if config.generator.engine == "auto" else config.generator.engine
+    return [*lines, _vllm_line(config, model, on_gpu) if on_vllm else f"engine: {other}"]
 
 
 def _require_causal(empty: Any, name: str) -> None:
@@ -66,19 +80,26 @@ def _expert_lines(empty: Any) -> Iterator[str]:
         yield f"experts: {count} in each of {len(names)} layers, multiplied as a group"
 
 
-def _image_lines(empty: Any, config: Config) -> Iterator[str]:
+def _refusal(empty: Any, config: Config, model: Path) -> str | None:
     if reason := why_no_images(empty):
-        if empty.config.get_text_config() is not empty.config:
-            yield f"images: the model cannot read them, because {reason}"
-        return
+        return reason
+    try:
+        ImageProcessor(model, config.images)
+    except UserError as error:
+        if config.images.processor:
+            raise
+        return str(error).removesuffix(".")
+    return None
+
+
+def _towers_line(empty: Any, config: Config) -> str:
     state = "trained too" if config.images.train_tower else "frozen (images.train_tower)"
-    yield f"images: the model can read them. Its towers are {state}: {', '.join(towers(empty))}"
+    return f"images: the model can read them. Its towers are {state}: {', '.join(towers(empty))}"
 
 
-def _engine_line(config: Config, model: Path, on_gpu: bool) -> str:
-    if vllm_context(config, model, on_gpu) is None:
-        return f"engine: {'torch' if config.generator.engine == 'auto' else config.generator.engine}"
+def _vllm_line(config: Config, model: Path, on_gpu: bool) -> str:
     automatic = "bfloat16" if on_gpu else cpu_precision(model)
     own = family_arguments(config, model, on_gpu, automatic if config.dtype == "auto" else config.dtype)
-    added = ", ".join(f"{name}={value}" for name, value in own.items() if name not in config.generator.vllm)
+    unlisted = {*config.generator.vllm, "language_model_only"}  # the line on images covers that
+    added = ", ".join(f"{name}={value}" for name, value in own.items() if name not in unlisted)
     return f"engine: vllm, with {added} for this model" if added else "engine: vllm"

@@ -17,7 +17,8 @@ def family_arguments(config: Config, model: Path, on_gpu: bool, dtype: str) -> d
     whole = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     text = whole.get_text_config()
     layers = set(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ())
-    arguments = _tower_arguments(config, model) if text is not whole else {}
+    # Without its towers, vLLM needs no tokenizer. vllm_images.py turns them on if they can be used.
+    arguments: dict[str, Any] = {} if text is whole else {"language_model_only": True}
     if layers & _RECURRENT_LAYERS and not (on_gpu or config.generator.vllm.get("enable_chunked_prefill")):
         # vLLM saves a recurrent state between the chunks of a prefill, and on a CPU we do not split one.
         arguments["enable_prefix_caching"] = False
@@ -28,8 +29,3 @@ def family_arguments(config: Config, model: Path, on_gpu: bool, dtype: str) -> d
         # The CPU's rotary kernel takes heads to be adjacent, and latent attention gives it a slice of each.
         arguments["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
     return arguments
-
-
-def _tower_arguments(config: Config, model: Path) -> dict[str, Any]:
-    """Without its towers, vLLM needs no tokenizer or processor, and sets no memory aside for images."""
-    return {"language_model_only": True}
