@@ -131,13 +131,13 @@ def check(source: ConfigArgument, overrides: Overrides = None) -> None:
     from areal_bus.cli.model_report import model_lines
     from areal_bus.models.loading import require_loadable  # imports torch, which takes seconds
 
-    path = model_lines(config, inputs.model, on_gpu)
+    sets = ("train", inputs.train_set), *inputs.eval_sets.items()
+    path = model_lines(config, inputs.model, on_gpu, any(tasks.rows_with_images for _, tasks in sets))
     if inputs.teacher:
         require_loadable(inputs.teacher.folder)
     pool = GraderPool(config, inputs.needs_sandbox, images=LocalImages(inputs.image))
     with tempfile.TemporaryDirectory() as scratch:
         tried = uvloop.run(race(pool.run(), try_tasks(inputs, pool, scratch)))
-    sets = ("train", inputs.train_set), *inputs.eval_sets.items()
     lines = [
         "data: " + ", ".join(f"{tasks.task_count} tasks in {name}" for name, tasks in sets),
         *mix_lines(inputs),

@@ -24,7 +24,7 @@ def engine_config(config: Config, shares_a_gpu: bool = False) -> Config:
         tensor_parallel=teacher.tensor_parallel,
         gpu_memory=teacher.gpu_memory or (_SHARED_GPU_MEMORY if shares_a_gpu else _GPU_MEMORY),
         prefix_cache_gb=0.0,
-        vllm=teacher.vllm,
+        vllm={"language_model_only": True} | teacher.vllm,  # a teacher reads no images
     )
     experts = ExpertsConfig(compare_routing=False)
     return config.model_copy(update={"generator": generator, "lora": LoraConfig(), "experts": experts})
