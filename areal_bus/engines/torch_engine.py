@@ -13,7 +13,7 @@ import torch
 
 from areal_bus.config.schema import Config
 from areal_bus.engines.adapters import LiveAdapter
-from areal_bus.engines.decoders import BatchDecoder, choose_decoder
+from areal_bus.engines.decoders import CPU_PREFILL_TOKENS, PREFILL_TOKENS, BatchDecoder, choose_decoder
 from areal_bus.engines.int8 import int8_layers
 from areal_bus.engines.protocol import Completion, ModelInput, NotFinite, Sampling, checked_scores
 from areal_bus.engines.sampling import Generation, sample
@@ -166,8 +166,12 @@ class TorchEngine:
         self.version = version
 
     def _admit(self) -> None:
-        """Answers to one prompt wait until they fit together, so that it is prefilled once for them."""
-        while self._waiting:
+        """Answers to one prompt wait until they fit together, so that it is prefilled once for them.
+
+        Images join a few at a time. The tower is slow, and would hold up running answers and swaps.
+        """
+        image_tokens = CPU_PREFILL_TOKENS if self._model.device.type == "cpu" else PREFILL_TOKENS
+        while self._waiting and image_tokens > 0:
             oldest = islice(self._waiting, max(1, self._max_running // 2))  # a larger group joins in parts
             group = list(next(groupby(oldest, key=lambda generation: generation.prompt))[1])
             if len(self._decoder.generations) + len(group) > self._max_running:
@@ -176,6 +180,7 @@ class TorchEngine:
                 if not self._decoder.has_room(generation):
                     return
                 self._decoder.add(self._waiting.popleft())
+            image_tokens -= sum(len(image.places) for image in group[0].images)
 
     @torch.inference_mode()
     def _step(self, arrived: list[Generation]) -> list[Generation]:
