@@ -1,35 +1,40 @@
-"""Pictures of four circles, and a question that only the picture answers."""
+"""Pictures of circles to count. Every task has the same words, so only its picture tells the number."""
 
 import io
+import math
 import random
 from collections.abc import Iterator
 from typing import Any
 
 from PIL import Image, ImageDraw
 
-SIZES = {"train": 1000, "test": 64}
-QUESTION = "What color is the leftmost circle?"
-COLORS = {"red": (220, 40, 40), "green": (40, 160, 60), "blue": (40, 80, 220), "yellow": (240, 210, 30)}
-_SIDE = 256
+SIZES = {"train": 1200, "test": 60}
+QUESTION = "How many circles are there?"
+COUNTS = range(3, 9)
+SIDE = 256  # pixels
+_COLORS = ("crimson", "seagreen", "royalblue", "darkorange", "purple")
+_GAP = 8  # the least between two circles, and around them
 
 
-def pictures(split: str, count: int | None = None) -> Iterator[dict[str, Any]]:
-    """References take turns, and each picture has every color, so a blind guess is right once in four."""
+def pictures(split: str, rows: int | None = None) -> Iterator[dict[str, Any]]:
+    """The references take turns, so any blind guess is right once in six."""
     rng = random.Random(f"pictures/{split}")
-    for row in range(SIZES[split] if count is None else count):
-        leftmost = list(COLORS)[row % len(COLORS)]
-        others = rng.sample([color for color in COLORS if color != leftmost], len(COLORS) - 1)
-        yield {"question": QUESTION, "image": {"bytes": _drawn([leftmost, *others], rng)}, "answer": leftmost}
+    for row in range(SIZES[split] if rows is None else rows):
+        count = COUNTS[row % len(COUNTS)]
+        yield {"question": QUESTION, "image": {"bytes": _drawn(count, rng)}, "answer": str(count)}
 
 
-def _drawn(colors: list[str], rng: random.Random) -> bytes:
-    """A PNG file, with the colors from left to right. Each circle has a column of its own."""
-    picture, width = Image.new("RGB", (_SIDE, _SIDE), "white"), _SIDE // len(colors)
-    for column, color in enumerate(colors):
-        radius = rng.randint(14, 26)
-        left = column * width + rng.randint(2, width - 2 * radius - 2)
-        top = rng.randint(2, _SIDE - 2 * radius - 2)
-        ImageDraw.Draw(picture).ellipse((left, top, left + 2 * radius, top + 2 * radius), COLORS[color])
+def _drawn(count: int, rng: random.Random) -> bytes:
+    """A PNG file."""
+    picture = Image.new("RGB", (SIDE, SIDE), "white")
+    circles: list[tuple[int, int, int]] = []
+    while len(circles) < count:
+        radius = rng.randint(13, 21)
+        x, y = (rng.randint(radius + _GAP, SIDE - radius - _GAP) for _ in range(2))
+        if all(math.dist((x, y), centre) > radius + other + _GAP for *centre, other in circles):
+            circles.append((x, y, radius))
+            box = (x - radius, y - radius, x + radius, y + radius)
+            ImageDraw.Draw(picture).ellipse(box, rng.choice(_COLORS))
     file = io.BytesIO()
     picture.save(file, "PNG")
     return file.getvalue()

@@ -117,13 +117,13 @@ class Vision:
             yield False
             return
         self.require_images()
-        parts, options = list(_parts(segments)), {}
+        parts, options = list(_parts(segments)), dict[str, Any]()
         with ExitStack() as hooks:
             if parts:
                 options["mm_encoder_outputs"] = self._encoder_outputs(parts, hooks)
             if hasattr(self._pretrained.base_model, "get_rope_index"):
-                options["position_ids"] = torch.cat(list(map(self._positions, segments)), 1)[:, None]
-                options["position_ids"] = options["position_ids"].to(self._device)
+                positions_3T = torch.cat(list(map(self._positions, segments)), 1)
+                options["position_ids"] = positions_3T[:, None].to(self._device)
             if self.is_two_way and visibility:
                 visibility.open_blocks(_runs(parts), self._two_way_in_all)
 

@@ -3,6 +3,7 @@
 import inspect
 import random
 from functools import cache
+from unittest import mock
 
 import torch
 from transformers import AutoModelForImageTextToText
@@ -16,9 +17,20 @@ from areal_bus.records import Group
 from areal_bus.rollout.tree import EpisodeTree
 from areal_bus.store.folder import RunFolder
 from areal_bus.store.kept_images import write_image
+from tests.support import vision
 from tests.support.vision import image
 
 WIDE, TALL, OTHER_WIDE = image(1, (128, 64)), image(2, (60, 96)), image(3, (128, 64))
+
+
+def checkpoint(family, folder, seed):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2}
+    experts |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    hybrid = vision.FAMILIES["qwen3_5"]
+    text = hybrid["text"] | {"linear_key_head_dim": 64, "linear_value_head_dim": 64}  # vLLM's smallest
+    hybrids = {"qwen3_5": hybrid | {"text": text}, "qwen3_5_moe": hybrid | {"text": text | experts}}
+    with mock.patch.dict(vision.FAMILIES, hybrids):
+        return vision.checkpoint(family, folder, seed)
 
 
 def config_for(model, output="unused", **sections):
