@@ -2,13 +2,25 @@
 
 from typing import Any
 
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 from areal_bus.engines.vllm_worker import WorkerExtension
 
 
 class AdapterWorkerExtension(WorkerExtension):
-    """It adds nothing. Naming it makes a worker import this module."""
+    def swap_weights(self: Any, folder: str, adapter: str | None = None) -> None:
+        """Some models' loaders look weights up by name, and LoRA's layers put one more part into that."""
+        model = self.get_model()
+        modules = model.named_modules(remove_duplicate=False)
+        wrappers = {name: module for name, module in modules if isinstance(module, BaseLayerWithLoRA)}
+        try:
+            for name, wrapper in wrappers.items():
+                model.set_submodule(name, wrapper.base_layer)
+            super().swap_weights(folder, adapter)
+        finally:
+            for name, wrapper in wrappers.items():
+                model.set_submodule(name, wrapper)
 
 
 def _keep_the_experts_kernel() -> None:

@@ -51,8 +51,8 @@ class VllmAdapters:
     def __init__(self, config: Config, model: Path) -> None:
         self._model, self._holds_the_base = model, True
         self._stamps = {path: stamp(path) for path in weight_files(model)}
-        layers = adapted_layers(self._empty, config) if config.lora.publish == "adapter" else {}
-        self.layers: Layers = layers_to_try(self._empty, config) if layers else {}
+        layers = adapted_layers(self._empty, config, model) if config.lora.publish == "adapter" else {}
+        self.layers: Layers = layers_to_try(self._empty, config, model) if layers else {}
         ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= max(config.lora.rank or 0, 8)]
         self._max_rank = min(ranks, default=0)
         self.request: LoRARequest | None = None  # for every request, if vLLM runs with its own LoRA

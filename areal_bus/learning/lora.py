@@ -73,7 +73,7 @@ class LoraLinear(nn.Module):
 
 def plan_lora(pretrained: Any, config: Config, model: Path) -> tuple[Layers, Matrices]:
     """The layers to adapt, and the starting adapter's matrices, which must fit within the new ones."""
-    layers, start = adapted_layers(pretrained, config), starting_matrices(pretrained, model)
+    layers, start = adapted_layers(pretrained, config, model), starting_matrices(pretrained, model)
     goes_on = f"model {config.model} is an adapter, which LoRA goes on training"
     otherwise = "or start from a model that has it merged in, such as a run's final/"
     if (rank := max((len(pair.down_RI) for pair in start.values()), default=0)) > (config.lora.rank or 0):

@@ -1,6 +1,7 @@
 """Choosing the layers that LoRA adapts. It needs no weights."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -8,9 +9,12 @@ from transformers.pytorch_utils import Conv1D
 
 from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
+from areal_bus.models.starting_adapter import starting_adapter
 from areal_bus.models.towers import outside_towers
 
 Layers = dict[str, nn.Module]
+# vLLM multiplies by these layers' weights without calling them, so it would have to merge each version.
+_NOT_APPLIED_BY_VLLM = (".kv_b_proj", ".shared_expert_gate")
 
 
 def linear_layers(pretrained: Any) -> Layers:
@@ -38,10 +42,12 @@ def has_stacked_experts(pretrained: Any) -> bool:
     return any("expert" in name and weight.dim() == 3 for name, weight in pretrained.named_parameters())
 
 
-def adapted_layers(pretrained: Any, config: Config) -> Layers:
+def adapted_layers(pretrained: Any, config: Config, model: Path | None = None) -> Layers:
     """Those that `lora.targets` selects. A target is a layer's name, or the last parts of it."""
     linear, targets = linear_layers(pretrained), config.lora.targets
     allowed = list(linear) if config.images.train_tower else outside_towers(pretrained, linear)
+    if not targets and config.lora.publish == "adapter" and not (model and starting_adapter(model)):
+        allowed = [name for name in allowed if not name.endswith(_NOT_APPLIED_BY_VLLM)]
     wanted = [targets] if isinstance(targets, str) else targets or ["all-linear"]
     chosen: set[str] = set()
     for target in wanted:
@@ -51,9 +57,9 @@ def adapted_layers(pretrained: Any, config: Config) -> Layers:
     return {name: layer for name, layer in linear.items() if name in chosen}
 
 
-def layers_to_try(pretrained: Any, config: Config) -> Layers:
+def layers_to_try(pretrained: Any, config: Config, model: Path | None = None) -> Layers:
     """For an engine's start-up check: those that text passes through, if the run's versions are adapters."""
-    layers = adapted_layers(pretrained, config) if config.lora.publish == "adapter" else {}
+    layers = adapted_layers(pretrained, config, model) if config.lora.publish == "adapter" else {}
     return {name: layers[name] for name in outside_towers(pretrained, layers)}
 
 
