@@ -85,7 +85,8 @@ def all_rows(
                 if is_dialogue(columns):
                     columns, text = dialogue_row(columns), None
                 given = columns
-                if without_images and type(columns) is dict:
+                may_have_images = not text or "mage" in text or "MAGE" in text or config.image_key
+                if may_have_images and without_images and type(columns) is dict:
                     columns = _or_its_fault(without_images, columns, folder)
                     text = text if columns is given else None if type(columns) is dict else _BAD_IMAGE
                 text = text or _to_json(columns)

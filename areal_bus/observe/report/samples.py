@@ -43,7 +43,7 @@ class ShownAnswer(NamedTuple):
     @property
     def prompt_ending(self) -> str:
         """The prompt's last words, without the special tokens that most chat templates put around a turn."""
-        text = _FRAMED_IMAGE.sub(" ", self.prompt)
+        text = _FRAMED_IMAGE.sub("[image]", self.prompt)
         words = " ".join(re.sub(r"<\|\w+\|>(?:system|user|assistant)?", " ", text).split())
         return words if len(words) <= _ENDING else f"…{words[-_ENDING:]}"
 
