@@ -113,8 +113,7 @@ def read_inputs(
     find_model = cache(partial(source.find_configured_model, config, commit))
 
     def reads_images(held_out: bool) -> bool:
-        has_a_tower = bool(source.text_config(find_model()[0]).get("vision_config"))
-        return has_a_tower and (held_out or not config.teacher.model)
+        return source.has_an_image_processor(find_model()[0]) and (held_out or not config.teacher.model)
 
     def read(paths: str | list[str], name: str, held_out: bool) -> DataSet:
         with naming_the_source(name):

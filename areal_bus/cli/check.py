@@ -84,6 +84,8 @@ async def try_tasks(inputs: Inputs, pool: GraderPool, scratch: str) -> list[str]
         config, chat, is_trained = configs[tasks.source], chats[tasks.source], tasks in sources.values()
         if is_trained and tasks.source:
             lines += [f"source {tasks.source}:"]
+        if tasks.rows_with_images:
+            lines += [f"images: {tasks.rows_with_images} of the {len(tasks)} rows of {name} have images"]
         with naming_the_source(tasks.source):
             sample = sample_prompts(name, tasks, chat)
             if config.algorithm.resolved.is_supervised:

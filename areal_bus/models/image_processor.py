@@ -130,13 +130,6 @@ class ImageProcessor:
         )
 
 
-def has_an_image_processor(model: Path) -> bool:
-    """Going by its files alone."""
-    if not any((model / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
-        return False
-    return bool(json.loads((model / "config.json").read_bytes()).get("vision_config"))
-
-
 def processors_template(model: Path) -> str | None:
     """The chat template, where only the processor's files have it. The tokenizer's may not know images."""
     if (model / "chat_template.jinja").exists():  # which both read

@@ -94,6 +94,13 @@ def text_config(folder: Path) -> dict[str, Any]:
     return config | (config.get("text_config") or {})
 
 
+def has_an_image_processor(model: Path) -> bool:
+    """Going by its files alone."""
+    if not any((model / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
+        return False
+    return bool(json.loads((model / "config.json").read_bytes()).get("vision_config"))
+
+
 def context_limit(folder: Path) -> int | None:
     config = text_config(folder)
     return config.get("max_position_embeddings") or config.get("n_positions")

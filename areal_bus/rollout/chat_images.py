@@ -24,7 +24,8 @@ from areal_bus.config.images import ImagesConfig
 from areal_bus.data.prompts import Prompt
 from areal_bus.errors import UserError
 from areal_bus.images import MARKER, Image, ImageToken, split_at_markers
-from areal_bus.models.image_processor import ImageProcessor, has_an_image_processor
+from areal_bus.models.image_processor import ImageProcessor
+from areal_bus.models.source import has_an_image_processor
 from areal_bus.store.image_files import FORMATS, checked_image
 from areal_bus.store.image_values import image_bytes, unwrapped
 from areal_bus.system.threads import SerialThread
