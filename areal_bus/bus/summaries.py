@@ -82,7 +82,7 @@ def _first_answers(group: Group) -> Group | None:
         if group.prompt_ids.size + tokens > _MOST_TOKENS:
             break
         error = answer.error and abridged(answer.error)
-        light = {"raw_arrays": {}, "raw_routes": b"", "logged": {}, "error": error}
+        light: dict[str, object] = {"raw_arrays": {}, "raw_routes": b"", "logged": {}, "error": error}
         answers.append(answer.model_copy(update=light))
     return group.model_copy(update={"answers": answers}) if answers else None
 
