@@ -6,7 +6,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from areal_bus.config.schema import TrainConfig
-from areal_bus.learning.layers import CompiledLayers, recompute_in_backward
+from areal_bus.learning.layers import CompiledLayers, recompute_in_backward, shares_its_keys
 from areal_bus.learning.lean import use_lean_layers
 from areal_bus.learning.policy import Policy
 from areal_bus.learning.sharding import drop_gathered_weights
@@ -51,6 +51,7 @@ def choose_kernels(
     is_compiled = False
     # Linear attention loops over a pack's forks, and fla's kernels cannot be traced.
     compilable = [layer for layer in policy.layers() if not has_linear_attention(layer)]
+    compilable = [layer for layer in compilable if not shares_its_keys(layer)]
     # Plain attention loops over a pack's sequences, so each pack would need compiling again. The condition
     # is the same on every rank, even one whose flash kernel was wrong, so that all run as many passes.
     if train.compile and model.fits_flash_attention(device, dtype) and compilable:

@@ -30,6 +30,15 @@ def recompute_in_backward(layers: Sequence[nn.Module]) -> None:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
+def shares_its_keys(layer: nn.Module) -> bool:
+    """Gemma 4 passes keys between layers in a dict, so such a layer is not compiled.
+
+    Compiled code that recomputes cannot write there, and the comparison would miss what a layer reads there.
+    """
+    flags = ("store_full_length_kv", "is_kv_shared_layer")
+    return any(getattr(module, flag, False) for module in layer.modules() for flag in flags)
+
+
 class CompiledLayers:
     """Compiles each layer, and compares it with the uncompiled layer on its real inputs and weights."""
 
