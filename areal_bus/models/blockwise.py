@@ -124,15 +124,17 @@ def _plain_in_pieces(
     sinks_H: Tensor | None,
     visible_S: Tensor | None,
     places_T3: Tensor,
-    *options: Any,
+    scale: float | None,
+    window: int | None,
+    soft_cap: float | None,
 ) -> Tensor:
     """The way out if the operators are wrong here. It is slower, but its memory is linear too."""
 
     def piece(query_QHD: Tensor, places_Q3: Tensor) -> Tensor:
         start, end = int(places_Q3[:, 0].min()), int(places_Q3[:, 2].max()) + 1
         keys = slice(start, end) if visible_S is None else visible_S[start:end]
-        arguments = (*options, sinks_H)
-        return plain_attention(query_QHD, key_UKD[keys], value_UKD[keys], places_Q3 - start, *arguments)
+        options = scale, window, soft_cap, sinks_H
+        return plain_attention(query_QHD, key_UKD[keys], value_UKD[keys], places_Q3 - start, *options)
 
     pieces = zip(query_THD.split(_CPU_TILE[0]), places_T3.split(_CPU_TILE[0]), strict=True)
     return torch.cat([checkpoint(piece, *inputs, use_reentrant=False) for inputs in pieces])
@@ -157,11 +159,12 @@ class _Tiles:
         )
 
     def grouped(self, tensor_THD: Tensor) -> Tensor:
-        by_head_KTGD = tensor_THD.unflatten(1, (self.key_heads, -1)).transpose(0, 1)
+        by_head_KTGD: Tensor = tensor_THD.unflatten(1, (self.key_heads, -1)).transpose(0, 1)
         return by_head_KTGD.flatten(1, 2).to(self.dtype).contiguous()
 
     def ungrouped(self, tensor_KND: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor_KND.unflatten(1, (-1, self._group)).transpose(0, 1).flatten(1, 2).to(dtype).contiguous()
+        by_token_TKGD: Tensor = tensor_KND.unflatten(1, (-1, self._group)).transpose(0, 1)
+        return by_token_TKGD.flatten(1, 2).to(dtype).contiguous()
 
     def sinks(self, sinks_H: Tensor) -> Tensor:
         """KN1."""
