@@ -161,4 +161,4 @@ def _scores(query_BKGD: Tensor, keys_BKLD: Tensor) -> Tensor:
     if keys_BKLD.is_cpu:
         return (query_BKGD @ keys_BKLD.mT).float()
     scores = blockwise.product(query_BKGD.flatten(0, 1), keys_BKLD.flatten(0, 1).mT)
-    return scores.unflatten(0, query_BKGD.shape[:2])
+    return scores.view(*query_BKGD.shape[:3], -1)

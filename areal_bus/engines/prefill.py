@@ -108,11 +108,12 @@ class Prefill:
             [stored[number, :, : len(ids)].transpose(0, 1) for ids, number in self._rows] for stored in layer
         )
         if self._flash or soft_cap or sinks_H is not None or not self.visibility.is_causal(window):
-            inputs = query_THD, torch.cat(keys), torch.cat(values)
+            key_SKD, value_SKD = torch.cat(keys), torch.cat(values)
             options = scale, window, soft_cap, sinks_H
             if self._flash:
-                return self._flash.attend(*inputs, *options, self.visibility)
-            return blockwise.attention(*inputs, None, self.visibility.places(window), *options)
+                return self._flash.attend(query_THD, key_SKD, value_SKD, *options, self.visibility)
+            places_T3 = self.visibility.places(window)
+            return blockwise.attention(query_THD, key_SKD, value_SKD, None, places_T3, *options)
         dtype = torch.float32 if value_TKD.is_cpu else value_TKD.dtype  # as in the trainer
         outputs = [
             causal_attention(query.to(dtype), key.to(dtype), value.to(dtype), scale, window)

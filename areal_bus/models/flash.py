@@ -57,16 +57,20 @@ class Segments:
         What the flash kernel cannot do is done blockwise: a whole layer, or the tokens that see ahead.
         """
         visibility, options = visibility or self._causal, (scale, window, soft_cap, sinks_H)
-        keys = key_UKD, value_UKD, visible_S
+
+        def tiled(query_QHD: Tensor, places_Q3: Tensor) -> Tensor:
+            return blockwise.attention(query_QHD, key_UKD, value_UKD, visible_S, places_Q3, *options)
+
         if soft_cap or not fits_heads(key_UKD.shape[-1], value_UKD.shape[-1]):
-            return blockwise.attention(query_THD, *keys, visibility.places(window), *options)
-        key_SKD, value_SKD = (x if visible_S is None else x.index_select(0, visible_S) for x in keys[:2])
+            return tiled(query_THD, visibility.places(window))
+        key_SKD, value_SKD = key_UKD, value_UKD
+        if visible_S is not None:
+            key_SKD, value_SKD = key_UKD.index_select(0, visible_S), value_UKD.index_select(0, visible_S)
         output_THD = self._flash(query_THD, key_SKD, value_SKD, scale, window, sinks_H)
         if (ahead := visibility.looking_ahead(window)) is None:
             return output_THD
         rows_B, places_B3 = ahead[0].to(query_THD.device), ahead[1]
-        output_BHD = blockwise.attention(query_THD.index_select(0, rows_B), *keys, places_B3, *options)
-        return output_THD.index_copy(0, rows_B, output_BHD)
+        return output_THD.index_copy(0, rows_B, tiled(query_THD.index_select(0, rows_B), places_B3))
 
     def _flash(
         self,
@@ -94,7 +98,9 @@ class Segments:
 
 
 def _varlen(*arguments: Any, **options: Any) -> Any:
-    return varlen_attn(*arguments, **options, **({"enable_gqa": True} if _SHARES_KEY_HEADS else {}))
+    if _SHARES_KEY_HEADS:
+        options["enable_gqa"] = True
+    return varlen_attn(*arguments, **options)
 
 
 class _WithSinks(torch.autograd.Function):
@@ -215,8 +221,8 @@ def _check_blockwise(shapes: Collection[AttentionShape], device: torch.device, d
         return blockwise.plain_attention(query_THD, key_SKD, value_SKD, places_T3, *options)
 
     def tiled(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, *options: Any) -> Tensor:
-        inputs = query_THD, key_TKD, value_TKD, visible_S, places_T3, *options
-        return blockwise.attention(*inputs, tile=_TRIAL_TILE)  # type: ignore[misc]
+        options = *options, _TRIAL_TILE
+        return blockwise.attention(query_THD, key_TKD, value_TKD, visible_S, places_T3, *options)
 
     expected = _trial(plain, len(places_T3), shapes, device, torch.float32)
     fast = partial(_trial, tiled, len(places_T3), shapes, device, dtype)
