@@ -25,6 +25,7 @@ _RANK, _SAMPLED_TOKENS = 4, 12
 _EVERYWHERE, _ON_ONE_KIND = 0.2, 1.0  # the size of what is added to an output, as a share of the input's
 _SHARE = 0.5  # of an adapter's effect, by which two ways of applying it may differ in rounding
 _ROUNDING = 0.02
+_NOISE_FACTOR = 4  # in int8, decoding and scoring differ a good deal even with no adapter
 
 
 def mean_gap(first: list[float], second: list[float]) -> float:
@@ -36,7 +37,8 @@ class AdapterCheck:
 
     def __init__(self, engine: Engine, layers: Layers, ids: list[int], noise: float) -> None:
         self._engine, self._layers, self._noise = engine, layers, noise
-        self._prompt, self._ids = ModelInput(ids[:1]), ids[1:]
+        half = max(len(ids) // 2, 1)  # after a prompt of one token, bf16's rounding is ten times as large
+        self._prompt, self._ids = ModelInput(ids[:half]), ids[half:]
 
     async def fault(self) -> str | None:
         engine = self._engine
@@ -59,16 +61,21 @@ class AdapterCheck:
 
     async def _in_applying(self) -> str | None:
         await self._swap(self._layers, _EVERYWHERE)
-        sampled = await self._engine.generate(self._prompt, Sampling(min(_SAMPLED_TOKENS, len(self._ids))))
-        adapted = await self._engine.score(self._prompt, sampled.ids)
+        ids, adapted, gap = await self._sample_and_score()
         await self._swap(self._layers, 0.0)
-        plain = await self._engine.score(self._prompt, sampled.ids)
+        plain, (*_, usual_gap) = await self._engine.score(self._prompt, ids), await self._sample_and_score()
         # A model that finds all tokens equally likely scores the same with any adapter.
         if (effect := mean_gap(adapted, plain)) <= self._noise and len(set(plain)) > 1:
             return "an adapter does not change its logprobs"
-        if not mean_gap(sampled.logprobs, adapted) <= max(_SHARE * effect, _ROUNDING):
+        if not gap <= max(_SHARE * effect, _NOISE_FACTOR * usual_gap, _ROUNDING):
             return "with an adapter, it samples with other logprobs than it scores"
         return None
+
+    async def _sample_and_score(self) -> tuple[list[int], list[float], float]:
+        """The ids, their scores, and how far those are from the logprobs that they were sampled with."""
+        sampled = await self._engine.generate(self._prompt, Sampling(min(_SAMPLED_TOKENS, len(self._ids))))
+        scores = await self._engine.score(self._prompt, sampled.ids)
+        return sampled.ids, scores, mean_gap(sampled.logprobs, scores)
 
     async def _in_the_kernels(self, engine: Merging) -> str | None:
         plain, by_kind = await self._score(self._layers, 0.0), dict[str, list[str]]()

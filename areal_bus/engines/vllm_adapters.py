@@ -56,7 +56,10 @@ class VllmAdapters:
         ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= max(config.lora.rank or 0, 8)]
         self._max_rank = min(ranks, default=0)
         self.request: LoRARequest | None = None  # for every request, if vLLM runs with its own LoRA
+        self._options = config.generator.vllm
         self._obstacle = _obstacle(layers, self.layers, self._max_rank)
+        if layers and not self._options.get("enable_lora", True):
+            self._obstacle = "generator.vllm.enable_lora is false"
 
     @cached_property
     def _empty(self) -> Any:
@@ -72,7 +75,7 @@ class VllmAdapters:
                 "worker_extension_cls": _WORKER,
             }
             try:
-                self._llm = start(arguments | {"lora_target_modules": kinds(self.layers)})
+                self._llm = start(arguments | {"lora_target_modules": kinds(self.layers)} | self._options)
             except RuntimeError as error:  # if LoRA is not the cause, the next start fails too
                 obstacle = f"vLLM does not start with it: {error}"
             else:
