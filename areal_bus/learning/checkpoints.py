@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load as load_state
 from torch.distributed.checkpoint.state_dict_saver import save as save_state
 
 from areal_bus.errors import RunFailed
+from areal_bus.learning.checkpoint_writer import SmallFileWriter
 from areal_bus.learning.ranks import Ranks
 from areal_bus.store.checkpoints import METADATA, verify_checkpoint, write_header
 from areal_bus.store.damage import record_files
@@ -25,7 +26,7 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 def write(state: dict[str, Any], target: Path, step: int, ranks: Ranks) -> str | None:
     """Each rank writes its own shards. Any number of ranks can load them."""
     target.mkdir(parents=True, exist_ok=True)
-    writer = FileSystemWriter(target)
+    writer = SmallFileWriter(target)
     writer.fs.mkdir = lambda path: None  # type: ignore[method-assign]  # it would remake a run folder that has gone
     try:
         save_state(state, storage_writer=writer, process_group=ranks.writing)

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.modeling_utils import load_state_dict
 
 from areal_bus.errors import UserError
 from areal_bus.models.refusals import is_named_as_a_weight, quantised_tensor
-from areal_bus.models.source import text_config, weight_files
+from areal_bus.models.source import tensor_shapes, text_config, weight_files
 from areal_bus.models.towers import note_absent_towers, outside_towers, remove_incomplete_towers, towers
 
 
@@ -68,13 +69,19 @@ def auto_class(config: Any) -> Any:
 
 
 def _load(kind: Any, folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    model, report = kind.from_pretrained(
-        folder,
-        trust_remote_code=False,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that the report names them
-        **options,
-    )
+    # Mismatched sizes are let through so that the report names them.
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True, **options}
+    try:
+        model, report = kind.from_pretrained(folder, trust_remote_code=False, **options)
+    except RuntimeError as error:
+        if options.get("device_map") != "meta" or "unable to mmap" not in str(error):
+            raise
+        # A file that is larger than this machine's memory cannot be mapped, but its header is enough.
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        empty = {name: torch.empty(shape, device="meta") for name, shape in tensor_shapes(folder).items()}
+        own = kind._model_mapping[type(config)]
+        config = config if isinstance(config, own.config_class) else config.get_text_config()
+        model, report = own.from_pretrained(None, config=config, state_dict=empty, **options)
     return model, report
 
 
