@@ -148,6 +148,16 @@ def test_in_bf16_experts_multiply_in_bf16_and_an_fp32_router_is_not_rounded(tmp_
     assert torch.equal(stored[name], bias)
 
 
+@pytest.mark.families
+def test_a_balancing_bias_that_is_a_parameter_is_not_rounded_or_decayed_either(tmp_path):
+    shape = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32, "moe_layer_start_index": 0}
+    model = make_model(tmp_path / "model", "ernie4_5_moe", **shape)
+    name = min(name for name in load_file(model / "model.safetensors") if name.endswith("correction_bias"))
+    edit_tensors(model, {name: (bias := 7 + 0.01 * torch.randn(1, 4))})
+    products_and_version(ALONE, model, [group_of(sampled_by(plain_experts_model(model), 2))], tmp_path / "1")
+    assert torch.equal(load_file(tmp_path / "1" / "model.safetensors")[name], bias)
+
+
 def test_a_grouped_product_that_is_wrong_is_not_used(qwen):
     right, plain = grouping.grouped_mm_experts_forward, plain_experts_model(qwen)
     episodes = sampled_by(plain, 2)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from areal_bus.learning import checkpoint_writer
 from areal_bus.learning import learner as learning
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.ranks import ALONE
@@ -155,6 +156,15 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(tiny_model, tmp_path):
     torch.testing.assert_close(
         resumed, train(ALONE, tiny_model, batches, tmp_path / "straight"), atol=2e-5, rtol=0
     )
+
+
+def test_a_large_checkpoint_is_written_in_several_files_and_restores(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_writer, "FILE_VALUES", 50_000)
+    trained = train(ALONE, tiny_model, [make_batch(tiny_model, UNEVEN)], tmp_path)
+    sizes = [path.stat().st_size for path in (tmp_path / "saved").glob("*.distcp")]
+    assert len(sizes) > 3 and max(sizes) < 2 * 4 * 50_000
+    (tmp_path / "saved").rename(tmp_path / "checkpoint")
+    assert all(map(torch.equal, train(ALONE, tiny_model, [], tmp_path), trained))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

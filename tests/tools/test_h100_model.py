@@ -36,7 +36,11 @@ def test_only_fusion_that_the_compiler_makes_is_counted():
 
 @pytest.mark.parametrize(
     ("recipe", "fullest"),
-    [("math-1.5b", Workload(1024, 15873, 2, 1)), ("code-14b", Workload(1024, 7937, 4, 1))],
+    [
+        ("math-1.5b", Workload(1024, 15873, 2, 1)),
+        ("code-14b", Workload(1024, 7937, 4, 1)),
+        pytest.param("math-30b-a3b", Workload(1024, 15873, 2, 1), marks=pytest.mark.families),
+    ],
 )
 @pytest.mark.slow
 def test_the_reserved_and_the_estimated_memory_are_those_of_a_full_micro_batch(recipe, fullest):
@@ -44,7 +48,8 @@ def test_the_reserved_and_the_estimated_memory_are_those_of_a_full_micro_batch(r
     config = load_config(recipe, ["output=unused", f"train.ranks={ranks}"])
     assert fullest.tokens == config.train.micro_batch_tokens
     modelled = model_trainer(config, shape | {"num_hidden_layers": 4}, [fullest])
-    assert modelled["kernels"] == ["FlashAttention 2", "compiled layers", "fused head"]
+    of_experts = ["grouped experts"] if "num_experts" in shape else []
+    assert modelled["kernels"] == ["FlashAttention 2", "compiled layers", "fused head", *of_experts]
     peak = modelled["workloads"][0]["peak_bytes"]
     assert modelled["reserved_bytes"] == pytest.approx(peak, rel=0.03)
     assert modelled["estimated_bytes"] == pytest.approx(peak, rel=0.05)

@@ -104,8 +104,11 @@ def _useful_flops(model: Any, workload: Workload) -> float:
     """One forward and one backward pass. Nothing that is recomputed counts, nor masked attention."""
     shape = model.config
     looked_up = 0 if shape.tie_word_embeddings else model.get_input_embeddings().weight.numel()
-    multiplied = sum(weight.numel() for weight in model.parameters()) - looked_up
-    attention = 12 * shape.num_hidden_layers * shape.hidden_size * workload.attended_pairs
+    used = shape.num_experts_per_tok / shape.num_experts if hasattr(shape, "num_experts") else 1
+    sizes = (weight.numel() * (used if weight.dim() == 3 else 1) for weight in model.parameters())
+    multiplied = sum(sizes) - looked_up
+    width = shape.num_attention_heads * model.model.layers[0].self_attn.head_dim
+    attention = 12 * shape.num_hidden_layers * width * workload.attended_pairs
     return float(6 * multiplied * workload.tokens + attention)
 
 
@@ -126,6 +129,10 @@ def _fake_gpu(meter: Meter, ranks: int) -> Iterator[None]:
         for name, answer in _AS_ON_A_GPU.items():
             if _exists(target := f"areal_bus.{name}"):
                 stack.enter_context(mock.patch(target, lambda *_, answer=answer: answer))
+        if _exists("areal_bus.models.experts._loop"):  # it depends on values, which fake tensors lack
+            experts = importlib.import_module("areal_bus.models.experts")
+            stack.enter_context(mock.patch.object(experts, "_loop", experts._grouped))
+            stack.enter_context(mock.patch.dict(experts._IMPLEMENTATIONS, {False: "areal_bus_grouped"}))
         if ranks > 1:
             dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
             stack.callback(dist.destroy_process_group)
@@ -148,7 +155,7 @@ def _exists(target: str) -> bool:
     return importlib.util.find_spec(module) is not None and hasattr(importlib.import_module(module), name)
 
 
-def _without_weights(folder: Path, dtype: Any) -> Any:
+def _without_weights(folder: Path, dtype: Any, *_: object) -> Any:
     shape = transformers.AutoConfig.from_pretrained(folder)
     dtype = torch.bfloat16 if dtype == "auto" else dtype
     with mock.patch.object(transformers.PreTrainedModel, "initialize_weights", lambda *_: None):

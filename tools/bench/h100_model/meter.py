@@ -76,6 +76,9 @@ class Meter(TorchDispatchMode):
         if name in _PRODUCTS:
             flops: float = 2 * outputs[0].numel() * inputs[-1].shape[-2]
             self._charge(f"{part}, products", max(seconds, flops / PRODUCT_FLOPS[outputs[0].dtype]))
+        elif name == "_grouped_mm":  # a row or a column meets only its own expert
+            flops = 2 * inputs[0].shape[-2] * inputs[0].shape[-1] * inputs[1].shape[-1]
+            self._charge("experts, products", max(seconds, flops / PRODUCT_FLOPS[outputs[0].dtype]))
         elif "varlen_attn" in name:
             _, heads, head_size = inputs[0].shape
             flops = 4 * heads * head_size * self.attended_pairs

@@ -44,6 +44,15 @@ def qwen2(vocabulary: int, width: int, inner: int, layers: int, heads: tuple[int
     }
 
 
+QWEN3_30B_A3B = qwen2(151936, 2048, 6144, 48, (32, 4), False) | {
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+}
 _TYPICAL_AND_LONGEST = [Workload(150, 7000, 4, 1), Workload(1024, 27648, 1, 1)]
 RECIPES = {
     "gsm8k-1gpu": Recipe(qwen2(151936, 896, 4864, 24, (14, 2), True), 1, [Workload(100, 280, 8, 3)]),
@@ -51,4 +60,5 @@ RECIPES = {
     "math-1.5b": Recipe(qwen2(151936, 1536, 8960, 28, (12, 2), False), 32, _TYPICAL_AND_LONGEST),
     "math-7b": Recipe(qwen2(152064, 3584, 18944, 28, (28, 4), False), 48, _TYPICAL_AND_LONGEST),
     "code-14b": Recipe(qwen2(152064, 5120, 13824, 48, (40, 8), False), 64, _TYPICAL_AND_LONGEST),
+    "math-30b-a3b": Recipe(QWEN3_30B_A3B, 16, [Workload(150, 7000, 4, 1), Workload(1024, 15873, 2, 1)]),
 }
