@@ -191,3 +191,24 @@ def test_memory_grows_in_line_with_tokens_and_so_does_the_work_in_a_window(shape
     assert largest <= 4.1 and saved <= 4.1
     if shape.window and not with_blocks:
         assert made <= 6  # a square would give 16
+
+
+@pytest.mark.families
+def test_a_compiled_layout_takes_new_images_without_compiling_again():
+    """With Inductor, which trusts the shapes and strides that the operators declare."""
+    shape = SHAPES["sinks in a window"]
+    with gpu_kernels_on_the_cpu("inductor"), torch.fx.experimental._config.patch(use_duck_shape=False):
+        compiled = torch.compile(attend, dynamic=True, fullgraph=True)
+        for stance, trees, blocks in (
+            ("default", TREES, BLOCKS),
+            ("fail_on_recompile", TREES * 2, BLOCKS[:2]),
+        ):
+            pack = Pack(trees, CPU)
+            pack.visibility.open_blocks(blocks, in_full_layers=True)
+            ours, plain = (
+                inputs_for(shape, len(pack.ids_T), kind) for kind in (torch.bfloat16, torch.float32)
+            )
+            with torch.compiler.set_stance(stance), torch._dynamo.config.patch(specialize_float=True):
+                found = self_check.with_gradients(compiled(flash.FlashLayout(pack), shape, ours), ours)
+            expected = self_check.with_gradients(attend(pack, shape, plain), plain)
+            assert max(map(relative_error, found, expected)) < 0.03
