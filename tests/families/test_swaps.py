@@ -37,7 +37,7 @@ async def answers_across_a_swap(engine, prompts, version):
     samplings = [Sampling(last, seed=seed, should_stop=lambda ids: len(ids) >= last) for seed in range(2)]
     first = engine.sampled_tokens
     answers = asyncio.gather(*map(engine.generate, map(ModelInput, prompts), samplings))
-    await asyncio.wait([answers, asyncio.create_task(sample_more(engine, 24))], return_when="FIRST_COMPLETED")
+    await asyncio.wait([answers, asyncio.create_task(sample_more(engine, 64))], return_when="FIRST_COMPLETED")
     await engine.swap(version, 1)
     last = engine.sampled_tokens - first + 24
     return await answers
@@ -51,8 +51,8 @@ async def assert_swaps(engine, trained, in_bf16=False):
     models = [Plain(trained.base), Plain(trained.version)]
 
     def assert_close(gaps):
-        # In bf16 a router may choose other experts for a few tokens.
-        assert gaps.abs().median() < 0.05 if in_bf16 else gaps.abs().max() < 2e-3, gaps
+        # In bf16 a router may choose other experts for a token, which later tokens then remember.
+        assert gaps.abs().median() < 0.1 if in_bf16 else gaps.abs().max() < 2e-3, gaps
 
     for prompt, answer in zip(prompts, answers, strict=True):
         with torch.no_grad():
