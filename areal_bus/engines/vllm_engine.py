@@ -30,6 +30,7 @@ from areal_bus.system.devices import ask_torch
 from areal_bus.system.threads import in_thread
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # `eval` prints its results on stdout
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # forking would copy our threads' locks
 
 from vllm import AsyncEngineArgs, SamplingParams
