@@ -143,7 +143,8 @@ class TrainConfig(Section):
     logits_chunk_tokens: Count = 1024
     """Tokens whose logits are computed at one time. Lower it to save memory."""
     activation_checkpointing: bool | None = None
-    """Whether to save memory by recomputing each layer in the backward pass. `null` does so on GPUs."""
+    """Whether to save memory by recomputing each layer in the backward pass. `null` does so on GPUs, and
+    with LoRA."""
     compile: bool = True
     """Whether a trainer on a GPU compiles each layer and the output head, which delays the start a minute."""
     checkpoint_every: Count = 50
