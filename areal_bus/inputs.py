@@ -1,7 +1,7 @@
 """A run's model, data and user code, read and checked before any weights are loaded."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -92,15 +92,24 @@ class Inputs:
             setup.append(given)
         if config.data.response_key:
             setup.append(config.data.response_key)
+        if config.images.processor:
+            setup.append(sorted(config.images.processor.items()))
         if judged := reward_models.identity(config.reward):
             setup.append(judged)
         return xxhash.xxh32_hexdigest(json.dumps(setup).encode())
 
 
 def read_inputs(
-    config: Config, for_training: bool = True, earlier: EarlierRun | None = None, commit: str | None = None
+    config: Config,
+    for_training: bool = True,
+    earlier: EarlierRun | None = None,
+    commit: str | None = None,
+    as_text: Collection[str] = (),
 ) -> Inputs:
-    """The quick checks come first. `commit` is that of the hub model with which a resumed run began."""
+    """The quick checks come first. `commit` is that of the hub model with which a resumed run began.
+
+    `as_text` names training sources whose images are not read.
+    """
     configs = config.source_configs
     for name, own in configs.items():
         with naming_the_source(name):
@@ -112,12 +121,14 @@ def read_inputs(
 
     find_model = cache(partial(source.find_configured_model, config, commit))
 
-    def reads_images(held_out: bool) -> bool:
-        return source.has_an_image_processor(find_model()[0]) and (held_out or not config.teacher.model)
+    def reads_images(name: str, held_out: bool) -> bool:
+        is_text = not held_out and (config.teacher.model or name in as_text)
+        return not is_text and source.has_an_image_processor(find_model()[0])
 
     def read(paths: str | list[str], name: str, held_out: bool) -> DataSet:
         with naming_the_source(name):
-            return DataSet(paths, configs[name], held_out, earlier, name, partial(reads_images, held_out))
+            are_read = partial(reads_images, name, held_out)
+            return DataSet(paths, configs[name], held_out, earlier, name, are_read)
 
     data = config.data
     eval_sets = {

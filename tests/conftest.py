@@ -10,6 +10,7 @@ from pathlib import Path
 # Before torch loads: several processes share few cores.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ["AREAL_BUS_CACHE"] = os.devnull  # for fixtures of a wider scope than `own_home`
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes would each compile the package
 
 import pytest

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from areal_bus.cli.data_report import images_of, spread_evenly
 from areal_bus.config.schema import Config
+from areal_bus.data.dataset import TaskSource
 from areal_bus.inputs import Inputs
 from areal_bus.models.precision import cpu_precision, hidden_size
 from areal_bus.models.routes import expert_shape, routing_bytes
@@ -165,9 +167,22 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     trained = _adapter_parameters(config, shape) or parameters
     version = 4 * trained if config.lora.publish == "adapter" else parameters * width
     weights = (versions - 1) * version + parameters * width
-    rollouts = max(kept(config.keep.rollouts), kept(train.checkpoint_every)) * answers * config.longest_answer
+    kept_steps = max(kept(config.keep.rollouts), kept(train.checkpoint_every))
+    rollouts = kept_steps * answers * config.longest_answer
     states = max(checkpoints, 2) * 12 * trained  # a stop adds a checkpoint
-    yield f"disk: about {_gigabytes(weights + states + rollouts * token_bytes)}"
+    images = _image_bytes(inputs.train_set, kept_steps * train.batch_size + config.buffer_size)
+    images += sum(_image_bytes(tasks, len(tasks)) for tasks in inputs.eval_sets.values())
+    share = f", with {images / 1e6:,.0f} MB for the rows' images" if images else ""
+    yield f"disk: about {_gigabytes(weights + states + rollouts * token_bytes + images)}{share}"
+
+
+def _image_bytes(tasks: TaskSource, count: int) -> float:
+    """Of that many tasks, if no two share an image."""
+    if not tasks.rows_with_images:
+        return 0
+    sample = spread_evenly(tasks, 200)
+    size = sum(len(image.data) for task in sample for image in images_of(task, tasks))
+    return size / len(sample) * min(count, len(tasks))
 
 
 def _gigabytes(size: float) -> str:

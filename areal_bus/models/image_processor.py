@@ -27,6 +27,9 @@ _KEPT_IDS = 4096  # images
 _KEPT_TENSOR_BYTES = 128 * 2**20
 _ABOUT_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format", "return_row_col_info"}
+_LOADING = (
+    threading.Lock()
+)  # each chat and the engine load in their own thread, and loading edits sys.modules
 
 
 class _RecentTensors:
@@ -65,7 +68,8 @@ class ImageProcessor:
         self._lock = threading.Lock()
         self._ids: OrderedDict[str, list[int]] = OrderedDict()  # by digest
         try:
-            self.processor = load_processor(model, self._options)
+            with _LOADING:
+                self.processor = load_processor(model, self._options)
             # Each call repeats them, or a default might win. Those such as max_pixels are now part of size.
             kept = vars(self.processor.image_processor)
             self._options = {name: value for name, value in self._options.items() if name in kept}
@@ -113,10 +117,12 @@ class ImageProcessor:
             return self._ids[image.digest]
 
     def _process(self, images: Sequence[Image]) -> tuple[list[int], dict[str, "Tensor"]]:
+        pictures = [pixels(image) for image in images]
         try:
-            output = self._run([pixels(image) for image in images])
-        except (ValueError, ZeroDivisionError) as error:  # as for one that is very narrow
-            raise BadImage(f"is refused by the model's processor: {error}") from error
+            output = self._run(pictures)
+        except Exception as error:  # as for one that is very narrow. Each processor raises its own kinds.
+            sizes = ", ".join(f"{one.width} x {one.height}" for one in pictures)
+            raise BadImage(f"is refused by the model's processor, with {sizes} pixels: {error}") from error
         tensors = {name: value for name, value in output.items() if name not in _ABOUT_TEXT}
         _RECENT.keep(self._key(images), tensors)
         return output["input_ids"][0].tolist(), dict(tensors)

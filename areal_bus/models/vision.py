@@ -173,7 +173,10 @@ class Vision:
 
     def _features(self, placed: PlacedImage) -> Tensor:
         def encode() -> Tensor:
-            return self._encode(placed.image or self.read_image(placed.digest))
+            image = placed.image or self.read_image(placed.digest)
+            # Mistral 3 fails on a lone feature, whose dimension it squeezes away.
+            copies = 2 if len(placed.places) == 1 else 1
+            return self._encode(image, copies).chunk(copies, 1)[0]
 
         if not (self.is_trained or self.features):
             self._tower_sums = self._summed_tower()
@@ -185,9 +188,9 @@ class Vision:
             )
         return features_LNE.to(self._device)
 
-    def _encode(self, image: Image) -> Tensor:
+    def _encode(self, image: Image, copies: int = 1) -> Tensor:
         encode = self._pretrained.base_model.get_image_features
-        tensors = _accepted_by(encode, self.tensors(image))
+        tensors = _accepted_by(encode, self.tensors(image, copies))
         # Attention's backward pass on a CPU is far slower in bf16.
         in_fp32 = self.is_trained and self._device.type == "cpu" and self._dtype == torch.float32
         with torch.autocast("cpu", enabled=False) if in_fp32 else ExitStack():
@@ -201,12 +204,12 @@ class Vision:
     def _dtype(self) -> torch.dtype:
         return next(next(iter(towers(self._pretrained).values())).parameters()).dtype
 
-    def tensors(self, image: Image) -> dict[str, Tensor]:
+    def tensors(self, image: Image, copies: int = 1) -> dict[str, Tensor]:
         """The processor's, as the tower takes them."""
         device, dtype = self._device, self._dtype
         return {
             name: tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
-            for name, tensor in self.processor.tensors([image]).items()
+            for name, tensor in self.processor.tensors([image] * copies).items()
         }
 
     def _positions(self, segment: Segment) -> Tensor:

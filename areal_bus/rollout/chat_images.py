@@ -84,7 +84,7 @@ class ChatImages:
     def read(self, value: object) -> ShownImage:
         """As `show`, from any form of an image. Only a Path is read from disk, and no JSON holds one."""
         folder = Path.cwd() if isinstance(unwrapped(value), Path) else None
-        data, _ = image_bytes(value, self.config.max_mb, folder)
+        data, _ = image_bytes(value, self.config.max_mb, folder, self.config.max_pixels)
         known = self._shown.get(_secret_name(Image.of(data)))
         return known or self.show(checked_image(data, self.config.max_mb, self.config.max_pixels))
 
