@@ -12,6 +12,7 @@ from areal_bus.images import Image, ImageToken
 from areal_bus.records import Task
 from areal_bus.rewards.frameworks import RewardInfo
 from areal_bus.rollout.chat import Chat, Passage
+from areal_bus.store.image_files import BadImage
 
 SAMPLED_TASKS = 32
 Sample = list[tuple[Task, Passage]]
@@ -33,7 +34,10 @@ def sample_prompts(name: str, tasks: TaskSource, chat: Chat) -> Sample:
         try:
             sample.append((task, chat.encode(task, images_of(task, tasks))))
         except TemplateError as error:
-            raise UserError(f"{name}, task {task.row + 1}: the chat template refuses it: {error}") from None
+            why = f"the chat template refuses it: {error}"
+            if isinstance(error.__cause__, BadImage):
+                why = f"{str(error).rstrip('.')}. Pad or remove it, or a run will drop the task"
+            raise UserError(f"{name}, task {task.row + 1}: {why}") from None
     return sample
 
 

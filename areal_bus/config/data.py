@@ -28,6 +28,8 @@ class DataConfig(Section):
     """The column with a code task's tests. `null` looks for the usual column names."""
     image_key: Text | None = None
     """The column with a row's image or list of images. `null` looks for the usual column names."""
+    image_folder: Text | None = None
+    """The folder from which the paths of images start. `null` is the folder of each data file."""
     choice_answers: Literal["auto", "label", "text", "from_0", "from_1"] = "auto"
     """How a reference names the right choice: by its `label`, its `text`, or its number `from_0` or `from_1`.
     `auto` takes the way that fits the file."""

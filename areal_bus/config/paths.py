@@ -45,6 +45,7 @@ def with_absolute_paths(config: Config) -> Config:
             data[key] = {name: _portable_source(source) for name, source in data[key].items()}
         elif data[key]:
             data[key] = _renamed(absolute_source, data[key])
+    _make_image_folder_absolute(data)
     make_portable(settings["reward"])
     for section, name in USERS_CODE:
         if settings[section][name]:
@@ -66,8 +67,14 @@ def _portable_source(source: Any) -> Any:
     for settings, name in ((source, "workflow"), (reward, "function")):
         if name in settings:
             settings[name] = _renamed(absolute_spec, settings[name])
+    _make_image_folder_absolute(source)
     make_portable(reward)
     return source
+
+
+def _make_image_folder_absolute(settings: dict[str, Any]) -> None:
+    if settings.get("image_folder"):
+        settings["image_folder"] = _renamed(_absolute_folder, settings["image_folder"])
 
 
 def _with_home(word: str) -> str:

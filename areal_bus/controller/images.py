@@ -78,12 +78,13 @@ class KeptImages:
 
 
 class ImageServer:
-    """For the event loop. The disk is left to the threads of two journals."""
+    """For the event loop. The disk is left to the threads of two journals. `serving` also stores groups."""
 
     def __init__(self, kept: KeptImages, serving: Journal, deleting: Journal) -> None:
         self._kept, self._serving, self._deleting = kept, serving, deleting
         self._unanswered: set[str] = set()
         self._awaited: set[Hashable] | None = None
+        self._is_draining = False
 
     def answer(
         self, request: events.ReadImage | events.KeepImage, send: Callable[[events.Reply], None]
@@ -99,11 +100,15 @@ class ImageServer:
     def tidy(self, running: Collection[Hashable]) -> None:
         """`running` names each lease and each open evaluation."""
         if self._awaited is not None and self._awaited.isdisjoint(running):
-            self._deleting.write(self._kept.delete_unneeded)
-            self._awaited = None
-        elif self._awaited is None and self._deleting.is_idle:
+            self._awaited, self._is_draining = None, True
+            self._serving.write(then=self._delete)  # a group may still wait there, though its lease has ended
+        elif self._awaited is None and not self._is_draining and self._deleting.is_idle:
             self._kept.forget_uses()
             self._awaited = set(running)
+
+    def _delete(self) -> None:
+        self._is_draining = False
+        self._deleting.write(self._kept.delete_unneeded)
 
     def conclude(self) -> None:
         """Only once no more groups are being stored."""

@@ -11,12 +11,13 @@ from areal_bus.config.schema import DataConfig
 from areal_bus.controller.ledger import Ledger
 from areal_bus.controller.mix_record import require_the_same_sources, source_records
 from areal_bus.data.dataset import TaskSource, fingerprint, usable_rows
-from areal_bus.data.mix import Mix
+from areal_bus.data.mix import Mix, by_source
 from areal_bus.data.readings import READING
 from areal_bus.data.remarks import Remarks
 from areal_bus.data.rows import all_rows
 from areal_bus.errors import UserError
 from areal_bus.inputs import Inputs
+from areal_bus.models.source import has_an_image_processor
 from areal_bus.schedule.changed_order import ChangedOrder, plan_change
 from areal_bus.schedule.data_order import DataOrder, Order
 from areal_bus.schedule.history import History
@@ -37,8 +38,7 @@ def match_rows(record: DataRecord, tasks: TaskSource, config: DataConfig) -> Sam
         return SameData([], []) if was_a_mix and isinstance(tasks, Mix) else None
     if record.fingerprint == tasks.fingerprint:
         return SameData(range(len(tasks) + len(tasks.left_out)), [])
-    may_have_skipped_images = record.left_out and tasks.rows_with_images  # their text then held no markers
-    if record.reading >= READING and not may_have_skipped_images:
+    if record.reading >= READING:
         return None
     try:
         then = _rows_by_place(config, record.reading)
@@ -54,6 +54,20 @@ def match_rows(record: DataRecord, tasks: TaskSource, config: DataConfig) -> Sam
             remarks.add("the text of this row now reads differently.", place[0])
     numbers = {place: number for number, place in enumerate(now)}
     return SameData([numbers.get(place) for place in then], remarks.lines())
+
+
+def sources_read_as_text(record: DataRecord, inputs: Inputs) -> list[str]:
+    """Those that an earlier release read without their images, so that it skipped or ignored them."""
+    config, names = inputs.config, []
+    for name, tasks in by_source(inputs.train_set).items():
+        then = record.sources.get(name) if name else record
+        if then and then.fingerprint != tasks.fingerprint and has_an_image_processor(inputs.model):
+            own = config.for_source(name)
+            paths, workflow = config.data.train_sets[name], own.rollout.workflow
+            rows = all_rows(paths, own.data, False, Remarks(), READING, workflow)
+            if not own.data.image_key and then.fingerprint == fingerprint(row.as_json for row in rows):
+                names.append(name)
+    return names
 
 
 def given_tasks(ledger: Ledger) -> Iterator[GivenTask]:

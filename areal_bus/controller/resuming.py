@@ -19,7 +19,7 @@ from areal_bus.controller.copies import (
 )
 from areal_bus.controller.inspection import Parts, copy_of_the_ledger, final_model
 from areal_bus.controller.mix_record import require_the_same_sources
-from areal_bus.controller.reordering import SameData, match_rows, record_of
+from areal_bus.controller.reordering import SameData, match_rows, record_of, sources_read_as_text
 from areal_bus.data.readings import READING, EarlierRun
 from areal_bus.errors import UserError
 from areal_bus.events import Status
@@ -112,7 +112,12 @@ def gather_inputs(config: Config) -> Inputs:
     )
     info = folder.info()
     names_the_same = (former.model, former.model_revision) == (config.model, config.model_revision)
-    inputs = read_inputs(config, earlier=earlier, commit=info.model_commit if names_the_same else None)
+    commit = info.model_commit if names_the_same else None
+    inputs = read_inputs(config, earlier=earlier, commit=commit)
+    if as_text := sources_read_as_text(record, inputs):
+        inputs = read_inputs(config, earlier=earlier, commit=commit, as_text=as_text)
+        note = "this run began without its rows' images, and goes on so. A new run would show them."
+        inputs = replace(inputs, own_notes=(note, *inputs.own_notes))
     if info.code_fingerprints and info.code_fingerprints != inputs.code_fingerprints:
         if RESTARTED in os.environ:  # running workers go on with the code that they have
             inputs = replace(inputs, code_fingerprints=info.code_fingerprints, eval_code={})
@@ -204,7 +209,7 @@ def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has
     info, config = folder.info(), inputs.config
     differs = forbidden_changes(former, config)
     if not has_the_same_data:
-        differs.insert(0, "data.train")
+        differs.insert(0, "data.train" + " (its images count too)" * bool(inputs.train_set.rows_with_images))
     sampled, exact = info.model_fingerprint, info.exact_model_fingerprint  # either may be unknown
     if (sampled and sampled != inputs.model_fingerprint) or (
         exact and exact != inputs.exact_model_fingerprint

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from areal_bus.data.image_places import (
     has_a_placeholder,
     image_columns,
     marked,
+    named_only_elsewhere,
     require_shown,
     with_images,
 )
@@ -34,6 +35,7 @@ from areal_bus.data.remarks import Remarks
 from areal_bus.data.repeats import find_repeats
 from areal_bus.data.rows import Row, all_rows, refusal
 from areal_bus.data.targets import choice_ways
+from areal_bus.data.unshown_images import unshown_image_notes
 from areal_bus.data.views import as_shown, columns_json, with_labels
 from areal_bus.errors import UserError
 from areal_bus.images import Image
@@ -90,6 +92,7 @@ class DataSet:
         self._fits: dict[int, Counter[str]] = {}  # for a row with choices, its file's count of `choice_ways`
         self._first_rows: dict[tuple[str, ...], int] = {}  # with each order of chat roles
         self._columns: dict[str, bool] = {}  # and whether each is read
+        self._first_values: dict[str, Any] = {}  # of each column
         self._images, self.rows_with_images = ImageLibrary(config.images.max_mb), 0
         take = ImageTaker(config, self._images, self._reads_images).without_images
         self._load(
@@ -153,6 +156,7 @@ class DataSet:
         self.rows_with_images += row.has_images
         self._has_played_rows |= reading.scored_by == ENVIRONMENT
         self._columns |= {name: self._columns.get(name) or name in reading.columns for name in row.columns}
+        self._first_values = row.columns | self._first_values
         if isinstance(reading.prompt.content, list):
             self._first_rows.setdefault(tuple(message["role"] for message in reading.prompt.content), number)
         remarks = reading.remarks
@@ -167,6 +171,8 @@ class DataSet:
         reading = self._parse_text(number, row)
         keys = image_columns(tuple(row), self._settings.image_key)
         if columns := {key: markers for key in keys if (markers := marked(row[key], self._images))}:
+            for key in named_only_elsewhere(columns, row, reading.prompt):
+                del columns[key]
             prompt = with_images(reading.prompt, columns)
             return reading._replace(prompt=prompt, columns=reading.columns | columns.keys())
         is_empty = keys and not any(media_items(row[key]) for key in keys)
@@ -243,6 +249,11 @@ class DataSet:
                 f"{self.name}: your own code reads {quoted(names)}, so that is not added to the prompt. If "
                 "the model needs it, name it in data.prompt_template."
             ]
+        if not self.rows_with_images:
+            unshown = unshown_image_notes(
+                self._first_values, self.unread_columns, config.data.not_in_prompt, self._reads_images
+            )
+            notes += [f"{self.name}: {note}" for note in unshown]
         if self.left_out:
             why = "data.bad_rows is skip" if self._settings.bad_rows == "skip" else "they are now refused"
             count = f"{len(self.left_out)} of {len(self._rows)}"
@@ -259,7 +270,7 @@ class DataSet:
             yield with_labels(shown) if self._images else shown
 
 
-def fingerprint(rows: Sequence[str]) -> str:
+def fingerprint(rows: Iterable[str]) -> str:
     """Of the rows as given, so that a change in what they mean does not alter it."""
     hasher = xxhash.xxh3_128()
     for text in rows:

@@ -1,7 +1,7 @@
 """Where in its prompt each of a row's images goes. By now they are markers: see image_rows.py."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +34,18 @@ def marked(value: Any, known: Container[str]) -> list[str]:
 
 def has_a_placeholder(prompt: Prompt) -> bool:
     return any(PLACEHOLDERS.search(message["content"]) for message in prompt.messages)
+
+
+def named_only_elsewhere(keys: Iterable[str], row: dict[str, Any], prompt: Prompt) -> set[str]:
+    """Columns such as image_3, if `<image 3>` is only in a column like MMMU's explanation of the answer."""
+
+    def numbers(texts: Iterable[Any]) -> set[int]:
+        found = (PLACEHOLDERS.findall(text) for text in texts if isinstance(text, str))
+        return {int(number) for own in found for number in own if number}
+
+    asked = numbers(message["content"] for message in (*prompt.messages, *prompt.replies))
+    elsewhere = numbers(row.values()) - asked if asked else ()
+    return {key for key in keys if _number(key) in elsewhere}
 
 
 def digests_in(prompt: Prompt, known: Container[str]) -> list[str]:

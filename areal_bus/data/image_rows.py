@@ -18,7 +18,15 @@ from areal_bus.data.references import BadRow
 from areal_bus.images import Image
 from areal_bus.store.decoded_images import DecodedImages
 from areal_bus.store.image_files import BadImage
-from areal_bus.store.image_values import image_bytes, is_address, is_image_part, is_inline, unwrapped
+from areal_bus.store.image_values import (
+    MissingImage,
+    image_bytes,
+    is_address,
+    is_image_part,
+    is_inline,
+    unwrapped,
+)
+from areal_bus.system.encoding import to_system
 
 Columns = dict[str, Any]
 _HAS_A_TYPE = re.compile(r"""["'](?:image|images|image_url|input_image)["']""")
@@ -31,11 +39,14 @@ class ImageTaker:
         self._library, self._are_read = library, are_read
         self._decoded = DecodedImages()
         self._keys = lru_cache(maxsize=64)(self._find_keys)
+        self._image_keys: set[str] = set()  # that have held an image
 
     def without_images(self, row: Columns, folder: Path) -> Columns:
-        """The row itself if it has none. Paths start from `folder`. Raises BadRow."""
+        """The row itself if it has none. `folder` is that of its file. Raises BadRow."""
+        folder = Path(to_system(self._data.image_folder)) if self._data.image_folder else folder
         image_keys, chat_keys = self._keys(tuple(row))
-        given = [key for key in image_keys if self._holds_images(row[key], folder)]
+        given = [key for key in image_keys if self._holds_images(key, row[key], folder)]
+        self._image_keys.update(given)
         chats = [key for key in chat_keys if _has_image_parts(row[key])]
         if not (given or chats):
             return row
@@ -56,11 +67,12 @@ class ImageTaker:
         images = [key for key in image_columns(keys, data.image_key) if plain_name(key) not in kept_out]
         return images, [key for key in chats if key in row]
 
-    def _holds_images(self, value: Any, folder: Path) -> bool:
-        """Unless data.image_key names it, an "image" may also be a container's."""
+    def _holds_images(self, key: str, value: Any, folder: Path) -> bool:
+        """An "image" may be a container's, unless data.image_key names it or an earlier row's was not."""
         if not (items := media_items(value)):
             return False
-        return bool(self._data.image_key) or any(_looks_like_an_image(item, folder) for item in items)
+        is_certain = bool(self._data.image_key) or key in self._image_keys
+        return is_certain or any(_looks_like_an_image(item, folder) for item in items)
 
     def _column(self, value: Any, key: str, folder: Path) -> str | list[str]:
         items = media_items(value)
@@ -81,28 +93,35 @@ class ImageTaker:
                 )
             return {"type": "image", "image": PLACEHOLDER}
 
-        def turn(given: Any) -> Any:
-            if not isinstance(given, dict) or is_image_part(given):
-                return part(given)
-            if not (parts := _parts(given)):
-                return given
-            others = {name: value for name, value in given.items() if name not in ("images", "value")}
-            return others | {"content": list(map(part, parts))}
+        def with_its_text(given: Any) -> list[Any]:
+            has_both = is_image_part(given) and given.get("text")
+            return [part(given), {"type": "text", "text": given["text"]}] if has_both else [part(given)]
 
-        return list(map(turn, chat))
+        def turn(given: Any) -> list[Any]:
+            if not isinstance(given, dict) or is_image_part(given):
+                return with_its_text(given)
+            if not (parts := _parts(given)):
+                return [given]
+            others = {name: value for name, value in given.items() if name not in ("images", "value")}
+            return [others | {"content": [one for given in parts for one in with_its_text(given)]}]
+
+        return [one for given in chat for one in turn(given)]
 
     def _take(self, value: Any, name: str, folder: Path) -> str:
+        max_mb, max_pixels = self._limits.max_mb, self._limits.max_pixels
         try:
-            data, path = image_bytes(value, self._limits.max_mb, folder)
+            data, path = image_bytes(value, max_mb, folder, max_pixels)
+            image = Image.of(data)
+            if image.digest not in self._library:
+                self._decoded.check(image, max_mb, max_pixels)
+                self._library.add(image, path)
+        except MissingImage as error:
+            raise BadRow(
+                f"{name} {error}. If paths start elsewhere, set data.image_folder. If another column holds "
+                "the images, set data.image_key."
+            ) from None
         except BadImage as error:
             raise BadRow(f"{name}{_called(value, error)} {error}.") from None
-        image = Image.of(data)
-        if image.digest not in self._library:
-            try:
-                self._decoded.check(image, self._limits.max_mb, self._limits.max_pixels)
-            except BadImage as error:
-                raise BadRow(f"{name}{_called(value, error)} {error}.") from None
-            self._library.add(image, path)
         return image.marker
 
 
@@ -116,10 +135,10 @@ def _called(value: Any, error: BadImage) -> str:
 def _looks_like_an_image(item: Any, folder: Path) -> bool:
     if not isinstance(item, str):
         return not isinstance(item, int | float)
+    if is_media(item) or is_inline(item) or item.startswith(("http://", "https://", "file://")):
+        return True
     with suppress(OSError, ValueError):
-        return (
-            is_media(item) or is_inline(item) or item.startswith("http") or (folder / item.strip()).is_file()
-        )
+        return (folder / item.strip()).is_file()
     return False
 
 

@@ -5,17 +5,19 @@ A row has markers in place of its images. The pool adds the files to a job, and 
 
 import base64
 import json
+import re
 from typing import Any
 
 from areal_bus.config.schema import RewardConfig
 from areal_bus.data.columns import plain_name
 from areal_bus.data.parts import names_in_code
 from areal_bus.data.prompts import are_markers
-from areal_bus.images import MARKER, Image, ImageStore
+from areal_bus.images import Image, ImageStore
 from areal_bus.rewards.jobs import Fields
 from areal_bus.store.image_files import pixels
 
 _ALL = "images"
+_MAY_HAVE_A_MARKER = re.compile("\ufffc|\\\\ufffc")  # JSON may write it either way
 
 
 class WantedImages:
@@ -26,7 +28,7 @@ class WantedImages:
 
     async def fields(self, columns_json: str, store: ImageStore | None) -> Fields:
         """`images` has each wanted column's markers, and `image_files` each marker's file."""
-        if not (store and self._names and MARKER.search(columns_json)):
+        if not (store and self._names and _MAY_HAVE_A_MARKER.search(columns_json)):
             return {}
         row = json.loads(columns_json)
         columns = {key: value for key, value in row.items() if are_markers(value)}

@@ -115,7 +115,7 @@ class Chat:
         try:
             return list(map(self.images.show, images))
         except BadImage as error:
-            raise TemplateError(f"one of its images {error}") from None
+            raise TemplateError(f"one of its images {error}") from error
 
     def stop_ids_for(self, prompt: Passage) -> frozenset[int]:
         """Those of `stop_ids`, and the template's end of turn if the prompt came with the template."""

@@ -317,7 +317,10 @@ class Episode:
                 fields["details"] = fields["details"].model_copy(update=chat)
             fields["in_group"] = services.config.rollout.is_single_turn
         row = self._task.columns_json
-        row = json.dumps(json.loads(row) | dict(columns)) if columns else row
+        if columns:
+            row = json.dumps(json.loads(row) | dict(columns))
+            for shown in self._prompt.images if '"data:' in row else ():  # taken from `self.row`
+                row = row.replace(f'"{shown.url}"', json.dumps(shown.image.marker))
         return self._requests.make(response, columns_json=row, task_source=self._task.source, **fields)
 
 

@@ -65,14 +65,15 @@ class EpisodeImages:
             raise CallRefused(f"{field}: the image {error}.", field) from None
 
     async def in_result(self, result: Any, from_json: bool = False) -> str | None:
-        """The result as text with markers, or None if it has no image. Raises BadImage or CallRefused."""
+        """The result as text with markers, or None if it shows no image. Raises BadImage or CallRefused."""
         are_read = self._images.are_read
         forms, found = ImageForms(paths=are_read, texts=are_read and from_json), list[Any]()
         forms.replaced(result, found.append)
         if not found:
             return None
         if not are_read:
-            raise CallRefused(f"A result holds an image, but {ONLY_TEXT}.")
+            warn_once("result holds an image, which is not shown", f"{ONLY_TEXT}.")
+            return None
         _require_few(len(found), "result")
         with self._waiting():
             markers = iter([await self._marker(given) for given in found])

@@ -1,7 +1,6 @@
 """Finding the images in what a tool returns, a workflow tells or an environment shows."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,14 +8,12 @@ from typing import Any, NamedTuple
 import PIL.Image
 from pydantic import BaseModel
 
+from areal_bus.store.image_files import SUFFIXES, starts_like_an_image
 from areal_bus.store.image_values import is_image_part, is_inline, unwrapped
 
-_FILE_START = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL
-)
 _TEXT_STARTS = ("data:image/png", "data:image/jp", "data:image/webp", "data:image/gif", "iVBORw0KGgo", "/9j/")
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _MOST_DEPTH = 8
+PYTHON_IMAGES = (PIL.Image.Image, bytes, bytearray, Path)
 
 
 class ImageForms(NamedTuple):
@@ -50,14 +47,11 @@ class ImageForms(NamedTuple):
         if isinstance(value, str):
             return self.texts and value.startswith(_TEXT_STARTS) and is_inline(value)
         if isinstance(value, bytes | bytearray):
-            return bool(_FILE_START.match(value))
+            return starts_like_an_image(value)
         if isinstance(value, dict) and isinstance(value.get("type"), str) and is_image_part(value):
             held = unwrapped(value)  # a search's result may have this type too, with an address
             return is_inline(held) if isinstance(held, str) else isinstance(held, PYTHON_IMAGES)
         return isinstance(value, PIL.Image.Image)
 
     def _is_an_images_path(self, value: Any) -> bool:
-        return self.paths and isinstance(value, Path) and value.suffix.lower() in _SUFFIXES
-
-
-PYTHON_IMAGES = (PIL.Image.Image, bytes, bytearray, Path)
+        return self.paths and isinstance(value, Path) and value.suffix.lower() in SUFFIXES

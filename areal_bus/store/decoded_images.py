@@ -21,7 +21,7 @@ class DecodedImages:
         is_new = digest not in self._known
         require_readable(image.data, max_mb, max_pixels, decode=is_new)
         if is_new:
-            with suppress(OSError), self._path.open("ab") as file:
+            with suppress(OSError, RuntimeError), self._path.open("ab") as file:
                 file.write(digest)
 
     @cached_property
@@ -31,7 +31,7 @@ class DecodedImages:
 
     @cached_property
     def _known(self) -> set[bytes]:
-        with suppress(OSError):
+        with suppress(OSError, RuntimeError):  # the second, for a user with no home
             self._path.parent.mkdir(parents=True, exist_ok=True)
             listed = self._path.read_bytes()
             if len(listed) < _MOST_BYTES and not len(listed) % _DIGEST_BYTES:

@@ -11,15 +11,19 @@ from urllib.parse import unquote
 
 import PIL.Image
 
-from areal_bus.images import Image
-from areal_bus.store.image_files import BadImage, checked_image, require_a_small_file
+from areal_bus.store.image_files import BadImage, as_viewed, require_a_small_file, require_few_pixels
 
 _PART_TYPES = ("image", "image_url", "input_image")
 # Where Hugging Face, OpenAI, Anthropic, MCP and transformers put the image. Its bytes come before its name.
 _HOLDERS = ("bytes", "data", "base64", "image", "image_url", "source", "url", "path")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]{1,15}://", re.IGNORECASE)
 _STARTS_IN_BASE64 = re.compile(r"(?:iVBORw|/9j/|UklGR|R0lGOD|Qk[0-3]|SUkqA|TU0AK)[\w+/\s=-]{30,}", re.ASCII)
+_ON_A_DRIVE = re.compile(r"[A-Za-z]:[\\/]")
 _LONGEST_PATH = 1000
+
+
+class MissingImage(BadImage):
+    """No file has its path."""
 
 
 def is_image_part(part: Any) -> bool:
@@ -33,8 +37,12 @@ def unwrapped(value: Any) -> Any:
     """The bytes or the text inside a content part or a {bytes, path} record. None if there are none."""
     while isinstance(value, dict):
         held = (value.get(name) for name in _HOLDERS)
-        value = next((inner for inner in held if inner is not None and inner != ""), None)
+        value = next((inner for inner in held if _is_given(inner)), None)
     return value
+
+
+def _is_given(value: Any) -> bool:
+    return bool(value) if isinstance(value, str) else value is not None  # an array has no truth value
 
 
 def is_address(text: str) -> bool:
@@ -46,17 +54,15 @@ def is_inline(text: str) -> bool:
     return text[:5].lower() == "data:" or bool(_STARTS_IN_BASE64.fullmatch(text))
 
 
-def image_of(value: Any, max_mb: float, max_pixels: int) -> Image:
-    """Of a content part, a record, bytes, base64, a data: URL or a Pillow image. It reads no file."""
-    return checked_image(image_bytes(value, max_mb, None)[0], max_mb, max_pixels)
-
-
-def image_bytes(value: Any, max_mb: float, folder: Path | None) -> tuple[bytes, Path | None]:
+def image_bytes(
+    value: Any, max_mb: float, folder: Path | None, max_pixels: int = 1 << 30
+) -> tuple[bytes, Path | None]:
     """They are not checked yet. Only with a `folder` to start from is a path read, and then returned too."""
     value = unwrapped(value)
     if isinstance(value, bytes | bytearray):
         return bytes(value), None
     if isinstance(value, PIL.Image.Image):
+        require_few_pixels(value, max_pixels)
         return _as_png(value), None
     if not isinstance(value, str | Path):
         raise BadImage("holds no data" if value is None else f"is of the type {type(value).__name__}")
@@ -72,6 +78,8 @@ def image_bytes(value: Any, max_mb: float, folder: Path | None) -> tuple[bytes, 
         raise BadImage("is neither a data: URL nor an image in base64, and no file is read here")
     if len(text) > _LONGEST_PATH:
         raise BadImage("is neither a path, a data: URL nor an image in base64")
+    if _ON_A_DRIVE.match(text):
+        raise BadImage("lies on a Windows drive. Give its path from the folder of the data file")
     path = (Path.home() / text[2:] if text.startswith("~/") else folder / text).absolute()
     if "\\" in text and not os.path.lexists(path):  # as Windows writes it
         path = Path(str(path).replace("\\", "/"))
@@ -87,7 +95,7 @@ def read_image_file(path: Path, max_mb: float) -> bytes:
         with path.open("rb") as file:
             return file.read(found.st_size)
     except FileNotFoundError:
-        raise BadImage(f"is missing: there is no {path}") from None
+        raise MissingImage(f"is missing: there is no {path}") from None
     except (OSError, ValueError) as error:
         raise BadImage(f"at {path} cannot be read: {getattr(error, 'strerror', error)}") from None
 
@@ -108,7 +116,7 @@ def _from_base64(text: str, max_mb: float) -> bytes:
 def _as_png(picture: PIL.Image.Image) -> bytes:
     file = io.BytesIO()
     try:
-        picture.convert("RGBA" if picture.has_transparency_data else "RGB").save(file, "PNG")
-    except (OSError, ValueError) as error:
+        as_viewed(picture).save(file, "PNG")
+    except Exception as error:  # Pillow decodes a file only now, and its readers raise many kinds
         raise BadImage(f"cannot be read: {error}") from None
     return file.getvalue()

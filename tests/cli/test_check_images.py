@@ -10,11 +10,12 @@ pytestmark = pytest.mark.slow
 
 def test_an_image_is_a_word_in_the_prompt_and_its_tokens_are_counted(run, call, tmp_path):
     model = f"model={checkpoint('idefics3', tmp_path / 'model')}"
-    (run.home / "a.png").write_bytes(picture())
+    (run.home / "a.png").write_bytes(picture() + bytes(3_000_000))
     write_rows(run.data, [{"question": "How many?", "image": "a.png", "answer": "16"}])
     report = call("check", run.config, model, "rollout.max_prompt_tokens=40").out
     assert "20 of them for images):\n  | <|im_start|>User:[image]How many?<end_of_utterance>\n" in report
     assert "rollout.max_prompt_tokens is 40. images.processor decides how many an image takes." in report
+    assert "GB, with 3 MB for the rows' images" in report
     whole = "images.processor={do_image_splitting: false}"
     report = call("check", run.config, model, whole, "algorithm.preset=sft", "data.response_key=answer").out
     assert "<global-img>[image]<fake_token_around_image>How many?" in report

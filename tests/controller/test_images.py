@@ -12,6 +12,7 @@ from areal_bus import events
 from areal_bus.bus.images import BusImages
 from areal_bus.controller.branching import branch
 from areal_bus.controller.images import ImageServer, KeptImages
+from areal_bus.controller.journal import one_by_one
 from areal_bus.controller.resuming import prepare_resume
 from areal_bus.errors import RunFailed
 from areal_bus.records import Group, ImageSpan
@@ -38,8 +39,8 @@ class AtOnce:
 
     is_idle = True
 
-    def write(self, *changes):
-        for change in changes:
+    def write(self, *changes, then=lambda: None):
+        for change in (*changes, then):
             change()
 
     def call(self, change, then):
@@ -120,6 +121,18 @@ def test_an_image_stays_while_work_that_may_have_added_it_runs(bus, monkeypatch)
     folder.rollouts(1).unlink()
     restarted.conclude()
     assert on_disk(folder) == {"0" * 32}
+
+
+def test_an_image_stays_for_a_group_that_waits_for_the_disk_while_its_lease_ends(tmp_path):
+    kept, storing = KeptImages(RunFolder(tmp_path), BY_DIGEST.get), simulation.SteppedJournal(one_by_one)
+    server = ImageServer(kept, storing, AtOnce())
+    kept.keep(ADDED.digest, ADDED.data)
+    server.tidy({"g1"})
+    storing.write(lambda: kept.require([ADDED.digest]))
+    for _ in range(3):
+        server.tidy(set())
+    storing.step(), storing.step()
+    assert on_disk(RunFolder(tmp_path)) == {ADDED.digest}
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 import base64
 import gc
+import io
 import json
 import os
 import random
 import tracemalloc
 
+import PIL.ExifTags
 import PIL.Image
 import PIL.ImageFile
 import pyarrow
@@ -15,14 +17,16 @@ import pytest
 
 from areal_bus import UserError
 from areal_bus.cli.overlap import overlap_lines
-from areal_bus.config.load import default_config
-from areal_bus.controller.reordering import match_rows, record_of
+from areal_bus.config.load import default_config, load_config
+from areal_bus.controller.resuming import gather_inputs, open_run
 from areal_bus.data.dataset import DataSet, fingerprint
+from areal_bus.data.mix import by_source
 from areal_bus.data.prompts import Prompt
 from areal_bus.errors import EndsTheRun
 from areal_bus.images import Image
 from areal_bus.inputs import read_inputs
 from areal_bus.store.image_files import pixels
+from areal_bus.store.image_values import image_bytes
 from tests.support import vision
 from tests.support.data_files import data_set, from_rows, save
 from tests.support.models import make_model
@@ -81,6 +85,8 @@ def folder(tmp_path):
             f"{A} or {B}?",
         ),
         ({"prompt": asking("Is", {"type": "image_url", "image_url": {"url": "b"}}, "red?")}, f"Is{B}red?"),
+        ({"question": "<image 1>?", "why": "See <image 2>", "image_1": "b", "image_2": as_url(ONE)}, f"{B}?"),
+        ({"prompt": asking({"image": "b", "text": "Why?"})}, f"{B}Why?"),
         ({"prompt": asking({"type": "input_image", "image_url": as_url(ONE)})}, A),
         ({"prompt": asking({"type": "image", "source": {"type": "base64", "data": in_base64(TWO)}})}, B),
         ({"prompt": json.dumps(asking({"image": "b"}, "Why?"))}, f"{B}Why?"),
@@ -130,6 +136,39 @@ def test_image_key_names_the_only_column_that_is_shown(folder):
         from_rows(folder, [row], "data.image_key=photo")
 
 
+def test_image_folder_says_where_paths_start_also_for_one_source(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    save(folder / "rows.jsonl", json.dumps(PLAIN | {"image": "a.png"}))
+    save(folder / "run.yaml", "model: m\ndata: {train: {a: {path: rows.jsonl, image_folder: pictures}}}")
+    configs = (
+        load_config("run.yaml"),
+        load_config("run.yaml", ["data.train=rows.jsonl", "data.image_folder=pictures"]),
+    )
+    monkeypatch.chdir(folder.parent)
+    for config in (configs[0].for_source("a"), configs[1]):
+        assert texts(DataSet(str(folder / "rows.jsonl"), config)[0]) == [f"{A}Why?"]
+
+
+@pytest.mark.parametrize("name", ["httpd:2.4", "python:3.12-slim", "docker://ghcr.io/owner/task:1"])
+def test_an_image_may_be_a_containers(name, folder):
+    task = from_rows(folder, [PLAIN | {"image": name}])[0]
+    assert texts(task) == ["Why?"] and json.loads(task.columns_json)["image"] == name
+
+
+def test_a_missing_file_with_no_suffix_is_no_container_among_images(folder):
+    with pytest.raises(UserError, match=r"line 2: .* is missing"):
+        from_rows(folder, [PLAIN | {"image": "b"}, PLAIN | {"image": "c"}])
+
+
+@pytest.mark.parametrize("value", ["pictures/A.PNG", {"bytes": ONE.data, "path": None}, [in_base64(ONE)]])
+def test_images_in_a_column_of_another_name_are_not_ignored_in_silence(value, folder):
+    rows = [PLAIN | {"file_name": value, "id": "7"}]
+    (note,) = from_parquet(folder, rows).notes
+    assert '"file_name" seems to hold images' in note and "data.image_key" in note
+    assert not from_parquet(folder, rows, "data.not_in_prompt=[file_name]").notes
+    assert not DataSet(str(folder / "rows.parquet"), default_config([]), reads_images=lambda: False).notes
+
+
 def test_templates_and_choices_can_hold_images(folder):
     row = {"question": "Which?", "options": ["<image 1>", "<image 2>"], "images": ["b", "pictures/a.png"]}
     (text,) = texts(from_rows(folder, [row | {"answer": "A"}])[0])
@@ -160,7 +199,8 @@ def test_a_demonstration_has_images_in_its_later_turns(folder):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"image": "gone.png"}, "is missing: there is no .*data/gone.png"),
+        ({"image": "gone.png"}, "is missing: there is no .*data/gone.png.* set data.image_folder"),
+        ({"image": "C:\\Users\\me\\a.png"}, "lies on a Windows drive"),
         ({"image": "cut.png"}, r"\(cut.png\) cannot be read"),
         ({"image": "text.png"}, "is not in a format that is read"),
         ({"image": "pipe.png"}, "is not a regular file"),
@@ -198,9 +238,26 @@ def test_a_row_may_be_only_an_image_and_is_shown_with_a_label(folder):
     assert shown["messages"][0]["content"] == f"[image {TWO.digest}]What is it?"
 
 
-def test_grey_of_16_bits_keeps_its_shade(folder):
-    PIL.Image.new("I;16", (4, 4), 100 * 257).save(folder / "deep.png")
-    assert pixels(Image.of((folder / "deep.png").read_bytes())).getpixel((0, 0)) == (100, 100, 100)
+@pytest.mark.parametrize(
+    ("mode", "colour", "suffix", "seen"),
+    [
+        ("I;16", 100 * 257, "png", (100, 100, 100)),
+        ("I;16B", 100 * 257, "tiff", (100, 100, 100)),
+        ("L", 100, "jpg", (100, 100, 100)),
+        ("1", 1, "png", (255, 255, 255)),
+        ("P", (10, 20, 30), "gif", (10, 20, 30)),
+        ("CMYK", (0, 255, 255, 0), "tiff", (255, 0, 0)),
+        ("LA", (0, 0), "png", (255, 255, 255)),
+    ],
+)
+def test_a_file_and_a_pillow_image_look_as_in_a_viewer(mode, colour, suffix, seen, folder):
+    turned = PIL.Image.Exif()
+    turned[PIL.ExifTags.Base.Orientation] = 6
+    PIL.Image.new(mode, (4, 2), colour).save(path := folder / f"a.{suffix}", exif=turned)
+    with PIL.Image.open(io.BytesIO(path.read_bytes())) as opened:
+        files = path.read_bytes(), image_bytes(opened, 1, None)[0]
+    for shown in (pixels(Image.of(data)) for data in files):
+        assert (shown.size, shown.getpixel((0, 0))) == ((4, 2) if suffix == "gif" else (2, 4), seen)
 
 
 def test_text_about_images_stays_text(folder):
@@ -219,13 +276,27 @@ def test_a_changed_file_is_noticed(folder):
         before.image(TWO.digest)
 
 
-def test_a_run_that_skipped_rows_with_images_still_knows_its_data(folder):
-    rows = [PLAIN, PLAIN | {"image": "pictures/a.png"}]
-    today = from_rows(folder, rows)
-    config = default_config([f"data.train={folder}/rows.jsonl", "data.bad_rows=skip"])
-    then = DataSet(config.data.train, config, reads_images=lambda: False)
-    assert (then.fingerprint, then.left_out) == (fingerprint(list(map(json.dumps, rows))), [1])
-    assert list(match_rows(record_of(then), today, config.data).today) == [0, 1]
+@pytest.mark.parametrize("train", ["{path}", "{{a: {path}}}"], ids=["one set", "mix"])
+def test_a_run_that_skipped_or_ignored_images_resumes_with_the_same_tasks(train, folder, tmp_path):
+    rows = [PLAIN, PLAIN | {"image": "pictures/a.png"}, PLAIN | {"image_file": "b"}]
+    from_rows(folder, rows)
+    config = default_config(
+        [
+            f"model={vision.checkpoint('idefics3', tmp_path / 'model')}",
+            f"data.train={train.format(path=folder / 'rows.jsonl')}",
+            *(f"output={tmp_path}/run", "data.bad_rows=skip"),
+        ]
+    )
+    (tmp_path / "run").mkdir()
+    open_run(then := read_inputs(config, as_text=["", "a"]))
+    (source,) = by_source(then.train_set).values()
+    assert (source.fingerprint, source.left_out) == (fingerprint(map(json.dumps, rows)), [1])
+    now = gather_inputs(config)
+    assert now.train_set.fingerprint == then.train_set.fingerprint and len(now.train_set) == 2
+    assert "began without its rows' images" in now.notes[0]
+    from_rows(folder, rows[1:])
+    with pytest.raises(UserError, match=r"data\.train \(its images count too|data\.train\.a had other rows"):
+        gather_inputs(config)
 
 
 def test_rows_that_differ_only_by_their_images_are_different_tasks(folder):

@@ -1,14 +1,17 @@
 """A reward that asks for a row's images gets them, and no other causes a transfer."""
 
+import json
+
 import pytest
 import uvloop
 
 from areal_bus.config.load import default_config
 from areal_bus.data.image_library import LocalImages
 from areal_bus.events import Grade
+from areal_bus.rewards.images import WantedImages, opened_images
 from tests.support.data_files import from_rows, save
 from tests.support.graders import running_pool
-from tests.support.vision import picture
+from tests.support.vision import image, picture
 
 COLUMN = {"question": "How wide?", "image": "a.png", "answer": 1}
 PARTS = {"prompt": [{"role": "user", "content": [{"image": "a.png"}, {"image": "b.png"}]}], "answer": 1}
@@ -38,3 +41,11 @@ def test_a_reward_gets_the_images_that_it_names(row, source, reward, tmp_path):
 
     assert [(score.reward, score.error) for score in uvloop.run(grade())] == [(reward, None)] * 2
     assert tasks[0].images and read == (set(tasks[0].images) if reward else set())
+
+
+def test_a_row_that_a_workflow_has_added_to_still_gives_its_image():
+    wanted, shown = WantedImages(default_config([]).reward), image()
+    wanted._names = {"image"}
+    row = json.dumps({"image": shown.marker, "turns": 2})  # all in ASCII, as `episode.grade` writes it
+    fields = uvloop.run(wanted.fields(row, LocalImages(lambda _: shown)))
+    assert opened_images(fields)["image"].size == (56, 56)

@@ -2,11 +2,13 @@
 
 import json
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 from jinja2 import TemplateError
 
+from areal_bus.cli.data_report import sample_prompts
 from areal_bus.config.images import ImagesConfig
 from areal_bus.config.load import default_config
 from areal_bus.data.prompts import Prompt
@@ -198,6 +200,10 @@ def test_an_image_that_the_processor_refuses_costs_only_its_task(folder_of):
     thin = image(0, (402, 2))
     with pytest.raises(TemplateError, match=r"one of its images is refused by the model's processor.*aspect"):
         chat_of(folder_of("qwen3_vl")).encode(task_of([said("user", thin.marker)], [thin]), [thin])
+    tasks = mock.MagicMock(**{"__len__.return_value": 1, "image.return_value": thin})
+    tasks.__getitem__.return_value = task_of([said("user", thin.marker)], [thin])
+    with pytest.raises(UserError, match=r"task 1: one of its images .* 402 x 2 pixels.* Pad or remove it"):
+        sample_prompts("train", tasks, chat_of(folder_of("qwen3_vl")))
 
 
 @pytest.mark.parametrize("name", ["idefics3", "gemma3"])

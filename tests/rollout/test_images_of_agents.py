@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import json
+from collections import defaultdict
 from functools import cache
 from itertools import repeat
 
@@ -19,6 +20,7 @@ from areal_bus.engines.protocol import Completion
 from areal_bus.events import Generate, Score
 from areal_bus.images import Image, images_in
 from areal_bus.records import Task
+from areal_bus.rollout import notices
 from areal_bus.rollout.chat import Chat
 from areal_bus.rollout.endpoint.server import open_endpoint
 from areal_bus.rollout.episode import RolloutServices
@@ -347,32 +349,43 @@ async def test_images_keep_their_places_where_a_template_sorts_the_results(folde
     assert (await play(tmp_path, workflow)).seen == [[C, B]]
 
 
-async def test_a_tools_broken_image_is_an_error_that_the_model_is_told(folder_of):
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        (B.data[:60], "cannot be read"),
+        (pixels(B).crop((5, 5, 5, 9)), "has 0 x 4 pixels."),
+        (PIL.Image.new("1", (8000, 8000)), "has 8000 x 8000 pixels, and images.max_pixels"),
+        (picture(0, (402, 2)), "is refused by the model's processor, with 402 x 2 pixels"),
+    ],
+    ids=["broken", "empty", "large", "thin"],
+)
+async def test_a_tools_bad_image_is_an_error_that_the_model_is_told(folder_of, result, cause):
     async def workflow(episode):
         def look():
-            return B.data[:60]
+            return result
 
         await episode.use_tools([look])
 
-    assert (
-        "Error: the image cannot be read"
-        in (await play(folder_of("qwen3_vl"), workflow, CALL, "ab")).last_text
-    )
+    played = await play(folder_of("qwen3_vl"), workflow, CALL, "ab")
+    assert f"Error: the image {cause}" in played.last_text
 
 
-async def test_a_model_that_reads_no_images_says_so(folder_of):
+async def test_a_model_that_reads_no_images_says_so(folder_of, monkeypatch):
     async def with_a_tool(episode):
         def look():
-            return B.data
+            return {"mean": 4.5, "plot": pixels(B)}
 
         await episode.use_tools([look])
 
     async def asking(episode):
         await episode.chat([said("user", [pixels(B)])])
 
-    for workflow in (with_a_tool, asking):
-        played = await play(folder_of("text"), workflow, CALL, content="Hi", fails=True)
-        assert "image, but this model reads only text" in played.answer.error
+    monkeypatch.setattr(notices, "_said", defaultdict(dict))
+    played = await play(folder_of("text"), with_a_tool, CALL, "ab", content="Hi")
+    assert '{"mean": 4.5, "plot": "<PIL' in played.last_text
+    assert any("image, which is not shown: this model reads only" in one for one in notices.recent_warnings())
+    played = await play(folder_of("text"), asking, content="Hi", fails=True)
+    assert "image, but this model reads only text" in played.answer.error
 
 
 async def test_a_request_gets_a_400_for_a_bad_image_and_nothing_is_fetched_or_read(folder_of, tmp_path):
@@ -458,9 +471,10 @@ async def test_a_workflow_can_use_the_rows_image_and_its_grader_still_gets_it_by
     async def workflow(episode):
         assert episode.row == {"image": url(A)} and episode.images == [pixels(A)]
         await episode.grade(await episode.generate(), {"turns": 1})
+        await episode.grade("ab", episode.row | {"turns": 1})
 
-    (grade,) = (await play(folder_of("qwen3_vl"), workflow)).grades
-    assert json.loads(grade.columns_json) == {"image": A.marker, "turns": 1}
+    grades = (await play(folder_of("qwen3_vl"), workflow)).grades
+    assert [json.loads(grade.columns_json) for grade in grades] == [{"image": A.marker, "turns": 1}] * 2
 
 
 async def test_a_supervised_rows_images_are_scored_and_recorded(folder_of):
