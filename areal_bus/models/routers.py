@@ -55,9 +55,10 @@ class Routers:
             self._layers.append(layer)
             self.experts = max(self.experts, module.num_experts)
             _freeze_balancing_biases(block, pretrained._keep_in_fp32_modules_strict or ())
-            router = getattr(block, "router", None) or getattr(block, "gate", None)
-            if isinstance(router, nn.Module) and type(router) is not nn.Linear:
-                router.__class__ = _watched(type(router))
+            router: Any = getattr(block, "router", None) or getattr(block, "gate", None)
+            kind: Any = type(router)
+            if isinstance(router, nn.Module) and kind is not nn.Linear:
+                router.__class__ = _watched(kind)
                 vars(router).update(areal_layer=layer, areal_experts=module.num_experts, areal_replays=False)
                 self._routers.append(router)
 
@@ -144,7 +145,7 @@ class _InRouter(TorchFunctionMode):
         options, router = kwargs or {}, self._router
         if function is F.linear and self._autocast_dtype and args[0].dtype == torch.float32:
             # The router has asked for fp32. It gets that, on the weights that the generator has.
-            weights = [None if one is None else one.to(self._autocast_dtype).float() for one in args[1:]]
+            weights: Any = [None if one is None else one.to(self._autocast_dtype).float() for one in args[1:]]
             with torch.autocast(args[0].device.type, enabled=False):
                 return function(args[0], *weights, **options)
         result = function(*args, **options)

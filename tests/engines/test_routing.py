@@ -149,7 +149,7 @@ async def test_vllm_on_a_gpu_gives_nearly_the_routes_of_plain_transformers(tmp_p
 
 
 @pytest.mark.slow
-def test_a_run_of_several_turns_stores_its_routes_and_replays_them(run, deepseek):
+def test_a_run_of_several_turns_stores_its_routes_and_replays_them(run, deepseek, command):
     rollout = "rollout={workflow: retry, max_turn_tokens: 4, max_new_tokens: 200}"
     # With the penalty, even a group whose rewards are equal is scored.
     settings = "dtype=float32", "staleness.max=0", "algorithm.kl_penalty=0.01", "train.steps=2"
@@ -157,6 +157,9 @@ def test_a_run_of_several_turns_stores_its_routes_and_replays_them(run, deepseek
     for row in run.metrics():
         assert row["logprob_gap_at_lag_0"] < 1e-4 and row["rerouted_token_share"] < 0.02
         assert 1 <= row["expert_load_max"] <= 2
+    command("report", run.folder.path).succeed()
+    page = (run.folder.path / "report.html").read_text()
+    assert "busiest expert" in page and "routed otherwise" in page
     answers = [answer for group in read_batch(run.folder.rollouts(2)) for answer in group.answers]
     assert any(-1 in answer.versions for answer in answers)
     for answer in answers:

@@ -9,6 +9,7 @@ are left out, because they too take memory on the device.
 
 import argparse
 import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -43,6 +44,7 @@ def main() -> None:
         sys.path.insert(0, options.tree)
     import areal_bus.learning.learner  # noqa: F401 - only now, so that it comes from that tree
 
+    gc.freeze()  # or a collection in a rank would copy the pages of all that it has inherited
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     print("Peaks in copies of the model's files, with the KL reference.\n")
@@ -83,7 +85,7 @@ def _peaks(folder: Path, count: int) -> dict[str, tuple[int, int]]:
     def sample() -> tuple[int, int]:
         texts = [Path(f"/proc/{rank.pid}/smaps_rollup").read_text() for rank in ranks]
         found = (re.findall(rf"^{name}: +(\d+)", "".join(texts), re.M) for name in ("Pss", "Pss_Anon"))
-        total, own = (1024 * sum(map(int, sizes)) - sum(sharded) for sizes in found)
+        total, own = (1024 * sum(map(int, sizes)) - sum(sharded[:]) for sizes in found)
         return total, own
 
     peaks = {}
@@ -135,7 +137,7 @@ def _rank(
         config = Config(model=str(model), output="unused", dtype="bfloat16", **settings)
         learners.append(Learner(config, model, False, ranks))
 
-    steps = (
+    steps: Any = (
         lambda: load(folder / "small"),
         lambda: load(folder / "model"),
         lambda: learners[1].publish(folder / "0", 0),
