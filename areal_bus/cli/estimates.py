@@ -61,8 +61,7 @@ def trainer_bytes(config: Config, model: Path, parameters: int, on_gpu: bool) ->
     """The peak memory of one rank's tensors, in the largest micro-batch. `width` is bytes per value."""
     train, shape, width = config.train, _Shape.of(model), _bytes_per_value(config, model, on_gpu)
     tokens = max(train.micro_batch_tokens, context_tokens(config, model))
-    saves_memory = on_gpu or bool(config.lora.rank)
-    recomputes = saves_memory if train.activation_checkpointing is None else train.activation_checkpointing
+    recomputes = config.recomputes_layers(on_gpu)
     # Weights, gradients and Adam's two moments, all in fp32; and the KL penalty's initial model.
     state = (16 + (4 if config.algorithm.resolved.kl_penalty else 0)) * parameters
     if config.lora.rank:  # the frozen weights are the initial model too

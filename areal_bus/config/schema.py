@@ -280,6 +280,10 @@ class Config(WithSources):
     def eval_max_new_tokens(self) -> int:
         return self.eval.max_new_tokens or self.rollout.max_new_tokens
 
+    def recomputes_layers(self, on_gpu: bool) -> bool:
+        chosen = self.train.activation_checkpointing
+        return on_gpu or bool(self.lora.rank) if chosen is None else chosen
+
     @property
     def longest_answer(self) -> int:
         return max(self.rollout.max_new_tokens, self.eval_max_new_tokens)

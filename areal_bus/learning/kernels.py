@@ -5,10 +5,9 @@ from collections.abc import Callable
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from areal_bus.config.schema import TrainConfig
+from areal_bus.config.schema import Config
 from areal_bus.learning.layers import CompiledLayers, recompute_in_backward, shares_its_keys
 from areal_bus.learning.lean import use_lean_layers
-from areal_bus.learning.lora import LoraLinear
 from areal_bus.learning.policy import Policy
 from areal_bus.learning.sharding import drop_gathered_weights
 from areal_bus.learning.tokens import Tokens, dummy_tokens
@@ -25,7 +24,7 @@ def is_gpu(device: torch.device) -> bool:
 
 def choose_kernels(
     policy: Policy,
-    train: TrainConfig,
+    config: Config,
     device: torch.device,
     dtype: torch.dtype,
     forward: Callable[[Tokens, Policy], object],
@@ -44,8 +43,7 @@ def choose_kernels(
     model.try_flash_attention(device, dtype)
     is_grouped = try_grouped_experts(model.pretrained, device, dtype)
     is_lean = not on_gpu and not isinstance(policy, FSDPModule) and use_lean_layers(model.pretrained, dtype)
-    saves_memory = on_gpu or any(isinstance(module, LoraLinear) for module in policy.modules())
-    recomputes = saves_memory if train.activation_checkpointing is None else train.activation_checkpointing
+    train, recomputes = config.train, config.recomputes_layers(on_gpu)
     recompute_in_backward(policy.tower_layers() if recomputes and model.vision.is_trained else [])
     policy.head.keeps_logits = on_gpu and not recomputes
     with policy.register_forward_pre_hook(lambda *_: policy.head.try_to_fuse(on_gpu and train.compile)):

@@ -126,7 +126,7 @@ class Learner:
             merge_starting_adapter(policy.model.pretrained, self._original, self._dtype)
         policy.report_progress(self._on_progress)
         prepare_vision(policy, self._config, self._original, self._device, self._dtype, self.forward)
-        return kernels.choose_kernels(policy, self._config.train, self._device, self._dtype, self.forward)
+        return kernels.choose_kernels(policy, self._config, self._device, self._dtype, self.forward)
 
     def _optimizer(self) -> torch.optim.Optimizer:
         train, own = self._config.train, dict(self._trained)
