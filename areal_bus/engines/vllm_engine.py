@@ -129,7 +129,7 @@ class VllmEngine:
             logprobs=0,  # only the sampled token's
             flat_logprobs=True,  # a list of floats, rather than a dict and an object for each token
             detokenize=False,
-            routed_experts_prompt_start=len(prompt.ids),
+            routed_experts_prompt_start=len(prompt.ids) if self.routing_bytes else 0,
         )
         earlier_resets = self._cache_resets
         completion, was_stopped = Completion(), False
