@@ -5,7 +5,7 @@ It is a pair of operators, so a compiled layer calls it without tracing its loop
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -152,11 +152,14 @@ class _Tiles:
         self._starts_T, own_T, self._last_T = places_T3.numpy().T
         self._first_T = np.maximum(self._starts_T, own_T - window + 1) if window else self._starts_T
         ranges_2N = np.stack([self._first_T, self._last_T]).repeat(self._group, 1)
-        self._first_N1, self._last_N1 = torch.from_numpy(ranges_2N).to(query_THD.device)[:, :, None]
+        on_device_2N = torch.from_numpy(ranges_2N).to(query_THD.device, non_blocking=True)  # with no wait
+        self._first_N1, self._last_N1 = on_device_2N[:, :, None]
         queries, scores = _CPU_TILE if query_THD.is_cpu else _GPU_TILE
         self._queries, self._keys = (
             (tile, tile) if tile else (queries, max(scores // heads // queries, queries))
         )
+        # A GPU pays for launching a tile, however small it is. A CPU pays for each score.
+        self._joins_segments = bool(tile) or not query_THD.is_cpu
 
     def grouped(self, tensor_THD: Tensor) -> Tensor:
         by_head_KTGD: Tensor = tensor_THD.unflatten(1, (self.key_heads, -1)).transpose(0, 1)
@@ -170,14 +173,20 @@ class _Tiles:
         """KN1."""
         return sinks_H.float().view(self.key_heads, -1).repeat(1, len(self._last_T))[:, :, None]
 
-    def segments(self) -> Iterator[tuple[slice, slice]]:
-        """Each one's queries in T, and the keys in S that any of them sees."""
-        changes = (np.flatnonzero(np.diff(self._starts_T)) + 1).tolist()
-        for start, end in pairwise([0, *changes, len(self._starts_T)]):
-            yield slice(start, end), slice(int(self._first_T[start]), int(self._last_T[end - 1]) + 1)
+    def spans(self) -> Iterator[tuple[slice, slice]]:
+        """The queries in T, and the keys in S that they see, of a segment or of several that fit one tile."""
+        ends = [*(np.flatnonzero(np.diff(self._starts_T)) + 1).tolist(), len(self._starts_T)]
+        start = 0
+        for end, next_end in zip_longest(ends, ends[1:]):
+            if not (self._joins_segments and next_end and self._fit_one_tile(start, next_end)):
+                yield slice(start, end), slice(int(self._first_T[start]), int(self._last_T[end - 1]) + 1)
+                start = end
+
+    def _fit_one_tile(self, start: int, end: int) -> bool:
+        return end - start <= self._queries and self._last_T[end - 1] - self._first_T[start] < self._keys
 
     def of(self, queries: slice, keys: slice) -> Iterator[tuple[slice, slice, Tensor | None]]:
-        """A segment's tiles: the rows in N, the columns among its keys, and which scores are hidden."""
+        """A span's tiles: the rows in N, the columns among its keys, and which scores are hidden."""
         for start in range(queries.start, queries.stop, self._queries):
             end = min(start + self._queries, queries.stop)
             rows = slice(start * self._group, end * self._group)
@@ -221,7 +230,7 @@ def _forward(
     sum_KN1 = torch.full_like(output_KND[:, :, :1], sinks_H is not None)
     highest_KN1 = torch.full_like(sum_KN1, -1e30) if sinks_H is None else tiles.sinks(sinks_H)
     with torch.autocast(query_THD.device.type, enabled=False):
-        for queries, keys in tiles.segments():
+        for queries, keys in tiles.spans():
             among_U = keys if visible_S is None else visible_S[keys]
             key_KLD, value_KLD = tiles.grouped(key_UKD[among_U]), tiles.grouped(value_UKD[among_U])
             for rows, columns, is_hidden_RC in tiles.of(queries, keys):
@@ -261,7 +270,7 @@ def _backward(
     mean_KN1 = (gradient_KND.float() * tiles.grouped(output_THD)).sum(2, keepdim=True)
     to_query_KND, to_key_UKD, to_value_UKD = map(_zeros_in_fp32, (query_KND, key_UKD, value_UKD))
     with torch.autocast(query_THD.device.type, enabled=False):
-        for queries, keys in tiles.segments():
+        for queries, keys in tiles.spans():
             among_U = keys if visible_S is None else visible_S[keys]
             key_KLD, value_KLD = tiles.grouped(key_UKD[among_U]), tiles.grouped(value_UKD[among_U])
             to_key_KLD, to_value_KLD = _zeros_in_fp32(key_KLD), _zeros_in_fp32(value_KLD)
@@ -279,8 +288,11 @@ def _backward(
                 to_scores_KRC = to_scores_KRC.to(tiles.dtype)
                 to_query_KND[:, rows].add_(product(to_scores_KRC, key_KLD[:, columns]))
                 to_key_KLD[:, columns].add_(product(to_scores_KRC.mT, query_KND[:, rows]))
-            to_key_UKD[among_U] += to_key_KLD.transpose(0, 1)  # no key is twice in one segment
-            to_value_UKD[among_U] += to_value_KLD.transpose(0, 1)
+            for total_UKD, part_KLD in ((to_key_UKD, to_key_KLD), (to_value_UKD, to_value_KLD)):
+                if isinstance(among_U, slice):
+                    total_UKD[among_U].add_(part_KLD.transpose(0, 1))
+                else:  # a key that several segments share is there several times
+                    total_UKD.index_add_(0, among_U, part_KLD.transpose(0, 1))
     to_sinks_H = to_query_KND.new_zeros(query_THD.shape[1])
     if sinks_H is not None:
         to_sinks_KN1 = -(tiles.sinks(sinks_H) - log_sum_KN1).exp() * mean_KN1

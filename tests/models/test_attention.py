@@ -126,6 +126,20 @@ def test_prefilling_and_decoding_rows_together_equals_transformers(shape, longes
         torch.testing.assert_close(found, expected[rows], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [SHAPES["soft cap"], SHAPES["sinks in a window"]], ids=["cap", "sinks"])
+def test_short_answers_share_a_gpus_tiles(shape, monkeypatch):
+    """A tile is dozens of launches, whatever its size. With a `tile` given, a CPU does as a GPU does."""
+    pack, product, products = Pack([Tree([0] * 12, [[0] * 4] * 23)], CPU), blockwise.product, []
+    monkeypatch.setattr(blockwise, "product", lambda *pair: products.append(1) or product(*pair))
+    ours, theirs = (inputs_for(shape, len(pack.ids_T)) for _ in range(2))
+    sinks_H, seen = ours[3] if shape.has_sinks else None, (pack.visible_S, pack.visibility.causal_T3)
+    output = blockwise.attention(*ours[:3], *seen, shape.scale, shape.window, shape.soft_cap, sinks_H, 128)
+    assert len(products) == 2 * 3  # 24 segments of up to 16 keys are 3 tiles
+    found = self_check.with_gradients(torch.cat([output[path] for path in pack.paths]), ours)
+    plain = torch.cat([by_transformers(shape, theirs, path) for path in pack.paths])
+    assert max(map(relative_error, found, self_check.with_gradients(plain, theirs))) < 1e-5
+
+
 def test_a_block_that_a_branch_would_split_is_refused():
     with pytest.raises(ValueError, match="one segment"):
         Pack(TREES, CPU).visibility.open_blocks([(38, 42)], in_full_layers=True)
