@@ -1,4 +1,4 @@
-"""Whole models with soft caps, sinks and heads that the flash kernel cannot take, on each trainer's path."""
+"""Whole models with layers that the flash kernel cannot take as they are, on each trainer's path."""
 
 import pytest
 import torch
@@ -26,8 +26,14 @@ TWO_KINDS = {"sliding_window": 8, "layer_types": WINDOWS["layer_types"][:2]}
 GEMMA_4 = {"global_head_dim": 264, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 2}
 GEMMA_4 |= {"layer_types": TWO_KINDS["layer_types"] * 3}  # two alone, two that share, and two that borrow
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+# Each token takes every expert, or rounding would send some tokens to other experts than fp32 does.
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+LINEAR = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LINEAR |= {"shared_expert_intermediate_size": 32, "layer_types": ["linear_attention", "full_attention"]}
+LINEAR |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "initializer_range": 0.05}
 MODELS = {
-    "sinks": ("granite_swa", TWO_KINDS | {"attention_multiplier": 0.2}),  # gpt-oss's, without its experts
+    "sinks": ("gpt_oss", TWO_KINDS | EXPERTS),
+    "linear attention": ("qwen3_next", LINEAR),
     "soft cap": ("gemma2", TWO_KINDS | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 32}),
     "wide heads and shared keys": ("gemma4_text", TWO_KINDS | GEMMA_4 | {"num_hidden_layers": 6}),
     "smaller values": (
@@ -113,9 +119,10 @@ def test_a_gpu_trains_it_with_compiled_layers(tmp_path, name):
 @pytest.mark.families
 @pytest.mark.programs("g++")
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="only a CPU build of torch can take a fake CUDA")
-@pytest.mark.parametrize("name", ["sinks", "soft cap"])
+@pytest.mark.parametrize("name", ["sinks", "soft cap", "linear attention"])
 def test_a_step_has_the_right_devices_and_types_on_cuda(tmp_path, name):
     for kernels, operators in steps_on_fake_cuda(tmp_path, model_for(tmp_path, name), [(1, {}), (3, {})]):
-        assert kernels[0] == ("FlashAttention 2" if name == "sinks" else "blockwise attention")
+        assert kernels[0] == ("blockwise attention" if name == "soft cap" else "FlashAttention 2")
         assert "compiled layers" in kernels
-        assert ("varlen_attn_backward cuda bfloat16" in operators) == (name == "sinks")
+        assert ("varlen_attn_backward cuda bfloat16" in operators) == (name != "soft cap")
+        assert ("grouped_mm cuda bfloat16" in operators) == (name != "soft cap")

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.moe import ExpertsInterface, batched_mm_experts_forward
 
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.ranks import Ranks
@@ -64,12 +65,13 @@ class Watcher(TorchDispatchMode):
 
 class OneOfMany(Ranks):
     def sum(self, values):
+        return list(map(float, values))
+
+    def broadcast(self, values):
         return list(values)
 
-    broadcast = sum
 
-
-def without_weights(folder, _):
+def without_weights(folder, *_):
     shape = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("cuda"), mock.patch.object(transformers.PreTrainedModel, "initialize_weights"):
         return transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.float32).eval()
@@ -83,6 +85,8 @@ def random_tensors(shapes, device, dtype, seed=0):
 REPLACED = {
     "areal_bus.learning.learner.load_pretrained": without_weights,
     "areal_bus.models.self_check.random_tensors": random_tensors,
+    # The plain loop over experts, which start-up compares with, has shapes that depend on values.
+    "areal_bus.models.experts._loop": batched_mm_experts_forward,
     "torch.nn.Module.to": lambda module, *_: module,  # it cannot move fake tensors
     "torch.compile": lambda function, **_: function,  # tracing asks the driver for its state
     "torch.backends.cuda.is_flash_attention_available": lambda: True,
@@ -121,5 +125,6 @@ def step(model, ranks, settings):
 
 if __name__ == "__main__":
     model, cases, target = sys.argv[1:]
+    ExpertsInterface.register("areal_bus_loop", batched_mm_experts_forward)
     Path(target).write_text(json.dumps([step(Path(model), *case) for case in json.loads(cases)]))
     os._exit(0)  # the autograd engine's CUDA thread does not end in order
