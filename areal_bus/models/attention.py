@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from areal_bus.models import blockwise
+from areal_bus.models.visibility import Visibility
 
 IMPLEMENTATION = "areal_bus"
 _LARGEST_MASK = 1 << 20
@@ -53,7 +54,7 @@ def causal_attention(
     before = keys - queries
     has_small_mask = queries * keys <= _LARGEST_MASK
     if (window and keys > window) or (before > queries and not (query_QHD.is_cpu or has_small_mask)):
-        places_Q3 = blockwise.Visibility([queries], [keys]).causal_T3
+        places_Q3 = Visibility([queries], [keys]).causal_T3
         return blockwise.attention(query_QHD, key_SKD, value_SKD, None, places_Q3, scale, window)
     if query_QHD.is_cpu and before > queries:
         # With the queries reversed, each row of the mask is the one above it moved along by one. So the mask

@@ -42,6 +42,10 @@ class LongRope:
     def is_long(self, tokens: int) -> bool:
         return self.switch is not None and tokens > self.switch
 
+    def has_just_grown_long(self, tokens: int) -> bool:
+        """Such a sequence's cached keys have the short frequencies, and must be computed again."""
+        return tokens - 1 == self.switch
+
     @contextmanager
     def reading_as_long(self, is_long: bool = True) -> Iterator[None]:
         before = self.all_long

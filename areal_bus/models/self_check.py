@@ -48,6 +48,11 @@ def with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> Results:
     return [output.detach(), *gradients]
 
 
+def centred(logits_BV: Tensor) -> Tensor:
+    """A trained model's logits share a large offset, which sampling ignores and which would hide errors."""
+    return logits_BV - logits_BV.mean(1, keepdim=True)
+
+
 def random_tensors(
     shapes: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype, seed: int = 0
 ) -> list[Tensor]:
