@@ -9,13 +9,13 @@ from torch import Tensor
 
 from areal_bus.engines.fused_llama import FusedLlama
 from areal_bus.engines.kv_cache import Decode, KvCache
-from areal_bus.engines.own_cache import OwnCache, RetainedCaches, can_continue
 from areal_bus.engines.prefill import Part, Prefill, Row, plan_passes
 from areal_bus.engines.prefix_cache import PrefixCache, StatePrefixCache
 from areal_bus.engines.protocol import Sampling
 from areal_bus.engines.recurrent_cache import DecodeRecurrence, PrefillRecurrence, RecurrentCache
 from areal_bus.engines.recurrent_prefill import plan_recurrent_passes
 from areal_bus.engines.sampling import Generation
+from areal_bus.engines.solo_decoder import SoloDecoder as SoloDecoder
 from areal_bus.models import self_check
 from areal_bus.models.attention import AttentionLayout
 from areal_bus.models.causal import CausalModel
@@ -90,7 +90,8 @@ class BatchDecoder:
             ids.append(generation.last_id)
         last_tokens = [(generation.last_id, generation.length - 1) for generation in self.generations]
         ids_B, positions_B = torch.tensor(last_tokens, device=model.device).unbind(1)
-        segments = [Segment(one.images, one.length - 1, one.length) for one in self.generations]
+        shown = self.generations if any(generation.images for generation in self.generations) else ()
+        segments = [Segment(one.images, one.length - 1, one.length) for one in shown]
         with model.vision.showing(segments) as has_images:
             hidden = model.hidden if has_images else self._hidden
             return model.logits(hidden(ids_B, positions_B, self._decode(positions_B, length)))
@@ -117,7 +118,7 @@ class BatchDecoder:
         empty = {
             generation
             for generation in self.generations
-            if generation not in self._cached or _has_just_grown_long(model, generation)
+            if generation not in self._cached or model.longrope.has_just_grown_long(generation.length)
         }
         self._cached |= {generation: generation.ids[:-1] for generation in empty}
         self._outdated -= empty
@@ -185,79 +186,6 @@ class RecurrentDecoder(BatchDecoder):
         return layout
 
 
-class SoloDecoder:
-    """One forward pass per answer, with the model's own cache. For models that cannot be packed."""
-
-    def __init__(self, model: CausalModel) -> None:
-        self.generations: list[Generation] = []
-        self.max_retained_bytes = _NO_LIMIT
-        self.retained = RetainedCaches()
-        self.budget_bytes: int | None = None  # running answers may exceed it, but then nothing is retained
-        self._model, self._reuses = model, can_continue(model, _centred)
-        self._caches: dict[Generation, OwnCache] = {}
-        self._outdated: set[OwnCache] = set()
-
-    def has_room(self, generation: Generation) -> bool:
-        return True
-
-    def add(self, generation: Generation) -> None:
-        self.generations.append(generation)
-
-    def remove(self, generation: Generation) -> None:
-        self.generations.remove(generation)
-        cache = self._caches.pop(generation, None)
-        if cache in self._outdated:
-            self._outdated.remove(cache)
-        elif cache and self._reuses and generation.may_be_extended:
-            self.retained.add(cache, generation.sampling.episode_has_ended)
-            self._shrink()
-
-    def forget(self) -> None:
-        self._caches.clear()
-        self.stop_sharing()
-
-    def stop_sharing(self) -> None:
-        self.retained.clear()
-        self._outdated = set(self._caches.values())
-
-    def tidy(self, waiting: Iterable[Generation]) -> None:
-        self.retained.drop_ended()
-
-    def next_logits(self) -> Tensor:
-        logits_BV = torch.stack([self._advance(generation) for generation in self.generations])
-        self._shrink()
-        return logits_BV
-
-    def _advance(self, generation: Generation) -> Tensor:
-        model, cache = self._model, self._caches.get(generation)
-        is_long = model.longrope.is_long(generation.length)
-        if cache is None or _has_just_grown_long(model, generation):
-            self._outdated.discard(self._caches.pop(generation, None))
-            self._shrink()  # for the prompts that were prefilled before this one
-            cache = self._caches[generation] = self._longest_prefix(generation.ids[:-1], is_long)
-        unread = Segment(generation.images, len(cache.ids), generation.length)
-        with model.longrope.reading_as_long(is_long), model.vision.showing([unread]):
-            return cache.read(model, generation.ids[len(cache.ids) :])[-1].float()
-
-    def _longest_prefix(self, ids: list[int], is_long: bool) -> OwnCache:
-        usable = {
-            cache: cache.usable_tokens(ids)
-            for cache in (*self._caches.values(), *self.retained.entries)
-            if self._reuses and cache not in self._outdated
-            if self._model.longrope.is_long(len(cache.ids)) == is_long
-        }
-        if not any(usable.values()):
-            return OwnCache()
-        best = max(usable, key=usable.__getitem__)
-        return best.copy(usable[best])
-
-    def _shrink(self) -> None:
-        limit = self.max_retained_bytes
-        if self.retained.entries and self.budget_bytes is not None:
-            limit = min(limit, self.budget_bytes - sum(cache.size_bytes for cache in self._caches.values()))
-        self.retained.shrink(limit)
-
-
 Decoder = BatchDecoder | SoloDecoder
 
 
@@ -280,25 +208,15 @@ def choose_decoder(model: CausalModel, max_concurrent: int, may_fuse: bool = Tru
         decoder.next_logits()  # so that the next step reads what a step wrote
         for generation, prompt in zip(decoder.generations, prompts, strict=True):
             generation.append(prompt[-1], 0.0, 0)
-        return [_centred(decoder.next_logits())]
+        return [self_check.centred(decoder.next_logits())]
 
     with torch.inference_mode():
         pack = Pack([Tree((), prompts)], model.device)
         hidden_TE = model.hidden_as_sampled(pack, pack)
-        expected_BV = _centred(model.logits(hidden_TE[[path[-1] for path in pack.paths]]))
+        expected_BV = self_check.centred(model.logits(hidden_TE[[path[-1] for path in pack.paths]]))
         limit = self_check.tolerance(model.pretrained.dtype, whole_layers=True)
         for name, hidden in candidates.items():
             if self_check.agrees(name, partial(decode, hidden), [expected_BV], limit):
                 return batched(model, max_concurrent, hidden)
     model.stop_packing()
     return SoloDecoder(model)
-
-
-def _has_just_grown_long(model: CausalModel, generation: Generation) -> bool:
-    """Its cached keys then have longrope's short frequencies, and must be computed again."""
-    return generation.length - 1 == model.longrope.switch
-
-
-def _centred(logits_BV: Tensor) -> Tensor:
-    """A trained model's logits share a large offset, which sampling ignores and which would hide errors."""
-    return logits_BV - logits_BV.mean(1, keepdim=True)

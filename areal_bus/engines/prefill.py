@@ -13,6 +13,7 @@ from areal_bus.engines.prefix_cache import PrefixCache, shared_length
 from areal_bus.models import blockwise, flash
 from areal_bus.models.attention import causal_attention
 from areal_bus.models.recurrence import Recurrence
+from areal_bus.models.visibility import Visibility
 
 MOST_KEYS = 1 << 18  # in one pass, because the flash kernel needs a copy of them
 
@@ -86,8 +87,10 @@ class Prefill:
             )
         )
         key_lengths = [len(row.ids) for row in self._rows]
-        self.visibility = blockwise.Visibility(self._query_lengths, key_lengths)
-        self._flash = flash.Segments(self._query_lengths, key_lengths, device) if has_flash else None
+        self.visibility = Visibility(self._query_lengths, key_lengths)
+        self._flash = None
+        if has_flash:
+            self._flash = flash.Segments(self._query_lengths, key_lengths, device, self.visibility)
 
     def attend(
         self,
@@ -111,7 +114,7 @@ class Prefill:
             key_SKD, value_SKD = torch.cat(keys), torch.cat(values)
             options = scale, window, soft_cap, sinks_H
             if self._flash:
-                return self._flash.attend(query_THD, key_SKD, value_SKD, *options, self.visibility)
+                return self._flash.attend(query_THD, key_SKD, value_SKD, *options)
             places_T3 = self.visibility.places(window)
             return blockwise.attention(query_THD, key_SKD, value_SKD, None, places_T3, *options)
         dtype = torch.float32 if value_TKD.is_cpu else value_TKD.dtype  # as in the trainer

@@ -15,6 +15,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from areal_bus.models import blockwise, self_check
 from areal_bus.models.attention import AttentionShape, padded_heads
 from areal_bus.models.pack import Fork, Pack, Tree
+from areal_bus.models.visibility import Visibility
 
 OPERATOR = torch.ops.torch_attn._varlen_attn.default
 _SHARES_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # older releases cannot
@@ -31,14 +32,18 @@ class Segments:
     """The kernel aligns each segment's last query with its last key, so a branch sees all before it."""
 
     def __init__(
-        self, query_lengths: Sequence[int], key_lengths: Sequence[int], device: torch.device
+        self,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+        device: torch.device,
+        visibility: Visibility | None = None,
     ) -> None:
         self._starts = [
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
             for lengths in (query_lengths, key_lengths)
         ]
         self._most_queries, self._most_keys = max(query_lengths), max(key_lengths)
-        self._causal = blockwise.Visibility(query_lengths, key_lengths)
+        self._visibility = visibility or Visibility(query_lengths, key_lengths)
 
     def attend(
         self,
@@ -49,14 +54,13 @@ class Segments:
         window: int | None,
         soft_cap: float | None = None,
         sinks_H: Tensor | None = None,
-        visibility: blockwise.Visibility | None = None,
         visible_S: Tensor | None = None,
     ) -> Tensor:
         """S counts all the keys of each segment, one segment after another: the U, or those in `visible_S`.
 
         What the flash kernel cannot do is done blockwise: a whole layer, or the tokens that see ahead.
         """
-        visibility, options = visibility or self._causal, (scale, window, soft_cap, sinks_H)
+        visibility, options = self._visibility, (scale, window, soft_cap, sinks_H)
 
         def tiled(query_QHD: Tensor, places_Q3: Tensor) -> Tensor:
             return blockwise.attention(query_QHD, key_UKD, value_UKD, visible_S, places_Q3, *options)
@@ -140,7 +144,7 @@ class _WithSinks(torch.autograd.Function):
 class FlashLayout:
     def __init__(self, pack: Pack) -> None:
         self._pack, self.recurrence = pack, pack.recurrence
-        self._segments = Segments(pack.query_lengths, pack.key_lengths, pack.ids_T.device)
+        self._segments = Segments(pack.query_lengths, pack.key_lengths, pack.ids_T.device, pack.visibility)
 
     def attend(
         self,
@@ -152,7 +156,7 @@ class FlashLayout:
         soft_cap: float | None = None,
         sinks_H: Tensor | None = None,
     ) -> Tensor:
-        options = scale, window, soft_cap, sinks_H, self._pack.visibility, self._pack.visible_S
+        options = scale, window, soft_cap, sinks_H, self._pack.visible_S
         return self._segments.attend(query_THD, key_TKD, value_TKD, *options)
 
 

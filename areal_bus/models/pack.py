@@ -11,6 +11,7 @@ from torch import Tensor
 from areal_bus.models import blockwise
 from areal_bus.models.attention import causal_attention
 from areal_bus.models.recurrence import NO_TOKEN, TreeRecurrence
+from areal_bus.models.visibility import Visibility
 
 Ids = Sequence[int] | NDArray[np.int32]
 
@@ -54,7 +55,7 @@ class Pack:
             self.paths += paths[1:] if isinstance(tree, Tree) else paths
         self.key_lengths = [len(path) for path in visible]
         self.recurrence = TreeRecurrence(self.query_lengths, previous, device)
-        self.visibility = blockwise.Visibility(self.query_lengths, self.key_lengths)
+        self.visibility = Visibility(self.query_lengths, self.key_lengths)
         self.ids_T, self.positions_T, self.visible_S = (
             torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device)
             for parts in (ids, positions, visible)

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from areal_bus.errors import UserError
 from areal_bus.images import Image, ImageToken
-from areal_bus.models.blockwise import Visibility
 from areal_bus.models.image_processor import ImageProcessor
 from areal_bus.models.placed_images import PlacedImage, Segment
 from areal_bus.models.towers import tower_parameters, towers, why_no_images
+from areal_bus.models.visibility import Visibility
 
 KEPT_FEATURE_BYTES = 1 << 30  # in host memory
 _KEPT_SHIFT_BYTES = 1 << 26
