@@ -15,6 +15,7 @@ from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.engines.swap_check import check_swap
 from areal_bus.engines.vllm_images import VllmImages
 from areal_bus.errors import UserError
+from areal_bus.images import image_spans
 from areal_bus.learning.learner import Learner
 from areal_bus.learning.ranks import ALONE
 from areal_bus.models.causal import CausalModel
@@ -40,6 +41,7 @@ from tests.support.seeing import (
     words,
 )
 from tests.support.teams import on_ranks
+from tests.support.vision import image
 
 OTHERS = ["smolvlm", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "gemma3_vlm", "gemma4_vlm", "mistral3"]
 each_family = pytest.mark.parametrize(
@@ -385,3 +387,13 @@ def test_kept_features_stay_within_their_limit():
     for digest in "abacab":
         kept.get(digest, lambda digest=digest: made.append(digest) or torch.zeros(1))
     assert made == ["a", "b", "c", "b"] and len(kept) == 2
+
+
+async def test_an_image_of_one_token_is_read_as_it_is_beside_another(models):
+    model, dot = models("mistral3"), image(4, (28, 28))
+    prompt = shown(model, 2, dot, 2)
+    async with running_engine(config_for(model)) as engine:
+        await engine.generate(ModelInput.of(prompt), Sampling(1))
+        prompt += shown(model, image(5, (28, 28)), 3)  # plain transformers fails on one alone
+        completion = await engine.generate(ModelInput.of(prompt), until_a_placeholder(model, 4, 0))
+    assert len(image_spans(prompt)) == 2 and worst_gap({0: model}, prompt, completion) < 1e-4
