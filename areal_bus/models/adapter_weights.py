@@ -19,6 +19,7 @@ _PREFIX = "base_model.model."
 # A layer's name has more or fewer of these on disk, in another class and in another release of transformers.
 _WRAPPERS = {"model", "language_model", "vision_model", "transformer"}
 _HALF_SPACING = 1 << 15  # bf16 is the upper 16 bits of fp32
+_CPU_BLOCK = 1 << 16  # values at a time, which stay in the processor's cache
 
 
 class LowRank(NamedTuple):
@@ -119,10 +120,15 @@ def merged(
             torch.randint(2 * _HALF_SPACING, (size,), generator=generator, dtype=torch.int32).to(total.device)
             for size in (len(left), right.shape[1])
         )
-        offsets = (by_row[rows, None] + by_column).bitwise_and_(2 * _HALF_SPACING - 1)
-        offsets.sub_(_HALF_SPACING).clamp_(min=1 - _HALF_SPACING)
-        offsets.masked_fill_((total == 0) | (weight != weight.bfloat16()), 0)
-        total.view(torch.int32).add_(offsets)
+        size = max(_CPU_BLOCK // len(by_column), 1) if total.is_cpu else max(len(total), 1)
+        for block, draws in zip(total.split(size), by_row[rows].split(size), strict=True):
+            offsets = (draws[:, None] + by_column).bitwise_and_(2 * _HALF_SPACING - 1)
+            offsets.sub_(_HALF_SPACING).clamp_(min=1 - _HALF_SPACING)
+            bits = block.view(torch.int32)
+            offsets.mul_((bits & 0x7FFFFFFF).clamp_(max=1))  # zero stays zero
+            if weight.dtype != torch.bfloat16:  # a value that bf16 does not hold needs no noise
+                offsets.mul_(block == block.bfloat16())
+            bits.add_(offsets)
     return total.addmm_(left[rows], right)
 
 

@@ -50,7 +50,7 @@ def assert_computes_as(learner, model, tiny_model, atol=1e-4):
 
 
 def test_frozen_weights_are_held_once_in_the_runs_precision_even_with_a_kl_penalty(tiny_model):
-    learner = learner_for(tiny_model, ADAPTER, "bfloat16", algorithm=KL)
+    learner = learner_for(tiny_model, ADAPTER, "bfloat16", algorithm=KL, activation_checkpointing=False)
     frozen = [weight for weight in learner.pretrained.parameters() if not weight.requires_grad]
     assert {weight.dtype for weight in frozen} == {torch.bfloat16} and learner._reference is None
     shapes, kept = {weight.shape for weight in frozen if weight.dim() == 2}, set()
