@@ -2,7 +2,7 @@
 """Greedy accuracy of models on held-out pictures of `builtin:pictures`, by plain transformers.
 
 Each model is also scored with the pictures shuffled among the tasks, and with a blank one. Both should
-leave it near chance, which is one in six.
+leave it no better than chance, which is one in six.
 
 usage: picture_accuracy.py [--pictures N] MODEL...
 """
