@@ -1,4 +1,4 @@
-# The quickstart's task, learned by a LoRA adapter. Each version in weights/ is a peft adapter of 10 MB.
+# The quickstart's task, with a LoRA adapter. Each version in weights/ is a peft adapter of 10 MB.
 include: quickstart
 output: runs/lora
 lora: {rank: 8, publish: adapter}
