@@ -20,6 +20,7 @@ from areal_bus.launch.children import DO_NOT_RESTART, Child
 from areal_bus.launch.ending import controllers_info, grace_s, hear_the_end, is_running, until_unresponsive
 from areal_bus.launch.placement import Placement
 from areal_bus.store.folder import RunFolder, RunInfo
+from areal_bus.system.processes import REPLACES_A_DEAD_PROCESS
 from areal_bus.system.signals import StopSignals
 from areal_bus.system.threads import for_ever, race
 
@@ -165,7 +166,8 @@ class Supervisor:
 
         restarts, progress = 0, None
         while True:
-            child = self.latest[name] = await Child.start(name, arguments, environment, self._logs)
+            given = {**environment, REPLACES_A_DEAD_PROCESS: "1"} if restarts else environment
+            child = self.latest[name] = await Child.start(name, arguments, given, self._logs)
             if self._signals.first:  # it came while the child was starting
                 child.terminate()
             await race(child.watch(self._config.bus), self._kill_if_it_will_not_stop(child))

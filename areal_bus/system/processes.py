@@ -19,6 +19,7 @@ import psutil
 
 from areal_bus.system import reaper
 
+REPLACES_A_DEAD_PROCESS = "AREAL_BUS_REPLACEMENT"  # set for a role that its supervisor has started again
 _PARENT = "AREAL_BUS_PARENT"
 _PR_SET_PDEATHSIG = 1
 

@@ -18,8 +18,10 @@ from areal_bus.models.causal import CausalModel
 from areal_bus.models.routes import fingerprints, require_replayable, routing_bytes
 from areal_bus.records import ROUTING, Answer
 from areal_bus.store.rollouts import read_batch
+from areal_bus.system.processes import REPLACES_A_DEAD_PROCESS
 from tests.support.engines import running_engine, sample_more
 from tests.support.experts import FAMILIES, checkpoint, completion_with, plain_experts_model, plain_routes
+from tests.support.runs import questions
 
 PROMPTS = [[5, 9, 12, 7], [5, 9, 12, 7], [8], [30, 31, 32, 33, 34, 35, 36, 37, 38, 39]]
 REPLAY = {"replay_routing": True}
@@ -132,6 +134,53 @@ def test_a_vllm_that_cannot_record_starts_without_unless_routes_are_replayed(dee
     assert "no such kernel" in logs[0]["reason"]
     with pytest.raises(UserError, match=r"experts\.replay_routing.*no such kernel"):
         VllmRoutes(config_for(deepseek, experts=REPLAY), deepseek, on_gpu=True).start(start, {})
+
+
+@pytest.mark.parametrize("sections", [{}, {"experts": REPLAY}], ids=["compared", "replayed"])
+def test_a_start_that_fails_for_another_reason_can_be_tried_again_with_routes(deepseek, sections):
+    def start(arguments):
+        raise RuntimeError("out of memory")
+
+    routes = VllmRoutes(config_for(deepseek, **sections), deepseek, on_gpu=True)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        routes.start(start, {})
+    assert routes.start(dict, {}) == {OPTION: True}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        None,
+        *(np.zeros(shape, np.uint8) for shape in [(2, 4, 2), (3, 3, 2), (3, 4, 3)]),
+        np.full((3, 4, 2), 255),
+    ],
+    ids=["none", "few tokens", "few layers", "other top k", "no such expert"],
+)
+def test_wrong_routes_from_vllm_cost_only_the_metric_unless_they_are_replayed(deepseek, rows):
+    routes, completion = VllmRoutes(config_for(deepseek), deepseek, on_gpu=True), Completion([4, 5, 6, 7])
+    with capture_logs() as logs:
+        routes.add(completion, rows)
+        routes.add(completion, rows)
+    assert len(logs) == 1 and not completion.routing
+    with pytest.raises(RunFailed, match=r"experts\.replay_routing=false"):
+        VllmRoutes(config_for(deepseek, experts=REPLAY), deepseek, on_gpu=True).add(completion, rows)
+
+
+def test_a_generator_that_replaces_a_dead_one_records_only_if_that_was_asked_for(deepseek, monkeypatch):
+    def records(**sections):
+        return OPTION in VllmRoutes(config_for(deepseek, **sections), deepseek, on_gpu=True).start(dict, {})
+
+    assert records()
+    monkeypatch.setenv(REPLACES_A_DEAD_PROCESS, "1")
+    assert not records() and records(experts=REPLAY) and records(generator={"vllm": {OPTION: True}})
+
+
+@pytest.mark.vllm
+@pytest.mark.families
+def test_eval_needs_no_routes_from_the_engine_of_a_run_that_replays_them(run, tmp_path):
+    model, settings = checkpoint("qwen3_moe", tmp_path / "model"), ["generator.engine=vllm", "eval.samples=1"]
+    settings += ["experts.replay_routing=true", run.eval_set(questions(1))]
+    run.command("eval", model, "--config", run.config, *settings).succeed()
 
 
 @pytest.mark.gpu

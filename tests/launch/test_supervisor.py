@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from areal_bus.launch import logs
+from areal_bus.system.processes import REPLACES_A_DEAD_PROCESS
 from tests.support.audit import audit
 from tests.support.forking import fork_roles
 from tests.support.processes import alive, until
@@ -61,6 +62,16 @@ def test_past_the_limit_the_run_stops_with_the_roles_last_error(run, tmp_path):
     assert reward.wait() == controller.wait() == 1
     assert re.findall(r"again in (\S+) s", reward.err) == ["0.1", "0.2"]
     assert "reward-0: a grader died while it loaded" in run.status().error
+
+
+def test_a_worker_is_told_that_it_replaces_a_dead_one(run, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        f"import os\nwith open('{tmp_path}/told', 'a') as file:\n"
+        f"    print('{REPLACES_A_DEAD_PROCESS}' in os.environ, file=file)\nos._exit(1)\n"
+    )
+    run.controller(f"reward.function={tmp_path}/mine.py:f", "recovery={max_restarts: 1, backoff_s: 0}")
+    assert run.worker("reward", "--restart", prepare=(fork_roles,)).wait() == 1
+    assert (tmp_path / "told").read_text().split() == ["False", "True"]
 
 
 def test_answers_that_kill_reward_workers_do_not_use_up_the_restarts(run):
