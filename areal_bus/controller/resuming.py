@@ -205,9 +205,16 @@ def _what_changed(inputs: Inputs, record: DataRecord, same_data: SameData) -> It
         )
 
 
+def _failed_before_training(folder: RunFolder) -> bool:
+    status, has_weights = _stored_status(folder), folder.numbered("weights") or folder.numbered("checkpoints")
+    return bool(status and status.state == "failed" and not status.version and not has_weights)
+
+
 def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has_the_same_data: bool) -> None:
     info, config = folder.info(), inputs.config
     differs = forbidden_changes(former, config)
+    if _failed_before_training(folder):  # perhaps of a mistyped lora.targets, which the trainer finds
+        differs = [name for name in differs if not name.startswith("lora.")]
     if not has_the_same_data:
         differs.insert(0, "data.train" + " (its images count too)" * bool(inputs.train_set.rows_with_images))
     sampled, exact = info.model_fingerprint, info.exact_model_fingerprint  # either may be unknown
