@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
+from areal_bus.config.experts import ExpertsConfig
 from areal_bus.config.schema import LoraConfig
 from areal_bus.data.image_library import LocalImages
 from areal_bus.engines.load import load_engine
@@ -31,7 +32,8 @@ async def with_services(
 
     The user's code is loaded before the model, so that a mistake in it shows at once.
     """
-    config, model = inputs.config.model_copy(update={"lora": LoraConfig()}), inputs.model  # nothing trains
+    nothing_trains = {"lora": LoraConfig(), "experts": ExpertsConfig(compare_routing=False)}
+    config, model = inputs.config.model_copy(update=nothing_trains), inputs.model
     sources = sources or set(map(config.data.source_of_eval_set, inputs.eval_sets))
     gpus = visible_gpus()[: config.generator.tensor_parallel]
     gpus_per_process("generator", config, gpus)

@@ -91,9 +91,9 @@ class VllmEngine:
         self._routes = VllmRoutes(config, model, on_gpu)
         arguments = engine_arguments(config, model, context, free_share, self._images.arguments)
         self._adapters = VllmAdapters(config, model)
-        self._llm: AsyncLLM = self._routes.start(
-            lambda given: self._adapters.start(lambda more: _start(AsyncEngineArgs(**given | more))),
-            arguments,
+        # In this order, so that a vLLM that cannot do both gives up the routes before its LoRA kernels.
+        self._llm: AsyncLLM = self._adapters.start(
+            lambda more: self._routes.start(lambda given: _start(AsyncEngineArgs(**given)), arguments | more)
         )
         self.adapted_layers, self.merges_adapters = self._adapters.layers, not self._adapters.request
         self.routing_bytes = self._routes.bytes_per_token

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from areal_bus.errors import UserError
@@ -97,7 +97,8 @@ def write_matrices(folder: Path, matrices: Mapping[str, LowRank], **settings: An
     usual |= {"inference_mode": True, "r": rank, "lora_alpha": rank, "target_modules": list(matrices)}
     folder.mkdir(exist_ok=True)
     (folder / adapters.SETTINGS).write_text(json.dumps(usual | settings, indent=2) + "\n")
-    save_file(tensors, folder / adapters.WEIGHTS[0], metadata={"format": "pt"})
+    # save_file would let only this user read it, and would not report a full disk as an OSError.
+    (folder / adapters.WEIGHTS[0]).write_bytes(save(tensors, metadata={"format": "pt"}))
 
 
 @torch.no_grad()

@@ -8,7 +8,9 @@ code that loads weights asks for the `starting_adapter`.
 import json
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,6 +81,8 @@ def with_its_base(
     settings = adapters.read_settings(folder)
     wanted, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     advice = f"Set base_model_name_or_path in {folder / adapters.SETTINGS} to the model that it was made for."
+    if adapters.read_record(folder):
+        advice += " If that is in a run's folder, whose files have checksums, edit a copy of the adapter."
     if not wanted or not isinstance(wanted, str):
         raise UserError(f"model {name}: it is a LoRA adapter that names no base. {advice}")
     try:
@@ -107,19 +111,32 @@ def _linked(adapter: Path, base: Base) -> Path:
         links.pop("chat_template.jinja", None)
     links |= own | {_LINK: adapter}
     name = xxhash.xxh3_128_hexdigest(json.dumps([base, links], default=str).encode())
-    folder = Path(constants.HF_ASSETS_CACHE).absolute() / "areal-bus" / "adapted" / name
+    try:
+        return _write_links(
+            Path(constants.HF_ASSETS_CACHE).absolute() / "areal-bus/adapted" / name, links, base
+        )
+    except OSError:  # the cache is read-only
+        return _write_links(Path(_own_scratch().name, name), links, base)
+
+
+def _write_links(folder: Path, links: dict[str, Path], base: Base) -> Path:
     if folder.exists():
         return folder
+    partial = folder.with_name(uuid.uuid4().hex)  # not mkdtemp's, which other users of the cache cannot read
+    partial.mkdir(parents=True)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(dir=folder.parent))
-    except OSError:  # the cache is read-only
-        folder = partial = Path(tempfile.mkdtemp(prefix="areal-bus-adapted-"))
-    (partial / _BASE).write_text(json.dumps(base, default=str))
-    for link, target in links.items():
-        (partial / link).symlink_to(target)
-    try:
+        (partial / _BASE).write_text(json.dumps(base, default=str))
+        for link, target in links.items():
+            (partial / link).symlink_to(target)
         partial.rename(folder)
-    except OSError:  # another process has just made it
+    except OSError:
         shutil.rmtree(partial)
+        if not folder.exists():  # or another process has just made it
+            raise
     return folder
+
+
+@cache
+def _own_scratch() -> tempfile.TemporaryDirectory[str]:
+    """It is removed when this process ends."""
+    return tempfile.TemporaryDirectory(prefix="areal-bus-adapted-")

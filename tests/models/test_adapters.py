@@ -1,6 +1,7 @@
 """An adapter can be named as a model. One that would give wrong numbers is refused."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from areal_bus import UserError
 from areal_bus.learning.learner import Learner
-from areal_bus.models.adapter_weights import starting_matrices
+from areal_bus.models.adapter_weights import read_matrices, starting_matrices, write_matrices
 from areal_bus.models.loading import load_empty
 from areal_bus.models.precision import precision_for_run
 from areal_bus.models.source import (
@@ -138,6 +139,9 @@ def test_our_adapter_knows_its_precision_and_refuses_a_base_that_has_changed(tmp
     make_model(base, seed=1)
     with pytest.raises(UserError, match="not those that it was trained on"):
         find_model(str(run.weights(0)))
+    shutil.rmtree(base)
+    with pytest.raises(UserError, match=r"base cannot be had.*edit a copy"):
+        find_model(str(run.weights(0)))
 
 
 def test_a_hub_adapter_gets_its_bases_revision_and_passes_on_the_commit(tmp_path, adapter, hub, monkeypatch):  # noqa: F811
@@ -151,3 +155,20 @@ def test_a_hub_adapter_gets_its_bases_revision_and_passes_on_the_commit(tmp_path
     )
     settings = json.loads((tmp_path / "0/adapter_config.json").read_text())
     assert (settings["base_model_name_or_path"], settings["revision"]) == (NAME, hub.first)
+
+
+def test_other_users_can_read_an_adapter_and_its_folder_of_links(tmp_path, adapter):
+    umask = os.umask(0o022)
+    try:
+        write_matrices(tmp_path / "copy", read_matrices(adapter))
+        links = find_model(str(adapter))
+    finally:
+        os.umask(umask)
+    assert (tmp_path / "copy" / WEIGHTS).stat().st_mode & 0o777 == 0o644
+    assert links.stat().st_mode & 0o777 == 0o755
+
+
+def test_with_a_cache_that_cannot_be_written_a_process_links_an_adapter_once(adapter, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(adapter / WEIGHTS))
+    assert find_model(str(adapter)) == find_model(str(adapter))
+    assert matrices_of(adapter)

@@ -61,6 +61,15 @@ def test_check_validates_targets_and_suggests_adapter_versions(run):
 
 
 @pytest.mark.families
+def test_a_run_that_failed_on_a_mistyped_target_goes_on_once_that_is_corrected(run):
+    mistyped = run.command("train", run.config, ADAPTER, "lora.targets=qproj")
+    assert mistyped.wait() and 'no linear layer called "qproj"' in mistyped.err
+    run.finish(ADAPTER, "lora.targets=q_proj", "staleness.max=0")
+    assert_sampled_from(run, peft_model)
+    assert "different lora.targets" in run.command("train", run.config, ADAPTER, "train.steps=4").refuse()
+
+
+@pytest.mark.families
 @pytest.mark.parametrize("lora", [[], [ADAPTER]], ids=["full", "lora"])
 def test_a_run_starts_from_an_adapter_with_another_as_its_teacher(run, tiny_model, tmp_path, lora):
     start, teacher = (make_adapter(tmp_path / str(seed), tiny_model, seed) for seed in range(2))
