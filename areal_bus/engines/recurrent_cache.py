@@ -10,6 +10,8 @@ from areal_bus.engines.kv_cache import KvCache
 from areal_bus.models.delta_rule import Convolution, DeltaInputs, Sequences
 from areal_bus.models.recurrence import Kernels
 
+_ID_BYTES = 8
+
 
 class RecurrentCache(KvCache):
     """A row's state is that after its last token. Unlike its keys, it cannot be cut back to a prefix."""
@@ -19,9 +21,14 @@ class RecurrentCache(KvCache):
         self._states: list[Tensor] = []  # each layer's convolution tail and then its matrices, by row
 
     @property
+    def bytes_per_token(self) -> int:
+        """If all layers are linear, there are no keys, and a retained token costs only its id."""
+        return super().bytes_per_token or _ID_BYTES
+
+    @property
     def state_tokens(self) -> int:
         state_bytes = sum(stored.nbytes // len(stored) for stored in self._states)
-        return state_bytes and -(-state_bytes // self.bytes_per_token)
+        return -(-state_bytes // self.bytes_per_token)
 
     def reserve(
         self, rows: int, length: int, max_length: int, make_room: Callable[[int], object] = int
@@ -37,6 +44,13 @@ class RecurrentCache(KvCache):
         super().move(source, target, length)
         for stored in self._states:
             stored[target] = stored[source]
+
+    def read(self, row: int, start: int, end: int) -> Tensor:
+        return super().read(row, start, end) if self._layers else torch.empty(end - start, 0)
+
+    def restore(self, row: int, entries_TW: Tensor) -> None:
+        if self._layers:
+            super().restore(row, entries_TW)
 
     def read_state(self, row: int) -> list[Tensor]:
         return [stored[row].clone() for stored in self._states]

@@ -7,6 +7,7 @@ import structlog
 import transformers
 
 from areal_bus.config.schema import Config
+from areal_bus.errors import UserError
 
 log = structlog.get_logger()
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
@@ -28,4 +29,18 @@ def family_arguments(config: Config, model: Path, on_gpu: bool, dtype: str) -> d
     if getattr(text, "kv_lora_rank", None) and not on_gpu:
         # The CPU's rotary kernel takes heads to be adjacent, and latent attention gives it a slice of each.
         arguments["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
-    return arguments
+    return arguments | _past_mistrals_files(model, text is not whole)
+
+
+def _past_mistrals_files(model: Path, has_towers: bool) -> dict[str, Any]:
+    """Mistral's releases hold the model twice. vLLM prefers their own format, which no version has."""
+    if not (own := next(model.glob("consolidated*.safetensors"), None)):
+        return {}
+    if (model / "model.safetensors.index.json").exists():
+        return dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf")
+    if has_towers:  # with no index, vLLM reads every file. Only its text models know both sets of names.
+        raise UserError(
+            f"model {model}: vLLM would load {own.name} in place of the weights that are trained. "
+            "Use a copy of the folder without that file, or set generator.engine=torch."
+        )
+    return {}

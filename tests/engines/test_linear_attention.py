@@ -52,6 +52,18 @@ def test_every_family_with_this_layer_is_decoded_as_a_batch(tmp_path, kind):
     assert len(folders) > 1 and worst_gap(folders, calls) < 1e-3
 
 
+def test_a_model_with_only_linear_layers_has_states_and_no_keys(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2}
+    layers["use_cache"] = False  # transformers' own cache fails on it
+    versions = [hybrid_model(tmp_path / str(seed), seed=seed, **layers) for seed in range(2)]
+    engine = batched_engine(versions[0])
+    engine.limit_cache(40 * STATE_BYTES, context=100)
+    (first,) = finish(engine, range(3, 18))
+    assert cost(engine, [*first, 5, 6]) == 3
+    calls, folders = play(engine, versions, 0, lambda _: None, steps=30)
+    assert worst_gap(folders, calls) < 1e-3
+
+
 def test_a_long_prompt_is_prefilled_in_parts_and_once_for_its_group_also_after_a_swap(models, monkeypatch):
     monkeypatch.setattr(decoders, "PREFILL_TOKENS", 70)
     engine, prompt = batched_engine(models[0]), tuple(3 + token % 30 for token in range(200))
