@@ -29,16 +29,39 @@ def images_of(task: Task, tasks: TaskSource) -> list[Image]:
 
 
 def sample_prompts(name: str, tasks: TaskSource, chat: Chat) -> Sample:
-    sample = []
+    """As a run does, it leaves out a task whose image the model's processor refuses."""
+    sample, refusals = [], []
     for task in spread_evenly(tasks, SAMPLED_TASKS):
         try:
             sample.append((task, chat.encode(task, images_of(task, tasks))))
         except TemplateError as error:
-            why = f"the chat template refuses it: {error}"
-            if isinstance(error.__cause__, BadImage):
-                why = f"{str(error).rstrip('.')}. Pad or remove it, or a run will drop the task"
-            raise UserError(f"{name}, task {task.row + 1}: {why}") from None
+            refusals.append(why_refused(name, task, error))
+            if not is_about_an_image(error):
+                raise UserError(refusals[-1]) from None
+    if refusals and not sample:
+        raise UserError(f"a run would skip every sampled task. The first is {refusals[0]}")
     return sample
+
+
+def is_about_an_image(error: TemplateError) -> bool:
+    return isinstance(error.__cause__, BadImage)
+
+
+def why_refused(name: str, task: Task, error: TemplateError) -> str:
+    if is_about_an_image(error):
+        return f"{name}, task {task.row + 1}: {str(error).rstrip('.')}. Pad or remove it."
+    return f"{name}, task {task.row + 1}: the chat template refuses it: {error}."
+
+
+def refused_image_lines(name: str, tasks: TaskSource, chat: Chat, sample: Sample) -> Iterator[str]:
+    """For the tasks that `sample_prompts` has left out."""
+    tried, kept = spread_evenly(tasks, SAMPLED_TASKS), [task for task, _ in sample]
+    for task in [task for task in tried if task not in kept][:1]:
+        try:
+            chat.encode(task, images_of(task, tasks))
+        except TemplateError as error:
+            count = f"{len(tried) - len(kept)} of {len(tried)} sampled prompts of {name}"
+            yield f"warning: {count} will be skipped. The first is {why_refused(name, task, error)}"
 
 
 def too_long_lines(name: str, sample: Sample, config: Config) -> Iterator[str]:

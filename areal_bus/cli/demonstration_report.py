@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jinja2 import TemplateError
 
-from areal_bus.cli.data_report import Sample, images_of, spread_evenly
+from areal_bus.cli.data_report import Sample, images_of, is_about_an_image, spread_evenly, why_refused
 from areal_bus.data.dataset import TaskSource
 from areal_bus.data.rows import refusal
 from areal_bus.errors import UserError
@@ -36,9 +36,9 @@ def demonstration_lines(name: str, tasks: TaskSource, chat: Chat, inputs: Inputs
         try:
             turns = encode_turns(chat, task, images_of(task, tasks))
         except TemplateError as error:
-            refusals.append(f"{name}, task {task.row + 1}: the chat template refuses it: {error}.")
-            if config.data.bad_rows == "refuse":
-                raise refusal(refusals[0]) from None
+            refusals.append(why_refused(name, task, error))
+            if config.data.bad_rows == "refuse" and not is_about_an_image(error):
+                raise refusal(refusals[-1]) from None
             continue
         fate = too_long(turns, config, context, held_out)
         if not (fate or held_out or tokens):

@@ -10,12 +10,12 @@ from areal_bus.engines.vllm_families import family_arguments
 from areal_bus.engines.vllm_images import VllmImages
 from areal_bus.errors import UserError
 from areal_bus.models.experts import expert_modules
-from areal_bus.models.image_processor import ImageProcessor
 from areal_bus.models.linear_attention import LinearAttention
 from areal_bus.models.loading import load_empty
 from areal_bus.models.packable import why_not_packed
 from areal_bus.models.precision import cpu_precision
 from areal_bus.models.towers import outside_towers, towers, why_no_images
+from areal_bus.models.vision_check import processor_or_refusal
 
 
 def model_lines(config: Config, model: Path, on_gpu: bool, data_has_images: bool = False) -> list[str]:
@@ -81,20 +81,14 @@ def _expert_lines(empty: Any) -> Iterator[str]:
 
 
 def _refusal(empty: Any, config: Config, model: Path) -> str | None:
-    if reason := why_no_images(empty):
-        return reason
-    try:
-        ImageProcessor(model, config.images)
-    except UserError as error:
-        if config.images.processor:
-            raise
-        return str(error).removesuffix(".")
-    return None
+    found = processor_or_refusal(empty, model, config.images)
+    return found if isinstance(found, str) else None
 
 
 def _towers_line(empty: Any, config: Config) -> str:
-    state = "trained too" if config.images.train_tower else "frozen (images.train_tower)"
-    return f"images: the model can read them. Its towers are {state}: {', '.join(towers(empty))}"
+    state = "trained too" if config.images.train_tower else "frozen unless images.train_tower is set"
+    parts = ", ".join(name for name in towers(empty) if "audio" not in name)
+    return f"images: the model can read them. Its vision tower is {state}: {parts}"
 
 
 def _vllm_line(config: Config, model: Path, on_gpu: bool) -> str:

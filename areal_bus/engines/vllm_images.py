@@ -18,11 +18,10 @@ from areal_bus.config.schema import Config
 from areal_bus.engines.protocol import ModelInput
 from areal_bus.errors import UserError
 from areal_bus.images import Image
-from areal_bus.models.image_processor import ImageProcessor
 from areal_bus.models.loading import load_empty
 from areal_bus.models.placed_images import placed_in_ids
-from areal_bus.models.towers import why_no_images
 from areal_bus.models.vision import Vision
+from areal_bus.models.vision_check import processor_or_refusal
 from areal_bus.store.image_files import pixels
 from areal_bus.system.threads import in_thread
 
@@ -53,16 +52,11 @@ class VllmImages:
         """Returns the reason if images must be refused."""
         if config.generator.vllm.get("language_model_only"):
             return "generator.vllm.language_model_only is set"
-        if reason := why_no_images(empty := load_empty(model)):
-            return reason
+        if isinstance(found := processor_or_refusal(empty := load_empty(model), model, config.images), str):
+            return found
+        self._processor = found
         if Vision(empty).is_two_way and not on_gpu:
             return "on a CPU, vLLM cannot let an image's tokens see each other. Set generator.engine=torch"
-        try:
-            self._processor = ImageProcessor(model, config.images)
-        except UserError as error:
-            if config.images.processor:
-                raise
-            return str(error).removesuffix(".")
         try:
             transformers.AutoProcessor.from_pretrained(model)  # as vLLM will, with its part for video
         except Exception as error:  # transformers raises many kinds

@@ -19,6 +19,7 @@ from areal_bus.models.causal import CausalModel
 from areal_bus.models.image_processor import ImageProcessor
 from areal_bus.models.pack import Pack, Tree
 from areal_bus.models.placed_images import Segment, placed_in_ids
+from areal_bus.models.source import has_an_image_processor
 from areal_bus.models.towers import why_no_images
 
 log = structlog.get_logger()
@@ -32,20 +33,28 @@ def made_up_image(size: tuple[int, int], seed: int = 0) -> Image:
     return Image.of(file.getvalue())
 
 
+def processor_or_refusal(pretrained: Any, folder: Path, config: ImagesConfig) -> ImageProcessor | str:
+    """A processor that fails is an error only if the user has given it options."""
+    if reason := why_no_images(pretrained):
+        return reason
+    if not has_an_image_processor(folder):
+        return "its folder has no preprocessor_config.json or processor_config.json"
+    try:
+        return ImageProcessor(folder, config)
+    except UserError as error:
+        if config.processor:
+            raise
+        return str(error).removesuffix(".")
+
+
 @torch.no_grad()
 def start_vision(model: CausalModel, folder: Path, config: ImagesConfig, dtype: torch.dtype) -> None:
     """A model that fails still reads text. It then refuses the first image, and says why."""
     vision = model.vision
-    vision.refusal = why_no_images(model.pretrained)
-    if vision.refusal:
+    if isinstance(found := processor_or_refusal(model.pretrained, folder, config), str):
+        vision.refusal = found
         return
-    try:
-        vision.processor = ImageProcessor(folder, config)
-    except UserError as error:
-        if config.processor:
-            raise
-        vision.refusal = str(error).removesuffix(".")
-        return
+    vision.processor, vision.refusal = found, None
     try:
         error_size = _difference_from_own_pass(model)
         if not error_size <= self_check.tolerance(dtype, whole_layers=True):

@@ -22,3 +22,16 @@ def test_an_image_is_a_word_in_the_prompt_and_its_tokens_are_counted(run, call, 
     assert "  +  16<end_of_utterance>" in report
     refusal = call("check", run.config, model, "images.processor={do_splitting: false}", status=2).err
     assert "Did you mean do_image_splitting?" in refusal
+
+
+@pytest.mark.parametrize("algorithm", [[], ["algorithm.preset=sft", "data.response_key=answer"]])
+def test_a_task_whose_image_the_processor_refuses_is_skipped_as_in_a_run(run, call, tmp_path, algorithm):
+    for name, size in (("line", (402, 2)), ("square", (56, 56))):
+        (run.home / f"{name}.png").write_bytes(picture(size=size))
+    write_rows(
+        run.data, [{"question": "?", "image": f"{name}.png", "answer": "1"} for name in ("line", "square")]
+    )
+    report = call("check", run.config, f"model={checkpoint('qwen3_vl', tmp_path / 'model')}", *algorithm).out
+    (warning,) = (line for line in report.splitlines() if "will be skipped" in line)
+    assert warning.startswith("warning: 1 of 2 ") and "task 1: one of its images" in warning
+    assert "402 x 2 pixels" in warning

@@ -43,6 +43,7 @@ def test_the_trainer_takes_the_path_that_check_names(family, tmp_path, record_pr
     routers = model.routers
     experts = f"{routers.experts} in each of {routers.layers} layers, multiplied as a group"
     assert report.get("experts") == (experts if GROUPED in learner.kernels else None)
+    assert ("has no preprocessor_config.json" in report.get("images", "")) == ZOO[family].has_towers
     assert ("images" in report) == ZOO[family].has_towers
     assert report["engine"] == "torch"
 

@@ -236,3 +236,11 @@ def test_a_template_in_the_processors_file_comes_before_the_tokenizers(folder_of
         .encode(task_of([said("user", "Hi")]))
         .text.endswith("User: Hi<end_of_utterance>\nAssistant:")
     )
+
+
+def test_a_processor_under_a_name_that_transformers_has_dropped_is_found(folder_of, tmp_path):
+    processor_files("qwen2_5_vl", tmp_path)
+    settings = FAMILIES["qwen2_5_vl"]["images"] | {"image_processor_type": "Qwen2_5_VLImageProcessor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    old, new = (ImageProcessor(folder, ImagesConfig()) for folder in (tmp_path, folder_of("qwen2_5_vl")))
+    assert old.ids(B) == new.ids(B)
