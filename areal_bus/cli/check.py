@@ -12,7 +12,13 @@ import uvloop
 
 from areal_bus import users_code
 from areal_bus.cli.arguments import ConfigArgument, Overrides, resume_lines
-from areal_bus.cli.data_report import prompt_lines, sample_prompts, too_long_lines, unread_lines
+from areal_bus.cli.data_report import (
+    prompt_lines,
+    refused_image_lines,
+    sample_prompts,
+    too_long_lines,
+    unread_lines,
+)
 from areal_bus.cli.demonstration_report import demonstration_lines, to_be_generated
 from areal_bus.cli.estimates import estimates
 from areal_bus.cli.mix_report import mix_lines
@@ -94,6 +100,8 @@ async def try_tasks(inputs: Inputs, pool: GraderPool, scratch: str) -> list[str]
                 if not (sample := to_be_generated(sample)):
                     lines += unread_lines(name, tasks, [], config)
                     continue
+            else:
+                lines += refused_image_lines(name, tasks, chat, sample)
             tester = RewardTester(chat, pool, config, scratch)
             rewards = await pool.describe(tester.columns_json(sample[0][0]), tasks.source)
             # The folder is empty here, so a reward that reads a command's files is not expected to work.

@@ -63,7 +63,7 @@ def estimates(inputs: Inputs, on_gpu: bool) -> Iterator[str]:
     states = max(checkpoints, 2) * 12 * trained  # a stop adds a checkpoint
     images = _image_bytes(inputs.train_set, kept_steps * train.batch_size + config.buffer_size)
     images += sum(_image_bytes(tasks, len(tasks)) for tasks in inputs.eval_sets.values())
-    share = f", with {images / 1e6:,.0f} MB for the rows' images" if images else ""
+    share = f", with {max(images / 1e6, 1):,.0f} MB for the rows' images" if images else ""
     yield f"disk: about {_gigabytes(weights + states + rollouts * token_bytes + images)}{share}"
 
 

@@ -30,6 +30,7 @@ from areal_bus.store.damage import repair_advice
 from areal_bus.store.data_record import DataRecord, read_data_record, write_data_record
 from areal_bus.store.files import write_atomically
 from areal_bus.store.folder import FORMAT, RunFolder, RunInfo
+from areal_bus.store.kept_images import image_files
 
 log = structlog.get_logger()
 
@@ -214,7 +215,9 @@ def _require_the_same_run(inputs: Inputs, folder: RunFolder, former: Config, has
     info, config = folder.info(), inputs.config
     differs = forbidden_changes(former, config)
     if _failed_before_training(folder):  # perhaps of a mistyped lora.targets, which the trainer finds
-        differs = [name for name in differs if not name.startswith("lora.")]
+        has_prompts_with_images = any(image_files(folder))  # which images.processor has shaped
+        free = ("lora.", "images.train_tower") if has_prompts_with_images else ("lora.", "images.")
+        differs = [name for name in differs if not name.startswith(free)]
     if not has_the_same_data:
         differs.insert(0, "data.train" + " (its images count too)" * bool(inputs.train_set.rows_with_images))
     sampled, exact = info.model_fingerprint, info.exact_model_fingerprint  # either may be unknown

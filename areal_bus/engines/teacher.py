@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from areal_bus.config.experts import ExpertsConfig
+from areal_bus.config.images import ImagesConfig
 from areal_bus.config.schema import Config, GeneratorConfig, LoraConfig
 from areal_bus.engines.protocol import Engine, ModelInput
 from areal_bus.errors import UserError
@@ -26,8 +27,8 @@ def engine_config(config: Config, shares_a_gpu: bool = False) -> Config:
         prefix_cache_gb=0.0,
         vllm={"language_model_only": True} | teacher.vllm,  # a teacher reads no images
     )
-    experts = ExpertsConfig(compare_routing=False)
-    return config.model_copy(update={"generator": generator, "lora": LoraConfig(), "experts": experts})
+    unused = {"lora": LoraConfig(), "experts": ExpertsConfig(compare_routing=False), "images": ImagesConfig()}
+    return config.model_copy(update={"generator": generator, **unused})
 
 
 @contextmanager

@@ -148,9 +148,13 @@ def processors_template(model: Path) -> str | None:
 
 def load_processor(model: Path, options: dict[str, Any]) -> Any:
     """transformers' processor for the model, without its parts for video and sound."""
-    from transformers import AutoImageProcessor, AutoTokenizer
+    from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
-    load = partial(AutoImageProcessor.from_pretrained, model, backend="pil", trust_remote_code=False)
+    # The config finds the class if the files name one that has gone, as many tunes of Qwen2.5-VL do.
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    load = partial(
+        AutoImageProcessor.from_pretrained, model, config=config, backend="pil", trust_remote_code=False
+    )
     images = load()
     known = sorted(set(images.valid_kwargs.__annotations__) - _NOT_OPTIONS)
     for name in options:
