@@ -1,7 +1,6 @@
 """Finding a live controller that the lock file does not name. Those of the first release left it empty."""
 
 import json
-import os
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,8 @@ def on_this_machine(lock: Path) -> list[ProcessIdentity]:
     """The process that run.json names, if it has this very lock file open. Any supervisor comes before it."""
     with suppress(*_UNREADABLE):
         process = psutil.Process(json.loads(lock.with_name("run.json").read_bytes())["pid"])
-        files = process.open_files() if process.pid != os.getpid() else []
+        ours = [thread.id for thread in psutil.Process().threads()]  # a thread's id passes for a pid
+        files = [] if process.pid in ours else process.open_files()
         if any(file.path.endswith(lock.name) and lock.samefile(file.path) for file in files):
             pids = [process.ppid(), process.pid] if SUPERVISED in process.environ() else [process.pid]
             return list(map(ProcessIdentity.of, pids))

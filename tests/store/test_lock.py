@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import socket
+import threading
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -192,6 +193,16 @@ def test_a_controller_of_the_first_release_is_found_by_its_process_or_its_ports(
         assert not lock.is_held()  # a later controller would be in the lock file, so the port is another's
         (folder / "run.json").write_text(json.dumps(info | {"format": 1}))
     assert not lock.is_held()
+
+
+def test_a_dead_controllers_pid_may_now_be_the_id_of_one_of_our_threads(lock):
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait, daemon=True)
+    thread.start()
+    (lock.path.parent / "run.json").write_text(json.dumps({"pid": thread.native_id, "format": 1}))
+    with lock.held():
+        assert lock.holder().process.pid == os.getpid()
+    done.set()
 
 
 @contextmanager
