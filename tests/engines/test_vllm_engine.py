@@ -86,8 +86,8 @@ async def test_it_prefills_as_much_at_once_as_vllm_does_for_offline_work(engine)
 async def test_logprobs_come_as_one_flat_list_and_are_right(engine, tiny_model, monkeypatch, temperature):
     generate, kinds = engine._llm.generate, set()
 
-    async def watched(*arguments):
-        async for result in generate(*arguments):
+    async def watched(*arguments, **options):
+        async for result in generate(*arguments, **options):
             kinds.add(type(result.outputs[0].logprobs).__name__)
             yield result
 

@@ -289,7 +289,7 @@ async def test_the_manuals_async_reward_shares_its_client_among_calls(tmp_path, 
 def test_a_worker_is_as_busy_as_its_calls_in_flight_and_fully_if_answers_wait():
     now = [0]
     link = SimpleNamespace(config=default_config([]), welcome=SimpleNamespace(needs_sandbox=False))
-    link.meter = Meter(lambda: now[0])
+    link.meter, link.request = Meter(lambda: now[0]), None
     worker = RewardWorker(link)
     worker.pool, worker.leases = SimpleNamespace(concurrency=64, is_full=False), set(range(16))
     with ExitStack() as calls:

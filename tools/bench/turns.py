@@ -39,8 +39,8 @@ def count_computed(engine: Any, counts: Counter[str]) -> AbstractContextManager[
         return hook
     generate = engine._llm.generate
 
-    async def counted(*arguments: Any) -> AsyncIterator[Any]:
-        async for result in generate(*arguments):
+    async def counted(*arguments: Any, **options: Any) -> AsyncIterator[Any]:
+        async for result in generate(*arguments, **options):
             if result.finished:
                 read = len(result.prompt_token_ids) + len(result.outputs[0].token_ids) - 1
                 counts["computed"] += read - result.num_cached_tokens
