@@ -25,7 +25,7 @@ def model_lines(config: Config, model: Path, on_gpu: bool, data_has_images: bool
     linear = LinearAttention(empty)
     reason = why_not_packed(empty, linear)
     path = f"runs one sequence at a time, which is slow, because {reason}" if reason else "runs packed"
-    lines = [f"model: {type(empty).__name__}, which {path}"]
+    lines = [f"architecture: {type(empty).__name__}, which {path}"]
     if not reason:
         lines += [f"attention: {', '.join(_attention_kinds(empty, linear))}"]
     lines += _expert_lines(empty)

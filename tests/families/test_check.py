@@ -101,7 +101,7 @@ def test_check_refuses_images_for_a_checkpoint_without_its_tower(tmp_path):
 def test_the_command_prints_the_path(run):
     report = Call("check", run.config, f"model={checkpoint('gpt_oss', run.home / 'model')}").succeed()
     assert (
-        "model: GptOssForCausalLM, which runs packed\n"
+        "architecture: GptOssForCausalLM, which runs packed\n"
         "attention: full in 2 of 4 layers, a window of 8 tokens in 2 of 4 layers, with sinks\n"
         "experts: 4 in each of 4 layers, multiplied as a group\n"
         "engine: torch\n"
