@@ -29,7 +29,7 @@ def test_the_trainer_takes_the_path_that_check_names(family, tmp_path, record_pr
     base = checkpoint(family, tmp_path / "base")
     report, learner = report_on(base), learner_for(base)
     model, attention = learner.policy.model, report["attention"]
-    assert report["model"] == f"{type(learner.pretrained).__name__}, which runs packed" and model.packs
+    assert report["architecture"] == f"{type(learner.pretrained).__name__}, which runs packed" and model.packs
 
     def layers(kind):
         return sum(map(int, re.findall(rf"{kind} in (\d+) of", attention)))
@@ -61,7 +61,7 @@ def test_the_trainer_takes_the_path_that_check_names(family, tmp_path, record_pr
 )
 def test_check_says_why_a_model_runs_one_sequence_at_a_time(tmp_path, kind, shape, reason):
     model = make_model(tmp_path / "model", kind, **shape)
-    assert re.search(f"one sequence at a time.*because.*{reason}", report_on(model)["model"])
+    assert re.search(f"one sequence at a time.*because.*{reason}", report_on(model)["architecture"])
     assert not learner_for(model).policy.model.packs
 
 
@@ -70,7 +70,7 @@ def test_check_refuses_an_encoder_as_the_trainer_does_and_takes_its_decoder(tmp_
     with pytest.raises(UserError, match="see the ones after them"):
         report_on(make_model(tmp_path / "encoder", "bert", **shape))
     decoder = make_model(tmp_path / "decoder", "bert", is_decoder=True, **shape)
-    assert ("runs packed" in report_on(decoder)["model"]) == learner_for(decoder).policy.model.packs
+    assert ("runs packed" in report_on(decoder)["architecture"]) == learner_for(decoder).policy.model.packs
 
 
 def test_check_names_what_vllm_is_given_for_the_model_but_not_what_the_user_has_set(tmp_path):
