@@ -70,6 +70,6 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --dest '$(or $(WHEELS),build/wheels
 	$(foreach tag,_2_28 _2_26 _2_17 2014,--platform manylinux$(tag)_$(WHEELS_ARCH))
 # accelerate comes alone, or it would bring torch.
 gpu-wheels:
-	$(DOWNLOAD) aiohttp chardet math-verify msgpack psutil pydantic pyzmq sortedcontainers structlog uvloop \
-		xxhash zstandard pytest pytest-asyncio pytest-timeout pytest-xdist
+	$(DOWNLOAD) aiohttp chardet math-verify msgpack pillow psutil pydantic pyzmq sortedcontainers structlog \
+		uvloop xxhash zstandard pytest pytest-asyncio pytest-timeout pytest-xdist
 	$(DOWNLOAD) --no-deps accelerate

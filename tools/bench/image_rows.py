@@ -22,12 +22,12 @@ assert DataSet(sys.argv[1], default_config([])).rows_with_images == int(sys.argv
 """
 
 
-def noise():
+def noise() -> bytes:
     PIL.Image.frombytes("RGB", (640, 480), os.urandom(640 * 480 * 3)).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
 
 
-def main(rows=10_000):
+def main(rows: int = 10_000) -> None:
     picture = noise()
     with tempfile.TemporaryDirectory() as folder:
         path, writer = Path(folder, "rows.parquet"), None
@@ -40,6 +40,7 @@ def main(rows=10_000):
             table = pyarrow.Table.from_pylist(group)
             writer = writer or pyarrow.parquet.ParquetWriter(path, table.schema)
             writer.write_table(table)
+        assert writer
         writer.close()
         print(f"{rows} images, {path.stat().st_size / 1e9:.2f} GB")
         for name in ("first reading", "second reading"):
