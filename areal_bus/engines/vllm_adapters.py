@@ -65,6 +65,15 @@ class VllmAdapters:
     def _empty(self) -> Any:
         return load_empty(self._model)
 
+    @cached_property
+    def _zeros(self) -> Matrices:
+        """For layers that an adapter leaves out. vLLM fails on Qwen3.5's in_proj_z without in_proj_qkv."""
+        sizes = {name: features(layer) for name, layer in self.layers.items()}
+        return {
+            name: LowRank(torch.zeros(1, inputs), torch.zeros(outputs, 1))
+            for name, (inputs, outputs) in sizes.items()
+        }
+
     def start(self, start: Callable[[dict[str, Any]], Any]) -> Any:
         """`start` makes an AsyncLLM, given more arguments for it."""
         obstacle = self._obstacle
@@ -118,14 +127,12 @@ class VllmAdapters:
             return
         with tempfile.TemporaryDirectory(prefix="areal-bus-adapter-") as home:
             to_merge = await in_thread(self._write, Path(home, "merged"), merged) if merged else None
-            to_apply = await in_thread(self._write, Path(home, "applied"), applied) if self.request else None
+            to_apply = None
+            if self.request:
+                to_apply = await in_thread(self._write, Path(home, "applied"), self._zeros | applied)
             yield partial(self._load, weights, to_merge, to_apply)
 
     def _write(self, folder: Path, matrices: Matrices) -> str:
-        if not matrices:
-            name, layer = next(iter(self.layers.items()))
-            inputs, outputs = features(layer)
-            matrices = {name: LowRank(torch.zeros(1, inputs), torch.zeros(outputs, 1))}
         transposed = any(is_transposed(self._empty.get_submodule(name)) for name in matrices)
         write_matrices(folder, matrices, fan_in_fan_out=transposed)
         return str(folder)
