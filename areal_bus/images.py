@@ -39,6 +39,15 @@ class ImageStore(Protocol):
         """Once it returns, a record may refer to the image."""
 
 
+def label_of(digest: str) -> str:
+    """What people are shown in place of an image."""
+    return f"[image {digest}]"
+
+
+def labelled(text: str) -> str:
+    return MARKER.sub(lambda marker: label_of(marker[1]), text)
+
+
 def split_at_markers(text: str, digests: Collection[str]) -> list[str]:
     """Text, a digest, text, and so on. What only looks like a marker, with another digest, stays text."""
     parts, start = [], 0
@@ -93,17 +102,19 @@ def images_in(ids: Iterable[int]) -> list[Image]:
     return [token.image for token in ids if isinstance(token, ImageToken) and not token.index]
 
 
-def image_spans(ids: Sequence[int]) -> list[ImageSpan]:
-    """`ids` must not begin within an image."""
-    places: list[list[int]] = []
-    tokens: list[ImageToken] = []
+def image_places(ids: Sequence[int]) -> list[tuple[ImageToken, list[int]]]:
+    """Each image's first token, and the places of all of its tokens. `ids` must not begin within an image."""
+    found: list[tuple[ImageToken, list[int]]] = []
     for place, token in enumerate(ids):
         if isinstance(token, ImageToken):
             if not token.index:
-                places.append([])
-                tokens.append(token)
-            places[-1].append(place)
+                found.append((token, []))
+            found[-1][1].append(place)
+    return found
+
+
+def image_spans(ids: Sequence[int]) -> list[ImageSpan]:
     return [
-        ImageSpan(digest=token.image.digest, token=int(token), start=own[0], end=own[-1] + 1)
-        for token, own in zip(tokens, places, strict=True)
+        ImageSpan(digest=first.image.digest, token=int(first), start=places[0], end=places[-1] + 1)
+        for first, places in image_places(ids)
     ]

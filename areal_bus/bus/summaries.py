@@ -4,7 +4,7 @@ import json
 import time
 
 from areal_bus import events
-from areal_bus.images import MARKER
+from areal_bus.images import labelled
 from areal_bus.records import Answer, Group
 
 _LONGEST_FIELD = 120
@@ -28,7 +28,7 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
     match event:
         case events.Generate() if source == "controller":
             fields["row"] = event.task.row
-            groups, text = [event.lease], MARKER.sub(r"[image \1]", _prompt(event.task.prompt_json))
+            groups, text = [event.lease], labelled(_prompt(event.task.prompt_json))
         case events.Grade() | events.Score():
             fields = {name: value for name, value in fields.items() if value is not False}
             groups = [event.key.rsplit("/", 3)[0]]

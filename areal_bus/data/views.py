@@ -7,7 +7,7 @@ from areal_bus.data.choices import RIGHT_CHOICE, RightChoice
 from areal_bus.data.layouts import Reading
 from areal_bus.data.own_scoring import GYM
 from areal_bus.data.references import references
-from areal_bus.images import MARKER
+from areal_bus.images import labelled
 
 
 def columns_json(row: dict[str, Any], answer: Any) -> str:
@@ -21,7 +21,7 @@ def columns_json(row: dict[str, Any], answer: Any) -> str:
 
 def with_labels(shown: dict[str, Any]) -> dict[str, Any]:
     """With each image's marker as a label that can be read."""
-    return dict(json.loads(MARKER.sub(r"[image \1]", json.dumps(shown, ensure_ascii=False, default=str))))
+    return dict(json.loads(labelled(json.dumps(shown, ensure_ascii=False, default=str))))
 
 
 def as_shown(reading: Reading, is_built_in: bool) -> dict[str, Any]:

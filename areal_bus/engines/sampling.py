@@ -25,9 +25,7 @@ class Generation:
     abandoned: bool = False
     was_stopped: bool = False  # by `Sampling.should_stop`
     error: Exception | None = None  # what that raised
-    routes: bytearray = field(
-        default_factory=bytearray
-    )  # of each token after the first, if they are recorded
+    routes: bytearray = field(default_factory=bytearray)  # of each token after the first, if recorded
 
     def __post_init__(self) -> None:
         self.rng = random.Random(self.sampling.seed)  # its own, so that the rest of the batch cannot move it

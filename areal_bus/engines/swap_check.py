@@ -43,9 +43,7 @@ async def check_swap(engine: Engine, model: Path, context: int) -> None:
     noise = _gap(before, await score())
     current = before
     if isinstance(engine, Adaptable) and engine.adapted_layers:
-        from areal_bus.engines.adapter_check import (
-            AdapterCheck,
-        )  # it needs torch, which the engine has loaded
+        from areal_bus.engines.adapter_check import AdapterCheck  # it imports torch
 
         if finding := await AdapterCheck(engine, engine.adapted_layers, [first, *ids], noise).fault():
             raise _failure(engine, finding)

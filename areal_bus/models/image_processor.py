@@ -27,9 +27,8 @@ _KEPT_IDS = 4096  # images
 _KEPT_TENSOR_BYTES = 128 * 2**20
 _ABOUT_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format", "return_row_col_info"}
-_LOADING = (
-    threading.Lock()
-)  # each chat and the engine load in their own thread, and loading edits sys.modules
+# Each chat and the engine load in their own thread, and loading edits sys.modules.
+_LOADING = threading.Lock()
 
 
 class _RecentTensors:

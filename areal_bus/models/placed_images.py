@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from areal_bus.images import Image, ImageToken
+from areal_bus.images import Image, image_places
 from areal_bus.records import ImageSpan
 
 
@@ -25,13 +25,7 @@ class Segment(NamedTuple):
 
 
 def placed_in_ids(ids: Sequence[int]) -> list[PlacedImage]:
-    found: list[tuple[Image, list[int]]] = []
-    for place, token in enumerate(ids):
-        if isinstance(token, ImageToken):
-            if not token.index:
-                found.append((token.image, []))
-            found[-1][1].append(place)
-    return [PlacedImage(image.digest, np.array(places), image) for image, places in found]
+    return [PlacedImage(first.image.digest, np.array(own), first.image) for first, own in image_places(ids)]
 
 
 def placed_by_spans(ids: NDArray[np.int32], spans: Sequence[ImageSpan]) -> list[PlacedImage]:

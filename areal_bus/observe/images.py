@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
+from areal_bus.images import label_of
 from areal_bus.observe.speakers import Vocabulary
 from areal_bus.records import Answer, Group, ImageSpan
 
@@ -34,10 +35,6 @@ class ImageLabels:
             self._plain(run) if is_text else "".join(map(label_of, self.digests_in(run)))
             for is_text, run in runs
         )
-
-
-def label_of(digest: str) -> str:
-    return f"[image {digest}]"
 
 
 def prompt_text(group: Group, answer: Answer, vocabulary: Vocabulary) -> str:
