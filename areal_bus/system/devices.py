@@ -17,6 +17,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 # Every version of torch reads the first, so setting it would override a user's setting of the others.
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 THREADS_ALONE = "AREAL_BUS_THREADS_ALONE"
+BORROWS_A_DEVICE = "AREAL_BUS_BORROWS_A_DEVICE"  # set for a generator that runs on a trainer rank's device
 _malloc_options: dict[int, int] = {}  # those that this process has set
 
 
