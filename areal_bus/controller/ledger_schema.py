@@ -47,6 +47,12 @@ CREATE TABLE files (name TEXT PRIMARY KEY, text TEXT);
 CREATE INDEX groups_by_step ON groups (step);
 {row_checksum.TABLE}
 """
+# A ledger of format 2 may lack these. It gets them empty, and keeps its format.
+_LATER_TABLES = {
+    # What each delivered group showed about its task.
+    "outcomes": """(position INTEGER, attempt INTEGER, has_signal INTEGER, length REAL,
+        PRIMARY KEY (position, attempt)) WITHOUT ROWID""",
+}
 
 
 def upgrade(db: sqlite3.Connection, found: int, folder: RunFolder) -> None:
@@ -59,6 +65,14 @@ def upgrade(db: sqlite3.Connection, found: int, folder: RunFolder) -> None:
         row_checksum.compute_checksum(db)
     if found:
         db.execute("VACUUM")  # the groups may have taken gigabytes
+
+
+def add_later_tables(db: sqlite3.Connection) -> None:
+    for name, columns in _LATER_TABLES.items():
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchall():
+            with db:
+                db.execute("BEGIN")
+                row_checksum.create_table(db, f"CREATE TABLE {name} {columns}")
 
 
 def _move_groups_out(db: sqlite3.Connection, folder: RunFolder) -> None:

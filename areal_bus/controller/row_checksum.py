@@ -47,10 +47,20 @@ def matches_checksum(db: sqlite3.Connection) -> bool:
     return _stored(db) == _of_all_rows(db) % _MODULUS
 
 
+def create_table(db: sqlite3.Connection, statement: str) -> None:
+    """Only the new table is added to the checksum, so earlier damage still shows."""
+    before = _of_the_schema(db)
+    db.execute(statement)
+    _store(db, _stored(db) + _of_the_schema(db) - before)
+
+
+def _of_the_schema(db: sqlite3.Connection) -> int:
+    return sum(map(_hash, db.execute("SELECT type, name, tbl_name, sql FROM sqlite_master")))
+
+
 def _of_all_rows(db: sqlite3.Connection) -> int:
-    schema = sum(map(_hash, db.execute("SELECT type, name, tbl_name, sql FROM sqlite_master")))
     rows = ((table, *row) for table in _tables(db) for row in db.execute(f"SELECT * FROM {table}"))
-    return schema + sum(map(_hash, rows))
+    return _of_the_schema(db) + sum(map(_hash, rows))
 
 
 def _tables(db: sqlite3.Connection) -> list[str]:

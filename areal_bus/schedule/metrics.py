@@ -29,14 +29,16 @@ class GroupFigures(NamedTuple):
     longest_path: int = 0  # by `Answer.length`, unless that is `longest`
     source: str = ""
     ungraded: bool = False  # then `rewards` only counts the answers
+    untrained_tokens: int = 0  # sampled in the other answers
 
     @classmethod
     def of(cls, group: Group) -> Self:
         rewards, parts, tokens = [], defaultdict(list), Counter[int]()
-        longest = interrupted = branches = longest_path = 0
+        longest = interrupted = branches = longest_path = untrained_tokens = 0
         logprob_sum = 0.0
         for answer in group.answers:
             if answer.reward is None or not (by_version := _tokens_by_version(answer.versions)):
+                untrained_tokens += answer.sampled_versions.size
                 continue
             rewards.append(answer.reward)
             for name, value in answer.figures.items():
@@ -52,7 +54,9 @@ class GroupFigures(NamedTuple):
         tree = branches, 0 if longest_path == longest else longest_path
         lengths = sorted(tokens.items()), longest
         kind = group.source, any(answer.ungraded for answer in group.answers)
-        return cls(*counts, rewards, parts, *lengths, interrupted, logprob_sum, *tree, *kind)
+        return cls(
+            *counts, rewards, parts, *lengths, interrupted, logprob_sum, *tree, *kind, untrained_tokens
+        )
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -1,6 +1,7 @@
 """history.jsonl: a line for each finished step, from which a lost ledger can be built again."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,14 +21,24 @@ class SettledGroup(NamedTuple):
     fate: str
 
 
+class Outcome(NamedTuple):
+    """What a group showed about its task."""
+
+    has_signal: bool | None  # whether its rewards differ; None if it cannot tell
+    length: float  # the mean of sampled tokens in an answer
+
+
 class StepRecord(NamedTuple):
     step: int
     groups: list[SettledGroup]
     metrics: JsonObject | None
+    outcomes: Sequence[Outcome | None] = ()  # of each group; empty if none has one
 
 
 def history_line(record: StepRecord) -> str:
     fields = record._asdict()
+    if not any(record.outcomes):
+        del fields["outcomes"]  # as in the lines of earlier releases
     return json.dumps(fields | {"checksum": _checksum(fields)}) + "\n"
 
 
@@ -37,7 +48,8 @@ def read_history(path: Path) -> dict[int, StepRecord]:
     for row in stored_rows(path):
         if row.pop("checksum", None) == _checksum(row):
             groups = [SettledGroup(*group) for group in row["groups"]]
-            records[row["step"]] = StepRecord(row["step"], groups, row["metrics"])
+            outcomes = [outcome and Outcome(*outcome) for outcome in row.get("outcomes", ())]
+            records[row["step"]] = StepRecord(row["step"], groups, row["metrics"], outcomes)
     return records
 
 
