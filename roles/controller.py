@@ -23,6 +23,7 @@ from areal_bus.bus.sockets import Address, Sockets
 from areal_bus.controller.coordinator import Coordinator
 from areal_bus.controller.journal import Journal
 from areal_bus.controller.ledger import Ledger
+from areal_bus.controller.outcomes import recall
 from areal_bus.controller.reordering import continue_order, given_tasks
 from areal_bus.controller.resuming import open_run, resume_line
 from areal_bus.controller.status import run_status
@@ -184,10 +185,11 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             await disk(record_the_teacher, inputs.teacher, info, ledger)
             history = await disk(ledger.history)
             await disk(ledger.rebuild_files)
+            task_memory = await disk(recall, ledger)
             order = await disk(continue_order, inputs, history, given_tasks(ledger))
             journal, max_bytes = Journal(ledger.transact, disk), (config.buffer.memory_mb << 20) // 2
             storage = Storage(ledger, journal, max_bytes, row_images=inputs.image)
-            coordinator = Coordinator(inputs, history, storage, hub, time.monotonic, order)
+            coordinator = Coordinator(inputs, history, storage, hub, time.monotonic, order, task_memory)
             info.pid, info.address, info.ports = os.getpid(), str(hub.address), hub.ports
             folder.write_info(info)
             await disk(ledger.transact, [ledger.remember_files])

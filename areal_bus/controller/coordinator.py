@@ -11,6 +11,7 @@ from areal_bus import events
 from areal_bus.controller.divergence import diverged
 from areal_bus.controller.eval_results import EvalResults
 from areal_bus.controller.gradings import Gradings
+from areal_bus.controller.outcomes import remember
 from areal_bus.controller.publishing import Publisher
 from areal_bus.controller.retention import Retention
 from areal_bus.controller.storage import Storage
@@ -25,6 +26,7 @@ from areal_bus.schedule.evaluation import EvalTask, Evaluations
 from areal_bus.schedule.history import History
 from areal_bus.schedule.metrics import GroupFigures
 from areal_bus.schedule.symptoms import Symptoms
+from areal_bus.schedule.task_memory import TaskMemory
 from areal_bus.schedule.training import Training
 from areal_bus.schedule.usage import Usage
 from areal_bus.schedule.versions import Versions
@@ -55,6 +57,7 @@ class Coordinator:
         bus: Sender,
         clock: Callable[[], float],
         order: Order | None = None,
+        task_memory: TaskMemory | None = None,
     ) -> None:
         self.inputs = inputs
         self.config = config = inputs.config
@@ -64,6 +67,7 @@ class Coordinator:
         self.state: State = "running"
         self.error: str | None = None
         self.order: Order = order or DataOrder(len(inputs.train_set), config.seed, config.data.shuffle)
+        self.task_memory = task_memory or TaskMemory()
         self.buffer = Buffer(Rules.of(config), history.released, history.next_position)
         self.workers: Workers[Work] = Workers(
             clock, config.bus.lease_s, config.bus.stall_s, bool(config.teacher.model)
@@ -248,6 +252,7 @@ class Coordinator:
                 if discarded:
                     self.buffer.discard(work)
                 self.journal.write(partial(self.ledger.deliver, work, discarded, figures, place))
+                remember(self.storage, self.task_memory, work, figures)
                 self.symptoms.note_group(group)
                 if reason := self._drops.note(group, discarded):
                     self.stop(reason)

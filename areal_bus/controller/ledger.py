@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from areal_bus.controller.ledger_schema import FORMAT, upgrade
+from areal_bus.controller.ledger_schema import FORMAT, add_later_tables, upgrade
 from areal_bus.controller.row_checksum import RowChecksum
 from areal_bus.errors import Fatal, UserError
 from areal_bus.records import Fate, Group, JsonObject
@@ -18,7 +18,7 @@ from areal_bus.store.data_record import TaskKey
 from areal_bus.store.files import digest, write_atomically
 from areal_bus.store.flock import has_record_locks
 from areal_bus.store.folder import RunFolder, require_format
-from areal_bus.store.history import SettledGroup, StepRecord, history_line
+from areal_bus.store.history import Outcome, SettledGroup, StepRecord, history_line
 from areal_bus.store.lines import activity_rows, append_rows, append_text
 from areal_bus.store.waiting import Place
 from areal_bus.weights.manifest import MANIFEST
@@ -61,6 +61,7 @@ class Ledger:
             require_format(self.found_format, FORMAT, folder.ledger)
             if self.found_format < FORMAT:
                 upgrade(self.db, self.found_format, folder)
+            add_later_tables(self.db)
         except BaseException as error:
             self.db.close()
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
@@ -132,12 +133,13 @@ class Ledger:
 
     def step_records(self, first: int = 1) -> Iterator[StepRecord]:
         steps = "SELECT step, metrics FROM steps WHERE checksum NOT NULL AND step >= ? ORDER BY step"
-        groups = (
-            "SELECT position, attempt, epoch, row, version, state FROM groups WHERE step = ? ORDER BY 1, 2"
-        )
+        groups = """SELECT position, attempt, epoch, row, version, state, has_signal, length
+            FROM groups LEFT JOIN outcomes USING (position, attempt) WHERE step = ? ORDER BY 1, 2"""
         for step, metrics in self.db.execute(steps, (first,)):
-            settled = [SettledGroup(*row) for row in self.db.execute(groups, (step,))]
-            yield StepRecord(step, settled, metrics and json.loads(metrics))
+            rows = self.db.execute(groups, (step,)).fetchall()
+            settled = [SettledGroup(*row[:-2]) for row in rows]
+            outcomes = [None if length is None else Outcome(signal, length) for *_, signal, length in rows]
+            yield StepRecord(step, settled, metrics and json.loads(metrics), outcomes)
 
     def rebuild_files(self) -> None:
         copies = self.copies()
@@ -177,6 +179,13 @@ class Ledger:
             *(place or [None] * len(Place._fields)),
         )
         self.db.execute("INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def record_outcome(self, slot: Slot, outcome: Outcome) -> TaskKey:
+        """Returns the group's task."""
+        group = slot.position, slot.attempt
+        self.db.execute("REPLACE INTO outcomes VALUES (?, ?, ?, ?)", (*group, *outcome))
+        key: TaskKey = self.value(f"SELECT row FROM groups WHERE {_THIS_GROUP}", *group)
+        return key
 
     def forget_answers(self, slots: Iterable[Slot]) -> None:
         """Their tasks are given out again."""

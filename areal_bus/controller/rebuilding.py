@@ -2,17 +2,19 @@
 
 import itertools
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 
 from areal_bus.controller.ledger import Ledger
 from areal_bus.errors import UserError
 from areal_bus.records import JsonObject
+from areal_bus.schedule.buffer import Slot
+from areal_bus.schedule.metrics import GroupFigures
+from areal_bus.schedule.task_memory import outcome_of
 from areal_bus.store.damage import Damaged
 from areal_bus.store.data_record import task_key
 from areal_bus.store.files import digest
 from areal_bus.store.folder import RunFolder
-from areal_bus.store.history import SettledGroup, read_history
+from areal_bus.store.history import SettledGroup, StepRecord, read_history
 from areal_bus.store.lines import stored_rows
 from areal_bus.store.rollouts import read_rollouts
 from areal_bus.weights.manifest import MANIFEST
@@ -29,14 +31,14 @@ def rebuild(ledger: Ledger, batch_size: int) -> list[str]:
     metrics |= {step: record.metrics for step, record in history.items() if record.metrics}
     in_a_row = next(step for step in itertools.count() if step + 1 not in metrics)
     last = max([in_a_row, *history, *folder.numbered("checkpoints")])
-    groups = {step: record.groups for step, record in history.items()}
     for step in range(1, last + 1):
-        if step not in groups:
+        if step not in history:
             with suppress(OSError, Damaged, UserError):
-                groups[step] = list(_in_the_batch(folder, step))
+                history[step] = _in_the_batch(folder, step)
         manifest, row = folder.weights(step) / MANIFEST, metrics.get(step)
         checksum = digest(manifest) if manifest.is_file() else ""
         run("INSERT INTO steps VALUES (?, ?, ?, '')", (step, row and json.dumps(row), checksum))
+    groups = {step: record.groups for step, record in history.items()}
     unknown = [step for step in range(1, last + 1) if step not in groups]
     known = {group.position for settled in groups.values() for group in settled}
     free = (position for position in itertools.count() if position not in known)
@@ -46,6 +48,10 @@ def rebuild(ledger: Ledger, batch_size: int) -> list[str]:
             for fate in _fates(metrics.get(step), batch_size)
         ]
     _insert_groups(ledger, groups)
+    for record in history.values():
+        for group, outcome in zip(record.groups, record.outcomes, strict=False):
+            if outcome:
+                ledger.record_outcome(Slot(group.position, group.attempt, 0), outcome)
     for result in stored_rows(folder.evals, _EVALUATION_FIELDS):
         if result["step"] in range(last + 1):
             run(
@@ -63,11 +69,14 @@ def rebuild(ledger: Ledger, batch_size: int) -> list[str]:
     ]
 
 
-def _in_the_batch(folder: RunFolder, step: int) -> Iterator[SettledGroup]:
+def _in_the_batch(folder: RunFolder, step: int) -> StepRecord:
+    groups, outcomes = [], []
     for rollout in read_rollouts(folder.rollouts(step)):
         position, attempt = map(int, rollout.lease.removeprefix("g").split("."))
         task = task_key(rollout.group.source, rollout.row)
-        yield SettledGroup(position, attempt, rollout.epoch, task, None, rollout.fate)
+        groups.append(SettledGroup(position, attempt, rollout.epoch, task, None, rollout.fate))
+        outcomes.append(outcome_of(GroupFigures.of(rollout.group)))
+    return StepRecord(step, groups, None, outcomes)
 
 
 def _fates(metrics: JsonObject | None, batch_size: int) -> list[str]:

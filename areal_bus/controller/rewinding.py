@@ -16,7 +16,8 @@ def rewind(ledger: Ledger, step: int, data: DataRecord) -> None:
     for table in ("steps", "checkpoints", "evaluations"):
         run(f"DELETE FROM {table} WHERE step > ?", (step,))
     settled = "SELECT position, attempt FROM groups WHERE step <= ?"
-    run(f"DELETE FROM waiting WHERE (position, attempt) NOT IN ({settled})", (step,))
+    for table in ("waiting", "outcomes"):
+        run(f"DELETE FROM {table} WHERE (position, attempt) NOT IN ({settled})", (step,))
     run("UPDATE groups SET state = 'expired', step = NULL WHERE step IS NULL OR step > ?", (step,))
     reached = ledger.value("SELECT MAX(position) + 1 FROM groups WHERE step NOT NULL") or 0
     change = data.change
