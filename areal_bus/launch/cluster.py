@@ -8,6 +8,7 @@ from typing import NamedTuple
 from areal_bus.config.schema import Config
 from areal_bus.engines.load import check_temperatures
 from areal_bus.errors import UserError
+from areal_bus.launch.placement import NOTHING_TO_MOVE
 from areal_bus.records import Role
 
 
@@ -18,6 +19,9 @@ class NodeRole(NamedTuple):
     node: int
     processes: int
     gpus: range = range(0)  # counted within the node
+    # Under cluster.rebalance: these devices train or generate, and the nodes before have this many such.
+    # `role` is then trainer if any of them trains at the start.
+    movable: int | None = None
 
 
 class ClusterPlan(NamedTuple):
@@ -50,10 +54,15 @@ class ClusterPlan(NamedTuple):
 
     def describe(self) -> list[str]:
         lines = []
-        for first, *others in self.role_ranges():
+        alike = [e if e.movable is None else e._replace(role="generator", movable=0) for e in self.node_roles]
+        for first, *others in self._replace(node_roles=alike).role_ranges():
+            role = first.role if first.movable is None else "devices that train or generate"
             nodes = f"each of nodes {first.node}-{others[-1].node}" if others else f"node {first.node}"
             gpus = f", GPUs {span(first.gpus)}" if first.gpus else ""
-            lines.append(f"{first.role}: {first.processes} on {nodes}{gpus}")
+            lines.append(f"{role}: {first.processes} on {nodes}{gpus}")
+        if self.config.cluster.rebalance:
+            start = f"cluster.rebalance: the first {self.config.train.ranks} of those train at the start"
+            lines.append(NOTHING_TO_MOVE if self.shares_a_gpu else start)
         used = {(entry.node, gpu) for entry in self.node_roles for gpu in entry.gpus}
         if idle := self.config.cluster.node_count * self.config.cluster.gpus_per_node - len(used):
             lines.append(
@@ -77,7 +86,28 @@ def plan_cluster(config: Config) -> ClusterPlan:
     settings = config.model_dump()
     settings["train"]["ranks"] = sum(entry.processes for entry in roles if entry.role == "trainer")
     settings["reward"]["processes"] = config.reward.processes or config.cluster.reward_cpus
-    return ClusterPlan(Config.model_validate(settings), roles)
+    plan = ClusterPlan(Config.model_validate(settings), roles)
+    if config.cluster.rebalance and not plan.shares_a_gpu:
+        return plan._replace(node_roles=_with_movable_devices(plan))
+    return plan
+
+
+def _with_movable_devices(plan: ClusterPlan) -> list[NodeRole]:
+    """One entry for each node's ranks and generators together. A teacher's GPUs come before theirs."""
+    config, first = plan.config, 0
+    movable, fixed = [], [entry for entry in plan.node_roles if entry.role == "reward"]
+    for node in range(config.cluster.node_count):
+        here = [entry for entry in plan.node_roles if entry.node == node]
+        teachers = [e._replace(gpus=range(len(e.gpus))) for e in here if e.role == "teacher"]
+        fixed += teachers
+        teaching, used = (sum(len(entry.gpus) for entry in entries) for entries in (teachers, here))
+        gpus = range(teaching, used if config.generator.workers else config.cluster.gpus_per_node)
+        if count := len(gpus) or plan.processes(node, "generator", "trainer"):
+            movable.append(
+                NodeRole("trainer" if first < config.train.ranks else "generator", node, count, gpus, first)
+            )
+            first += count
+    return [*movable, *sorted(fixed, key=lambda entry: entry.role)]
 
 
 def _on_cpus(config: Config) -> Iterator[NodeRole]:

@@ -29,6 +29,23 @@ class Placement(NamedTuple):
         return f"CPU, {self.threads} thread{'s' if self.threads > 1 else ''}"
 
 
+class MovableDevices(NamedTuple):
+    """Those of this machine that train or generate, as `cluster.rebalance` decides."""
+
+    first: int  # how many the nodes before this one have
+    number: int
+    gpus: Sequence[str]  # none on CPUs, where a device is a share of the cores
+    threads: int  # for each
+    lends: bool
+    fewest_ranks: int = 1
+
+    def per_generator(self, config: Config) -> int:
+        return config.generator.tensor_parallel if self.gpus else 1
+
+
+NOTHING_TO_MOVE = "warning: cluster.rebalance has no effect here, because roles already share a GPU"
+
+
 def gpus_for_one(role: Role, config: Config) -> int:
     sizes = {"generator": config.generator.tensor_parallel, "teacher": config.teacher.tensor_parallel}
     return sizes.get(role, 1)
@@ -90,6 +107,22 @@ def place_roles(config: Config, gpus: Sequence[str], core_count: int) -> list[Pl
     ]
 
 
+def set_aside_movable(
+    config: Config, placements: Sequence[Placement], gpus: Sequence[str], core_count: int
+) -> tuple[list[Placement], MovableDevices | None]:
+    """The workers that stay where they are, and the devices of the others."""
+    used = [gpu for placement in placements for gpu in placement.gpus]
+    if not config.cluster.rebalance or len(set(used)) < len(used):
+        return list(placements), None
+    fixed = [placement for placement in placements if placement.role not in ("generator", "trainer")]
+    teaching = {gpu for placement in fixed for gpu in placement.gpus}
+    # From the last, where the trainer is. generator.workers keeps the run off the GPUs that it leaves out.
+    own = [gpu for gpu in gpus[::-1] if gpu not in teaching and (gpu in used or not config.generator.workers)]
+    number = len(own) or len(placements) - len(fixed)
+    threads = given_threads() or max(core_count // (number + config.teacher.processes), 1)
+    return fixed, MovableDevices(0, number, own, threads, lends=True)
+
+
 def _teachers_gpus(config: Config, gpus: Sequence[str]) -> list[Sequence[str]]:
     """Those before the trainer's, if that leaves the generators enough. Otherwise they share the last."""
     teacher, generator = config.teacher, config.generator
@@ -121,12 +154,28 @@ def local_plan(config: Config, gpus: Sequence[str]) -> tuple[list[Placement], li
     """The workers that `train` would start on this machine, and lines that describe them."""
     placements = place_roles(config, gpus, cores())
     notes = describe_placements(config, placements)
+    if movable := set_aside_movable(config, placements, gpus, cores())[1]:
+        notes = [*_describe_the_start(config, placements, movable)]
+    elif config.cluster.rebalance:
+        notes.append(NOTHING_TO_MOVE)
     check_temperatures(config, bool(gpus))
     if config.generator.vllm and choose_engine(config.generator, bool(gpus)) == "vllm":
         check_options(config.generator.vllm, installed_options())
     elif config.generator.vllm:
         notes.append("warning: generator.vllm has no effect on an engine other than vLLM")
     return placements, [*notes, *_check_the_teachers_engine(config, bool(gpus))]
+
+
+def _describe_the_start(
+    config: Config, placements: Sequence[Placement], movable: MovableDevices
+) -> Iterator[str]:
+    devices = f"GPUs {','.join(movable.gpus)}" if movable.gpus else f"{movable.number} shares of the cores"
+    engine = engine_of("generator", config, bool(movable.gpus))
+    yield f"trainer: starts on the first {config.train.ranks} of {devices} (cluster.rebalance)"
+    yield f"generator: {engine} engine on the others, and on the trainer's while it waits"
+    yield from describe_placements(
+        config, [placement for placement in placements if placement.role == "teacher"]
+    )
 
 
 def _check_the_teachers_engine(config: Config, on_gpu: bool) -> Iterator[str]:

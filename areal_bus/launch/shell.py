@@ -79,10 +79,11 @@ class Shell:
 
     def worker(self, node_role: NodeRole, *options: str) -> str:
         """A worker's command line. It takes the controller's address from the shell variable `address`."""
-        role, _, processes, gpus = node_role
+        role, _, processes, gpus, movable = node_role
         devices = ["--gpus", span(gpus) if gpus else "none"] if role != "reward" else []
         count = ["--workers", str(processes)] if processes > 1 and not gpus else []
-        command = self.command("run", "--role", role, *devices, *count, "--restart", *options)
+        moves = [] if movable is None else ["--movable", str(movable)]
+        command = self.command("run", "--role", role, *devices, *count, *moves, "--restart", *options)
         return f'{command} --controller "$address"'
 
 

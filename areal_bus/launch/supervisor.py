@@ -1,13 +1,14 @@
 """Restarting role processes when they die, with back-off and a limit."""
 
 import asyncio
+import signal
 import socket
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from areal_bus.bus.hub import QUERY_PORT
 from areal_bus.bus.queries import ask_status
@@ -20,6 +21,7 @@ from areal_bus.launch.children import DO_NOT_RESTART, Child
 from areal_bus.launch.ending import controllers_info, grace_s, hear_the_end, is_running, until_unresponsive
 from areal_bus.launch.placement import Placement
 from areal_bus.store.folder import RunFolder, RunInfo
+from areal_bus.system.devices import BORROWS_A_DEVICE
 from areal_bus.system.processes import REPLACES_A_DEAD_PROCESS
 from areal_bus.system.signals import StopSignals
 from areal_bus.system.threads import for_ever, race
@@ -84,35 +86,23 @@ class Supervisor:
         return await race(supervising, for_ever(wait_for_the_run()))
 
     async def supervise_workers(
-        self, placements: Sequence[Placement], sockets: Sockets, address: Address, restart: bool = True
+        self,
+        placements: Sequence[Placement],
+        sockets: Sockets,
+        address: Address,
+        restart: bool = True,
+        others: Callable[[], Coroutine[Any, Any, list[Child]]] | None = None,
     ) -> list[Child]:
-        """Run the workers until none will be restarted. With `restart`, giving up on one fails the run."""
+        """Run the workers until none will be restarted. With `restart`, giving up on one fails the run.
+
+        `others` runs beside them, and starts workers of its own with `supervise_worker`.
+        """
         self.address = address
 
-        async def report(event: Event, child: Child) -> Status | None:
-            """Retry, as the controller may be restarting too. After a `Fatal` error it is probably gone."""
-            keeps_trying = restart and child.status != DO_NOT_RESTART
-            deadline = time.monotonic() + (self._config.bus.controller_timeout_s if keeps_trying else 0)
-            while True:
-                with suppress(TimeoutError, UserError):
-                    return await ask_status(sockets, address, event)
-                if self._signals.first or self.run_ended or time.monotonic() > deadline:
-                    return None
-                await asyncio.sleep(self._config.bus.heartbeat_s)
-
-        async def after_death(child: Child) -> Status | None:
-            return await report(
-                Died(host=socket.gethostname(), pid=child.process.pid, how=child.ending), child
-            )
-
         async def supervise(name: str, placement: Placement) -> Child:
-            arguments = ["--role", placement.role, "--controller", str(address)]
-            limit = self._config.recovery.max_restarts if restart else 0
-            child = await self._supervise(name, arguments, placement.environment, after_death, limit)
-            if child.status and restart and not self._signals.first and not self.run_ended:
-                status = await report(Stop(error=child.failure_message()), child)
-                if status and status.error == child.failure_message():
-                    self.failed_worker = child
+            child = await self.supervise_worker(name, placement, sockets, restart)
+            if restart:
+                await self.fail_the_run_for(child, sockets)
             return child
 
         numbers: Counter[str] = Counter()
@@ -122,9 +112,56 @@ class Supervisor:
                 name = f"{placement.role}-{numbers[placement.role]}"
                 supervising.append(tasks.create_task(supervise(name, placement)))
                 numbers[placement.role] += 1
-            children = [await task for task in supervising]
+            children = await others() if others else []
+            children += [await task for task in supervising]
             listening.cancel()
         return children
+
+    async def supervise_worker(
+        self,
+        name: str,
+        placement: Placement,
+        sockets: Sockets,
+        restart: bool,
+        retired: asyncio.Event | None = None,
+        borrows: bool = False,
+    ) -> Child:
+        """Returns its last process. Setting `retired` ends it in order, which is no death."""
+
+        async def after_death(child: Child) -> Status | None:
+            died = Died(host=socket.gethostname(), pid=child.process.pid, how=child.ending)
+            return await self._report(died, sockets, restart and child.status != DO_NOT_RESTART)
+
+        arguments = ["--role", placement.role, "--controller", str(self.address)]
+        environment = placement.environment | ({BORROWS_A_DEVICE: "1"} if borrows else {})
+        limit = self._config.recovery.max_restarts if restart else 0
+        return await self._supervise(name, arguments, environment, after_death, limit, retired=retired)
+
+    async def fail_the_run_for(self, child: Child, sockets: Sockets) -> None:
+        """Unless it ended well, or the run is ending anyway."""
+        if child.status and not self.is_ending:
+            error = child.failure_message()
+            status = await self._report(Stop(error=error), sockets, child.status != DO_NOT_RESTART)
+            if status and status.error == error:
+                self.failed_worker = child
+
+    async def _report(self, event: Event, sockets: Sockets, keeps_trying: bool) -> Status | None:
+        """Retry, as the controller may be restarting too. After a `Fatal` error it is probably gone."""
+        assert self.address
+        deadline = time.monotonic() + (self._config.bus.controller_timeout_s if keeps_trying else 0)
+        while True:
+            with suppress(TimeoutError, UserError):
+                return await ask_status(sockets, self.address, event)
+            if self.is_ending or time.monotonic() > deadline:
+                return None
+            await asyncio.sleep(self._config.bus.heartbeat_s)
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self._signals.first or self.run_ended)
+
+    async def until_ending(self) -> None:
+        await race(self._signals.requested.wait(), self._has_ended.wait())
 
     async def _end_with_the_run(self, sockets: Sockets, address: Address) -> None:
         self.run_ended = await hear_the_end(sockets, address, self._config.bus.heartbeat_s)
@@ -158,11 +195,18 @@ class Supervisor:
         after_death: Callable[[Child], Awaitable[Status | None]],
         limit: int,
         before_restart: Callable[[], None] = lambda: None,
+        retired: asyncio.Event | None = None,
     ) -> Child:
         """Only deaths with no progress between them count towards `limit`."""
+        retired = retired or asyncio.Event()
 
         def is_over() -> bool:
-            return bool(self._signals.first or (self.run_ended and name != "controller"))
+            return bool(self._signals.first or retired.is_set() or (self.run_ended and name != "controller"))
+
+        async def terminate_when_retired(child: Child) -> NoReturn:
+            await retired.wait()
+            child.terminate()
+            await for_ever()
 
         restarts, progress = 0, None
         while True:
@@ -170,7 +214,10 @@ class Supervisor:
             child = self.latest[name] = await Child.start(name, arguments, given, self._logs)
             if self._signals.first:  # it came while the child was starting
                 child.terminate()
-            await race(child.watch(self._config.bus), self._kill_if_it_will_not_stop(child))
+            watching = child.watch(self._config.bus), self._kill_if_it_will_not_stop(child)
+            await race(*watching, terminate_when_retired(child))
+            if retired.is_set() and child.status == 128 + signal.SIGTERM:  # it has said goodbye
+                return child
             if not child.status and name != "controller" and not is_over():
                 child.left_early = await race(is_running(self.address), self._until_the_run_has_ended())
             if child.status and (status := await after_death(child)):
@@ -189,7 +236,7 @@ class Supervisor:
                 self._say(child.failure_message())
             self._say(f"{name} {child.ending}. Starting it again in {pause_s:g} s ({restarts} of {limit}).")
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._signals.requested.wait(), pause_s)
+                await asyncio.wait_for(race(self._signals.requested.wait(), retired.wait()), pause_s)
             if is_over():
                 return child
             before_restart()

@@ -29,6 +29,10 @@ class Measured(NamedTuple):
     full_s: float  # `seconds` times the share of their slots in use
     held_back_s: float  # with room for work that the staleness bound or the buffer's size did not admit
 
+    @staticmethod
+    def total(steps: Sequence["Measured"]) -> "Measured":
+        return Measured._make(map(sum, zip(*steps, strict=True)))
+
     @property
     def tokens_per_s(self) -> float:
         return self.tokens / self.seconds
@@ -50,10 +54,6 @@ class _Trial(NamedTuple):
     old_ranks: int
     old_tokens_per_s: float
     undoes: bool
-
-
-def _total(steps: Sequence[Measured]) -> Measured:
-    return Measured._make(map(sum, zip(*steps, strict=True)))
 
 
 class Rebalancer:
@@ -92,7 +92,7 @@ class Rebalancer:
             self._to_skip -= 1
             return None
         self._steps.append(step)
-        period, count = _total(self._steps), len(self._steps)
+        period, count = Measured.total(self._steps), len(self._steps)
         if count < max(self._depth, 2) * self._patience or period.seconds <= self.change_s * self._patience:
             return None
         earlier, self._last_period, self._steps = self._last_period, period, []
@@ -101,7 +101,7 @@ class Rebalancer:
             self._patience, self._grew = max(self._patience // 2, 1), None
         if not earlier:
             return None
-        both = _total([earlier, period])
+        both = Measured.total([earlier, period])
         if both.share(both.training_s) < _SATURATED and both.full_s:
             self._fullest = both.share(both.full_s)
         undoing = self._judge_the_last_change(both)

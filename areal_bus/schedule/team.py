@@ -25,6 +25,15 @@ class Team:
         self._patience_s = patience_s
         self._candidates: dict[str, _Candidate] = {}
         self._dissolved = False
+        self._outgoing: int | None = None
+
+    def resize(self, ranks: int, outgoing: int) -> None:
+        """Teams after the `outgoing` incarnation have this many ranks. That one is left to end in order."""
+        self.ranks, self._outgoing = ranks, outgoing
+
+    @property
+    def is_outgoing(self) -> bool:
+        return self.incarnation == self._outgoing
 
     @property
     def joined(self) -> int:
@@ -34,7 +43,7 @@ class Team:
         if incarnation == self.incarnation and not self._dissolved:
             self.members.setdefault(name, None)
             return None
-        if self.joined == self.ranks:
+        if self.joined == self.ranks and incarnation != self._outgoing:
             return Refused(reason="another trainer has taken this one's place")
         return Refused(reason="this trainer's team has lost a rank", start_over=True)
 
@@ -54,7 +63,8 @@ class Team:
         if not self.members or not self._candidates:
             return False
         silent = self._clock() - min(map(heard_at, self.members)) > self._patience_s
-        return silent or len(self.members) < self.ranks or len(self._candidates) >= self.ranks
+        is_replaceable = len(self.members) < self.ranks or len(self._candidates) >= self.ranks
+        return silent or (is_replaceable and not self.is_outgoing)
 
     def dissolve(self) -> list[str]:
         former, self.members, self._dissolved = list(self.members), {}, True
@@ -91,6 +101,7 @@ class Team:
         for name, (request, since) in list(self._candidates.items()):
             if (
                 len(self.members) == self.ranks
+                and not self.is_outgoing
                 and min(map(heard_at, self.members)) > since + self._patience_s
             ):
                 del self._candidates[name]

@@ -64,6 +64,7 @@ class RunFolder:
         self.activity = self.path / "activity.jsonl"
         self.status = self.path / "status.json"
         self.data_reading = self.path / "data_reading.json"
+        self.splits = self.path / "splits.json"  # the changes that cluster.rebalance made
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self.trackers = self.path / "trackers"

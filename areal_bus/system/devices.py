@@ -75,6 +75,12 @@ def visible_gpus() -> list[str]:
     return granted.split(",")[:count] if granted else [str(index) for index in range(count)]
 
 
+def gpu_bytes() -> int:
+    """The memory of the smallest visible GPU."""
+    sizes = "torch.cuda.get_device_properties(n).total_memory for n in range(torch.cuda.device_count())"
+    return int(ask_torch(f"min({sizes})"))
+
+
 def select_gpus(wanted: str, visible: Sequence[str]) -> list[str]:
     """`wanted` counts within the visible GPUs, so it never reaches past what a scheduler granted."""
     if wanted == "none":
