@@ -147,6 +147,7 @@ def read_inputs(
             notes += column_notes(tasks[0], configs[tasks.source])
     for tasks in sets:
         notes += _template_notes(tasks, model, configs[tasks.source])
+    notes += _sampling_notes(config, sources)
     limit = source.context_limit(model)
     if limit and config.longest_answer >= limit:
         raise UserError(
@@ -175,6 +176,18 @@ def naming_the_source(name: str) -> Iterator[None]:
         if not name:
             raise
         raise UserError(f"source {name}: {error}") from None
+
+
+def _sampling_notes(config: Config, sources: Mapping[str, TaskSource]) -> list[str]:
+    """No refusal, because the run may be given more steps later, and what it notes is then of use."""
+    groups = config.train.steps * config.train.batch_size
+    return [
+        f"adaptive sampling skips tasks from their second epoch on, but this run takes {groups} tasks, and "
+        f"data.train{name and f'.{name}'} has {len(tasks)}. So it will have no effect there."
+        for name, tasks in sources.items()
+        if name in config.data.adaptive_sources
+        if groups <= len(tasks) and not config.algorithm.resolved.refill
+    ]
 
 
 def _require_a_workflow(config: Config) -> None:

@@ -51,6 +51,9 @@ class DataConfig(Section):
     """Whether `3,5` in a CSV file means 3.5. `null` assumes so if semicolons separate the columns."""
     shuffle: bool = True
     """Whether to shuffle the training tasks for each epoch. The order depends on `seed`."""
+    sampling: Literal["uniform", "adaptive"] = "uniform"
+    """`uniform` takes each training task once an epoch. `adaptive` takes a task less often while its groups'
+    rewards are all equal, but at least once in 16 epochs."""
 
     @property
     def eval_sets(self) -> dict[str, str | list[str]]:
@@ -69,6 +72,13 @@ class DataConfig(Section):
         """The weights of each training source. Empty if `train` is no mix."""
         sources = self.train if isinstance(self.train, dict) else {}
         return {name: schedule_of(source) for name, source in sources.items()}
+
+    @property
+    def adaptive_sources(self) -> list[str]:
+        """Those of `train_sets` whose sampling is adaptive."""
+        sources = self.train if isinstance(self.train, dict) else {"": self.train}
+        samplings = {name: long_form(own).get("sampling", self.sampling) for name, own in sources.items()}
+        return [name for name, sampling in samplings.items() if sampling == "adaptive"]
 
     @property
     def source_names(self) -> list[str]:

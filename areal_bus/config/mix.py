@@ -53,7 +53,7 @@ def checked(setting: str, sources: dict[Any, Any], reading: Collection[str]) -> 
     """`null` removes a source. `reading` names the settings of `data` that a source may have."""
     is_mix = setting == "data.train"
     known = ["path", "weight", *reading, "reward", *OF_ROLLOUT]
-    known = [key for key in known if is_mix or key not in ("weight", "shuffle")]
+    known = [key for key in known if is_mix or key not in ("weight", "shuffle", "sampling")]
     sources = {str(name): source for name, source in sources.items() if source is not None}
     if is_mix and not 0 < len(sources) <= MAX_SOURCES:
         raise ValueError(f"{setting} has {len(sources)} sources, but should have from 1 to {MAX_SOURCES}")

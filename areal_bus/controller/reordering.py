@@ -18,10 +18,12 @@ from areal_bus.data.rows import all_rows
 from areal_bus.errors import UserError
 from areal_bus.inputs import Inputs
 from areal_bus.models.source import has_an_image_processor
+from areal_bus.schedule.adaptive_order import AdaptiveOrder, ShiftedOrder
 from areal_bus.schedule.changed_order import ChangedOrder, plan_change
 from areal_bus.schedule.data_order import DataOrder, Order
 from areal_bus.schedule.history import History
-from areal_bus.schedule.mixed_order import GivenTask, MixedOrder
+from areal_bus.schedule.mixed_order import GivenTask, MixedOrder, source_orders
+from areal_bus.schedule.task_memory import TaskMemory
 from areal_bus.store.data_record import DataRecord, OrderChange, read_data_record, write_data_record
 from areal_bus.store.folder import RunFolder
 
@@ -73,24 +75,33 @@ def sources_read_as_text(record: DataRecord, inputs: Inputs) -> list[str]:
 def given_tasks(ledger: Ledger) -> Iterator[GivenTask]:
     """They are read only when asked for, which must be on the ledger's thread."""
     rows = ledger.db.execute(
-        "SELECT position, epoch, row, step FROM groups WHERE state != 'expired' ORDER BY 1"
+        """SELECT position, epoch, row, step, state = 'expired' FROM groups AS this WHERE state != 'expired'
+        OR NOT EXISTS (SELECT 1 FROM groups WHERE position = this.position AND attempt > this.attempt)
+        ORDER BY 1"""
     )
     yield from map(GivenTask._make, rows)
 
 
-def continue_order(inputs: Inputs, history: History, given: Iterable[GivenTask] = ()) -> Order:
+def continue_order(
+    inputs: Inputs, history: History, given: Iterable[GivenTask] = (), memory: TaskMemory | None = None
+) -> Order:
     """The run's order from here on. It is stored before any task is given out by it."""
     config, tasks, folder = inputs.config, inputs.train_set, RunFolder(inputs.config.output)
     record = read_data_record(folder)
     same = match_rows(record, tasks, config.data)
     if same is None:
         raise UserError("data.train changed while the run was starting. Start it again.")
+    memory, today = memory or TaskMemory(), record_of(tasks)
+    today.was_adaptive = record.was_adaptive or bool(config.data.adaptive_sources)
     if isinstance(tasks, Mix):
         require_the_same_sources(record, tasks, config.output)
-        today = record_of(tasks).model_copy(update={"sources": record.sources | source_records(tasks)})
+        today.sources = record.sources | today.sources
         if today != record:
             write_data_record(folder, today)
-        return MixedOrder(config, {name: own.row_numbers for name, own in tasks.sources.items()}, given)
+        row_numbers = {name: own.row_numbers for name, own in tasks.sources.items()}
+        if today.was_adaptive:
+            return AdaptiveOrder(config, source_orders(config, row_numbers), memory, given, history)
+        return MixedOrder(config, row_numbers, given)
 
     def order_of(row_numbers: Sequence[int], change: OrderChange | None) -> DataOrder:
         if change:
@@ -101,11 +112,15 @@ def continue_order(inputs: Inputs, history: History, given: Iterable[GivenTask] 
     if (record.fingerprint, record.left_out) != (tasks.fingerprint, tasks.left_out) and history.next_position:
         usable_then = usable_rows(len(same.today), record.left_out)
         rows = [None if row is None else same.today[row] for row in (change.rows if change else usable_then)]
-        change = plan_change(order_of(usable_then, change), rows, tasks.row_numbers, history)
-    today = record_of(tasks).model_copy(update={"first_reading": record.first_reading, "change": change})
+        former = order_of(usable_then, change)
+        if record.was_adaptive:
+            former, given = ShiftedOrder(former, given, history), ()  # the change takes over all they say
+        change = plan_change(former, rows, tasks.row_numbers, history)
+    today.first_reading, today.change = record.first_reading, change
     if today != record:
         write_data_record(folder, today)
-    return order_of(tasks.row_numbers, change)
+    order = order_of(tasks.row_numbers, change)
+    return AdaptiveOrder(config, {"": order}, memory, given, history) if today.was_adaptive else order
 
 
 def record_of(tasks: TaskSource) -> DataRecord:

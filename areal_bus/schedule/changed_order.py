@@ -27,6 +27,12 @@ class ChangedOrder(DataOrder):
         epoch, index = super().locate((change.epoch + 1) * len(self._tasks) + since - len(change.rest))
         return epoch, self._tasks[index]
 
+    def start_of(self, epoch: int) -> int:
+        change = self._change
+        if epoch <= change.epoch:
+            return change.position
+        return change.position + len(change.rest) + super().start_of(epoch - change.epoch - 1)
+
     def task_index(self, row: int) -> int:
         return self._indices[row]
 

@@ -22,6 +22,9 @@ class Order(Protocol):
     def forget(self, position: int) -> None:
         """That position will not be tried again."""
 
+    def take_metrics(self) -> dict[str, float | None]:
+        """Of the picks since the last call."""
+
 
 class DataOrder:
     """A function of the seed alone, so a resumed run needs only its position."""
@@ -36,8 +39,19 @@ class DataOrder:
         epoch, row = self.locate(position)
         return Pick(epoch, row, self.task_index(row))
 
+    def pick_of(self, epoch: int, key: TaskKey) -> Pick:
+        """For a group that the ledger has."""
+        return Pick(epoch, key, self.task_index(int(key)))
+
     def forget(self, position: int) -> None:
         """Nothing is kept for a position."""
+
+    def take_metrics(self) -> dict[str, float | None]:
+        return {}
+
+    def start_of(self, epoch: int) -> int:
+        """The first position, of those that this order decides, in that epoch or a later one."""
+        return epoch * self._rows
 
     def locate(self, position: int) -> tuple[int, int]:
         """The epoch and the row."""

@@ -21,12 +21,13 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, are spread as evenly as a
 
 
 class GivenTask(NamedTuple):
-    """A group of the ledger that has not expired."""
+    """A position's latest attempt in the ledger."""
 
     position: int
     epoch: int | None
     key: TaskKey | None  # None if a repair found no record of it
     step: int | None  # that settled it
+    is_lost: bool = False  # it has expired
 
 
 class SourcePicker:
@@ -52,57 +53,70 @@ class SourcePicker:
         return (self._start + number * _GOLDEN) % 1
 
 
-class MixedOrder:
-    """`row_numbers` are those of each source's tasks, in the order in which the training set joins them."""
+class SourceOrder(DataOrder):
+    """One source's own epochs. Its tasks begin at `start` in the training set."""
 
+    def __init__(self, config: Config, name: str, row_numbers: Sequence[int], start: int) -> None:
+        seed = xxhash.xxh64_intdigest(f"{config.seed}/{name}".encode())
+        super().__init__(len(row_numbers), seed, config.for_source(name).data.shuffle)
+        self._name, self._row_numbers, self._start = name, row_numbers, start
+
+    def pick(self, position: int, step: int) -> Pick:
+        epoch, index = self.locate(position)
+        return Pick(epoch, task_key(self._name, self._row_numbers[index]), self._start + index)
+
+    def pick_of(self, epoch: int, key: TaskKey) -> Pick:
+        return Pick(epoch, key, self._start + bisect_right(self._row_numbers, source_and_row(key)[1]) - 1)
+
+
+def source_orders(config: Config, row_numbers: Mapping[str, Sequence[int]]) -> dict[str, SourceOrder]:
+    """`row_numbers` are those of each source's tasks, in the order in which the training set joins them."""
+    starts = accumulate(map(len, row_numbers.values()), initial=0)
+    return {name: SourceOrder(config, name, rows, next(starts)) for name, rows in row_numbers.items()}
+
+
+class MixedOrder:
     def __init__(
         self, config: Config, row_numbers: Mapping[str, Sequence[int]], given: Iterable[GivenTask] = ()
     ) -> None:
-        self._schedules, self._row_numbers = config.data.mix, row_numbers
+        self._schedules, orders = config.data.mix, source_orders(config, row_numbers)
         self._picker = SourcePicker(config.seed, config.train.batch_size)
-        starts = accumulate(map(len, row_numbers.values()), initial=0)
-        self._starts = dict(zip(row_numbers, starts, strict=False))
         self._picks: dict[int, Pick] = {}
         taken: dict[str, set[tuple[int, int]]] = {name: set() for name in row_numbers}
         unrecorded = []
-        for position, epoch, key, step in given:
+        for position, epoch, key, step, is_lost in given:
+            if is_lost:
+                continue
             if epoch is None or key is None:
                 unrecorded.append((position, step or 0))
                 continue
-            name, row = source_and_row(key)
+            name, _ = source_and_row(key)
             if name in taken:  # or it has left the mix, and a new attempt at this position gets another task
-                index = bisect_right(row_numbers[name], row) - 1
-                taken[name].add((epoch, index))
+                pick = orders[name].pick_of(epoch, key)
+                taken[name].add((epoch, pick.task))
                 if step is None:
-                    self._picks[position] = self._pick_of(name, epoch, index)
-        self._upcoming = {
-            name: _untaken(_own_order(config, name, len(rows)), taken[name])
-            for name, rows in row_numbers.items()
-        }
+                    self._picks[position] = pick
+        self._upcoming = {name: _untaken(order, taken[name]) for name, order in orders.items()}
         for position, step in unrecorded:
             self.pick(position, step)
 
     def pick(self, position: int, step: int) -> Pick:
         if position not in self._picks:
             name = self._picker.source(position, shares_at(self._schedules, step))
-            self._picks[position] = self._pick_of(name, *next(self._upcoming[name]))
+            self._picks[position] = next(self._upcoming[name])
         return self._picks[position]
 
     def forget(self, position: int) -> None:
         self._picks.pop(position, None)
 
-    def _pick_of(self, name: str, epoch: int, index: int) -> Pick:
-        return Pick(epoch, task_key(name, self._row_numbers[name][index]), self._starts[name] + index)
+    def take_metrics(self) -> dict[str, float | None]:
+        return {}
 
 
-def _own_order(config: Config, name: str, tasks: int) -> DataOrder:
-    seed = xxhash.xxh64_intdigest(f"{config.seed}/{name}".encode())
-    return DataOrder(tasks, seed, config.for_source(name).data.shuffle)
-
-
-def _untaken(order: DataOrder, taken: set[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    for found in map(order.locate, count()):
-        if found in taken:
-            taken.remove(found)
+def _untaken(order: SourceOrder, taken: set[tuple[int, int]]) -> Iterator[Pick]:
+    for turn in count():
+        pick = order.pick(turn, 0)
+        if (pick.epoch, pick.task) in taken:
+            taken.remove((pick.epoch, pick.task))
         else:
-            yield found
+            yield pick

@@ -35,6 +35,8 @@ class DataRecord(BaseModel):
     change: OrderChange | None = None
     # Each that the run's mix has ever had, because one that has left may come back.
     sources: dict[str, SourceRecord] = Field(default_factory=dict, exclude_if=operator.not_)
+    # Whether the run has ever had `data.sampling: adaptive`. Its positions then no longer imply their tasks.
+    was_adaptive: bool = Field(default=False, exclude_if=operator.not_)
 
 
 def read_data_record(folder: RunFolder) -> DataRecord:
