@@ -16,7 +16,13 @@ _LEAST_GAIN = 0.03
 _LEAST_GAIN_OVER_LENDING = 0.15  # a waiting trainer's devices generate already
 _TRUST = 0.5  # the share of a predicted gain that must repay the change
 _SLOWER = 0.93  # a change that leaves less of the pace than this is undone
-_SETTLED_PERIODS = 12  # after these, a change in the other direction is no longer a reversal
+_SETTLED_PERIODS = 12  # after these, a change in the other direction no longer lengthens the periods
+_MARGINS = (
+    0.0,
+    0.06,
+    0.12,
+    0.18,
+)  # what the first reversal must gain beyond the least, the second, and so on
 
 
 class Measured(NamedTuple):
@@ -72,6 +78,7 @@ class Rebalancer:
         self._bars = {True: 0.0, False: 0.0}  # predicted gains that proved false, for more ranks and fewer
         self._fullest = 1.0  # how full generators were when they last set the pace
         self._grew: bool | None = None
+        self._reversals = 0
         self._trial: _Trial | None = None
         self.start_over(ranks)
 
@@ -98,12 +105,12 @@ class Rebalancer:
         earlier, self._last_period, self._steps = self._last_period, period, []
         self._periods += 1
         if self._periods == _SETTLED_PERIODS:
-            self._patience, self._grew = max(self._patience // 2, 1), None
+            self._patience = max(self._patience // 2, 1)
         if not earlier:
             return None
         both = Measured.total([earlier, period])
-        if both.share(both.training_s) < _SATURATED and both.full_s:
-            self._fullest = both.share(both.full_s)
+        if all(span.share(span.training_s) < _SATURATED and span.full_s for span in (earlier, period)):
+            self._fullest = max(span.share(span.full_s) for span in (earlier, period))
         undoing = self._judge_the_last_change(both)
         change = undoing or self._agreed(earlier, period, both)
         seconds_left = steps_left * period.seconds / count
@@ -111,8 +118,9 @@ class Rebalancer:
             return None
         grows = change.ranks > self.ranks
         if self._grew == (not grows):
-            self._patience *= 2
-        self._grew, self._trial = grows, _Trial(change, self.ranks, both.tokens_per_s, bool(undoing))
+            self._reversals += 1
+            self._patience *= 2 if self._periods < _SETTLED_PERIODS else 1
+        self._grew, self._trial = grows, _Trial(change, self.ranks, period.tokens_per_s, bool(undoing))
         return change
 
     def _judge_the_last_change(self, now: Measured) -> Change | None:
@@ -172,4 +180,6 @@ class Rebalancer:
         best = min(allowed, key=lambda ranks: step_time(ranks, _AIM))
         gain, grows = 1 / step_time(best) - 1, best > self.ranks
         least = _LEAST_GAIN_OVER_LENDING if self.lends and not grows else _LEAST_GAIN
+        if self._grew == (not grows):
+            least += _MARGINS[min(self._reversals, len(_MARGINS) - 1)]
         return Change(best, reason, gain) if gain > least + 1.5 * self._bars[grows] else None
