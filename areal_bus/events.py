@@ -15,6 +15,7 @@ from areal_bus.records import (
     Digest,
     Fate,
     Group,
+    ImageSpan,
     Logged,
     Precision,
     Progress,
@@ -24,7 +25,7 @@ from areal_bus.records import (
     Task,
 )
 
-PROTOCOL = 5
+PROTOCOL = 6
 
 
 class Event(Record):
@@ -52,6 +53,7 @@ class Join(Event):
     pid: int
     device: str
     incarnation: int | None = None  # for a trainer rank that joins again, its team's
+    borrows: bool = False  # a generator on a trainer's device, which works only while the trainer waits
 
 
 class Welcome(Event):
@@ -199,6 +201,11 @@ class Heartbeat(Event):
     seconds: dict[Activity, FiniteFloat] = Field(default_factory=dict)  # since it started
     warnings: list[str] = Field(default_factory=list)  # for `status`, such as an episode that is stuck
     blocked: bool = False  # a workflow blocks its loop, so it may hold leases that it has not read of yet
+    # From generators:
+    lengths: dict[str, int] = Field(default_factory=dict)  # of the answers that it samples, by GROUP/NUMBER
+    ended: dict[str, int] = Field(default_factory=dict)  # in its unfinished groups, by LEASE/NUMBER
+    sampled_tokens: int = 0  # since it started, as is the next
+    answer_s: FiniteFloat = 0.0  # each answer's time in the engine, added up
 
 
 class Goodbye(Event):
@@ -232,6 +239,8 @@ class Generate(Event):
     answers: int
     evaluation: bool
     progress: Progress | None = None
+    away: list[int] = Field(default_factory=list)  # the answers that other generators sample
+    continues: bool = False  # an earlier attempt has saved tokens
 
 
 class GroupDone(Request):
@@ -299,6 +308,65 @@ class TokenScores(Reply):
     # For each answer, a float32 for each token. None if it has an id that the teacher lacks.
     raw_logprobs: list[bytes | None] = Field(default_factory=list)
     error: str | None = None
+
+
+# Answers that move. See rollout/moving/.
+
+
+class SaveTokens(Request):
+    """By group, the tokens that are new since the last time. Answered with `Ack`."""
+
+    pieces: dict[str, bytes]
+
+
+class ReadTokens(Request):
+    """Answered with `SavedTokens`."""
+
+    group: str
+    offset: NonNegativeInt
+
+
+class SavedTokens(Reply):
+    data: bytes  # a part of the group's pieces, end to end
+    size: int  # of them all
+    store: str  # offsets mean nothing in another store
+
+
+class Move(Event):
+    """To a group's owner: another generator now samples this answer."""
+
+    lease: str
+    answer: int
+
+
+class HostLost(Event):
+    """To a group's owner: go on from this answer's saved tokens."""
+
+    lease: str
+    answer: int
+
+
+class SampleTurn(Request):
+    """From a group's owner, and on to the answer's host. Keyed LEASE/NUMBER/ANY. Answered with `Sampled`."""
+
+    answer: str  # GROUP/NUMBER, which is the host's lease
+    call: str  # the same wherever and however often this turn is continued
+    raw_context_ids: bytes
+    images: list[ImageSpan]
+    so_far: bytes
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+    stop_ids: list[int]
+    stop_strings: list[str]
+    is_last: bool  # of its episode
+    counts_nucleus: bool
+    records_routing: bool
+
+
+class Sampled(Reply):
+    tokens: bytes | None  # all of the turn's, which may be unfinished. None if the answer has no host.
 
 
 # Images. See bus/images.py.

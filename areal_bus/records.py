@@ -315,6 +315,11 @@ def reason_in(logged: Logged) -> str | None:
     return next(iter(reasons.values()), None)
 
 
+def group_name(lease: str) -> str:
+    """A group's lease without its attempt: `g12.0` and `g12.1` are both `g12`."""
+    return lease.rpartition(".")[0]
+
+
 def pack_ids(ids: Sequence[int]) -> bytes:
     return np.asarray(ids, INT32).tobytes()
 

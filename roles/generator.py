@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,13 @@ from areal_bus.engines.load import load_engine
 from areal_bus.engines.protocol import Engine, NotFinite
 from areal_bus.engines.swap_check import check_swap
 from areal_bus.errors import first_cause
-from areal_bus.events import Diverged, Generate, Heartbeat, Revoke, VersionLoaded
+from areal_bus.events import Diverged, Generate, Heartbeat, HostLost, Move, Revoke, SampleTurn, VersionLoaded
 from areal_bus.launch.gpu_sharing import let_the_trainer_allocate_first
 from areal_bus.models.source import context_tokens, matching_model
 from areal_bus.rollout.episode import RolloutServices
 from areal_bus.rollout.groups import roll_out
+from areal_bus.rollout.moving.answers import Answers
+from areal_bus.rollout.moving.owned import OwnedGroup
 from areal_bus.rollout.notices import recent_warnings
 from areal_bus.rollout.services import load_chats, open_rollout
 from areal_bus.rollout.stuck.heartbeats import send_heartbeats_while_blocked
@@ -31,10 +33,12 @@ from areal_bus.system.threads import in_thread
 from areal_bus.weights.fetching import WeightFetcher, open_fetcher
 
 log = structlog.get_logger()
+_HAND_OVER_S = 5.0  # how long a generator that is leaving waits for the controller
 
 
 class Generator:
     engine: Engine
+    answers: Answers
     services: dict[str, RolloutServices]  # by source
 
     def __init__(self, link: Link, fetcher: WeightFetcher) -> None:
@@ -53,8 +57,12 @@ class Generator:
         return Heartbeat(
             ready=True,
             version=self.engine.version,
-            capacity=0 if self.draining else self.link.config.generator.max_concurrent,
-            leases=list(self.groups),
+            capacity=0 if self.draining or self.link.leaving else self.link.config.generator.max_concurrent,
+            leases=[*self.groups, *self.answers.guests.by_lease],
+            lengths=self.answers.running(),
+            ended=self.answers.ended(),
+            sampled_tokens=self.engine.sampled_tokens,
+            answer_s=self.answers.engine.answer_s,
             progress=self.engine.sampled_tokens + self.idle_heartbeats,
             serves_at=self.fetcher.serves_at,
             holds=self.fetcher.holds,
@@ -71,6 +79,8 @@ class Generator:
             tasks.create_task(self.fetcher.run())
             tasks.create_task(self.follow_policy())
             tasks.create_task(self.take_work())
+            tasks.create_task(self.answers.saver.run())
+            self.link.hand_over = self.hand_over
 
     async def load(self, clean_up: AsyncExitStack) -> Path:
         """Returns the folder of the model that the engine starts with."""
@@ -85,9 +95,11 @@ class Generator:
         context = context_tokens(config, model)
         await let_the_trainer_allocate_first(self.link)
         self.engine = await load_engine(config, model, self.link.on_gpu, lambda: self.link.trainer_waits)
+        images = BusImages(self.link.request)
         self.services = rollout.services_by_source(
-            self.engine, chats, context, self.link.request, self.link.meter, BusImages(self.link.request)
+            self.engine, chats, context, self.link.request, self.link.meter, images
         )
+        self.answers = Answers(self.link, self.engine, next(iter(chats.values())).decode, images)
         log.info("engine loaded", engine=type(self.engine).__name__, device=self.link.device)
         return model
 
@@ -134,21 +146,46 @@ class Generator:
     async def take_work(self) -> None:
         """Waits for: leases, which the controller grants as far as staleness and our capacity allow."""
         async with asyncio.TaskGroup() as tasks:
-            async for event in self.link.work():
-                if isinstance(event, Generate) and event.lease not in self.groups:
-                    delivering = self.report_divergence(partial(self.deliver, event))
-                    self.groups[event.lease] = tasks.create_task(delivering)
-                elif isinstance(event, Revoke):
-                    for lease in self.groups.keys() & event.leases:
-                        self.groups.pop(lease).cancel()
 
-    async def deliver(self, work: Generate) -> None:
+            def spawn(work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+                return tasks.create_task(self.report_divergence(work))
+
+            async for event in self.link.work():
+                match event:
+                    case _ if self.link.leaving:
+                        pass
+                    case Generate() if event.lease not in self.groups:
+                        self.groups[event.lease] = spawn(
+                            partial(self.deliver, event, self.answers.own(event))
+                        )
+                    case SampleTurn():
+                        self.answers.guests.take(event, spawn)
+                    case Move() | HostLost() if event.lease in self.groups:
+                        self.answers.owned[event.lease].hear(event)
+                    case Revoke():
+                        self.answers.guests.release(event.leases)
+                        for lease in self.groups.keys() & event.leases:
+                            self.groups.pop(lease).cancel()
+                            del self.answers.owned[lease]
+
+    async def deliver(self, work: Generate, owned: OwnedGroup) -> None:
         """Waits for: the group's slowest answer, and then the controller's word that it is on disk."""
         services = self.services[work.task.source]
         services = replace(services, activity="evaluating") if work.evaluation else services
-        done = await roll_out(services, work)
+        await owned.read_saved()
+        done = await roll_out(services, work, owned)
         await self.link.request(await with_teacher_logprobs(self.link, work, done))
-        del self.groups[work.lease]
+        del self.groups[work.lease], self.answers.owned[work.lease]
+
+    async def hand_over(self) -> None:
+        """Before it leaves. Waits for: the controller's word that it has every token."""
+        self.link.leaving = True
+        self.link.send_heartbeat()
+        self.answers.guests.pause()
+        for task in self.groups.values():
+            task.cancel()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.answers.saver.save(), _HAND_OVER_S)
 
     async def report_divergence(self, work: Callable[[], Awaitable[object]]) -> None:
         """Broken weights are no task's fault, and a restart would only load them again."""

@@ -26,7 +26,7 @@ from areal_bus.errors import EndsTheRun, Fatal, RunFailed, StartOver, UserError,
 from areal_bus.events import BadEvent, Event, Heartbeat, PolicyVersion, Reply, Request, RunEnded, Welcome
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
-from areal_bus.system.devices import reuse_message_memory
+from areal_bus.system.devices import BORROWS_A_DEVICE, reuse_message_memory
 from areal_bus.system.meter import Meter
 from areal_bus.system.threads import for_ever, race
 
@@ -47,6 +47,8 @@ class Link:
         self.run = ANY_RUN
         self.incarnation: int | None = None
         self.leaving = False
+        self.hand_over: Callable[[], Coroutine[Any, Any, None]] | None = None  # to do before it leaves
+        self.joins = 0  # a controller that has restarted is joined again
         self.trainer_waits = False
         self.meter = Meter()
         self.role = role
@@ -60,6 +62,8 @@ class Link:
             events.ScoreTokens: gradings,
             events.GroupDone: groups,
             events.KeepImage: groups,
+            events.SaveTokens: groups,
+            events.SampleTurn: groups,
         }
         self._offering: asyncio.Handle | None = None
         self._work: asyncio.Queue[Event] = asyncio.Queue()  # bounded by the leases that we may hold
@@ -170,6 +174,7 @@ class Link:
             pid=os.getpid(),
             device=self.device,
             incarnation=self.incarnation,
+            borrows=self.role == "generator" and BORROWS_A_DEVICE in os.environ,
         )
         reply = await ask_until_answered(
             self.sockets, self.address, join, timeout_s, run=self.run, sender=self.name
@@ -179,6 +184,7 @@ class Link:
             _require_the_same_settings(self.welcome, reply.event)
         self.run, self.welcome, self._heard_at = reply.run, reply.event, time.monotonic()
         self.config = Config.model_validate_json(self.welcome.config_json)
+        self.joins += 1
 
     async def _stay_connected(self) -> RunEnded:
         while True:

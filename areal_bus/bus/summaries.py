@@ -50,6 +50,12 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
                 episodes = _first_answers(event.group)
                 if left_out := len(answers) - len(episodes.answers if episodes else ()):
                     text = f"[{left_out} of {len(answers)} answers are left out, for their length]"
+        case events.SaveTokens():
+            fields |= {"groups": len(event.pieces), "bytes": sum(map(len, event.pieces.values()))}
+        case events.Move() | events.HostLost():
+            groups = [event.lease]
+        case events.SampleTurn() | events.Sampled():
+            groups, fields = [event.key.rsplit("/", 2)[0]], {"key": event.key}
         case events.Revoke():
             groups = event.leases
         case events.BatchReady():

@@ -145,6 +145,8 @@ async def _work(role: Role, gpus: Sequence[str], address: Address, signals: Stop
             link.leaving = True
             link.send_heartbeat()
             await signals.until_forced()
+        elif link and link.hand_over:
+            await race(link.hand_over(), signals.until_forced())
         return signals.exit_status
 
     try:

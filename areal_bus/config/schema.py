@@ -22,7 +22,7 @@ MAX_GROUP_BYTES = 60 << 20  # a group travels as one event
 CONTROLLER_ONLY = (
     *("data.train", "data.eval", "staleness.", "buffer.", "keep.", "cluster.", "recovery.", "track."),
     *("eval.every", "train.steps", "train.batch_size", "generator.workers", "reward.workers"),
-    "teacher.workers",
+    *("teacher.workers", "generator.long_answer_tokens"),
 )
 Stragglers = Literal["wait", "drop", "keep"]
 
@@ -83,6 +83,12 @@ class GeneratorConfig(Section):
     swap: Literal["recompute", "keep_cache", "drain"] = "recompute"
     """What happens to unfinished answers when new weights arrive. `recompute` rebuilds their KV caches with
     the new weights, `keep_cache` goes on with the old caches, and `drain` lets them finish first."""
+    save_tokens: bool = True
+    """Whether to send each unfinished answer's new tokens to the controller with every heartbeat, so that
+    another generator can continue them if this one dies or leaves."""
+    long_answer_tokens: Count | None = 1024
+    """While answers average at least this many tokens, the longest tasks start first, a group may be spread
+    over generators, and answers move from slow generators to fast ones. `null` does none of these."""
     int8: bool = False
     """Whether the torch engine computes in int8, on a CPU. The behaviour weight corrects for the error."""
     gpu_memory: Proportion = 0.9

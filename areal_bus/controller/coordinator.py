@@ -11,19 +11,21 @@ from areal_bus import events
 from areal_bus.controller.divergence import diverged
 from areal_bus.controller.eval_results import EvalResults
 from areal_bus.controller.gradings import Gradings
+from areal_bus.controller.moving import Moving, MovingEvent, long_answer_tokens
 from areal_bus.controller.outcomes import remember
 from areal_bus.controller.publishing import Publisher
 from areal_bus.controller.retention import Retention
 from areal_bus.controller.storage import Storage
 from areal_bus.events import BadEvent, Event
 from areal_bus.inputs import Inputs
-from areal_bus.records import Fate, Group, JsonObject, Progress, Role, State, Task
+from areal_bus.records import Fate, Group, JsonObject, Progress, Role, State, Task, group_name
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.data_order import DataOrder, Order, Pick
 from areal_bus.schedule.dispatch import Dispatcher, Grading, Work
 from areal_bus.schedule.drops import ConsecutiveDrops
 from areal_bus.schedule.evaluation import EvalTask, Evaluations
 from areal_bus.schedule.history import History
+from areal_bus.schedule.lengths import Lengths
 from areal_bus.schedule.metrics import GroupFigures
 from areal_bus.schedule.symptoms import Symptoms
 from areal_bus.schedule.task_memory import TaskMemory
@@ -75,7 +77,13 @@ class Coordinator:
         self.evaluations = Evaluations(inputs.eval_sets, config.eval.samples)
         self._eval_results = EvalResults(inputs, self.evaluations, storage)
         group_size, attempts = config.answers_per_task, config.recovery.max_attempts
-        self.dispatcher = Dispatcher(self.buffer, self.workers, self.evaluations, group_size, attempts)
+        lengths = Lengths(
+            long_answer_tokens(config), lambda slot: self.task_memory.length(self._pick(slot).key)
+        )
+        self.dispatcher = Dispatcher(
+            self.buffer, self.workers, self.evaluations, group_size, attempts, lengths
+        )
+        self._moving = Moving(config, self.dispatcher, storage.tokens, bus.send)
         self.gradings = Gradings(self.dispatcher, (config.buffer.memory_mb << 20) // 2)
         self.versions = Versions(config, self.evaluations, history)
         self.retention = Retention(storage, self.versions, history, self._versions_in_use)
@@ -98,7 +106,8 @@ class Coordinator:
         rejected = self.buffer.restore(history.ready, history.lost, history.running)
         return_s = min(_HEARTBEATS_TO_RETURN * config.bus.heartbeat_s, config.bus.lease_s)
         for slot in history.running.keys() - rejected:
-            self.workers.expect(history.running[slot], slot.lease, slot, group_size, return_s)
+            self.dispatcher.expect(history.running[slot], slot, return_s)
+        self._all_returned_at = clock() + return_s
         self.journal.write(
             partial(self.ledger.expire, rejected),
             self.ledger.forget_open_evaluations,
@@ -132,7 +141,9 @@ class Coordinator:
         if join.incarnation and (refusal := self.team.readmit(name, join.incarnation)):
             return refusal
         announced = self.versions.announcement().version
-        self.workers.join(Worker(name, join.role, join.host, join.pid, join.device, announced))
+        self.workers.join(
+            Worker(name, join.role, join.host, join.pid, join.device, announced, borrows=join.borrows)
+        )
         log.info("worker joined", worker=name, device=join.device)
         return None
 
@@ -159,6 +170,7 @@ class Coordinator:
             elif worker.name not in self.team.members:  # a rank stays until another wants its place
                 self.remove(worker.name, f"was silent for {bus.lease_s:g} s", crashed=True)
         self._take_back(self.workers.expire())
+        self._moving.tick(hosts_have_returned=now > self._all_returned_at)
         self._save_activity()
         self._trainer_waits = None
         self.publisher.repeat()
@@ -173,6 +185,7 @@ class Coordinator:
             case _ if not worker:
                 return
             case events.Heartbeat():
+                self.dispatcher.hosting.hear(worker, event)
                 if unwanted := self.workers.hear(sender, event):
                     self.bus.send(sender, events.Revoke(leases=unwanted))
                 self._weight_router.hear(worker)
@@ -198,6 +211,9 @@ class Coordinator:
                 if isinstance(grading := self.dispatcher.settle(sender, event.key, Grading), Grading):
                     self._send_score(grading, event)
                 self._assign_gradings()
+                return
+            case _ if isinstance(event, MovingEvent) and worker.role == "generator":
+                self._moving.handle(sender, event)
                 return
             case events.GroupDone():
                 self._on_group(sender, event)
@@ -326,9 +342,13 @@ class Coordinator:
             self.bus.broadcast(events.TrainerWaits(waits=self._trainer_waits))
         for name, match in self._weight_router.matches(self.versions.announcement()):
             self.bus.send(name, match)
+        self._moving.advance(self.training.is_idle)
         if self.state == "running":
             for worker, work in self.dispatcher.assignments():
                 self._assign(worker, work)
+            while self.dispatcher.admitted_early:
+                slot = self.dispatcher.admitted_early.pop()
+                self.journal.write(partial(self.ledger.admit_early, slot, *self._pick(slot)[:2]))
         done = self.training.done
         if done and done.final and self.evaluations.version is None and not self.error:
             self.state = "finished"
@@ -384,12 +404,15 @@ class Coordinator:
         train, evaluation = self.config.train, isinstance(work, EvalTask)
         epoch = work.version * train.batch_size / len(self.inputs.train_set)
         progress = Progress(step=work.version, steps=train.steps, epoch=epoch)
+        group = self.dispatcher.hosting.groups[group_name(work.lease)]
         return events.Generate(
             lease=work.lease,
             task=self._task_of(work),
             answers=answers,
             evaluation=evaluation,
             progress=progress,
+            away=sorted(group.away),
+            continues=group.has_saved_tokens,
         )
 
     def reply(self, worker: str, event: Event) -> None:
@@ -406,7 +429,7 @@ class Coordinator:
         lost = self.workers.leave(name)
         self._weight_router.leave(name)
         self.usage.leave(name)
-        for work in self.dispatcher.blame(lost) if crashed else ():
+        for work in self.dispatcher.blame(lost, worker) if crashed else ():
             log.warning("giving up on work that keeps killing workers", worker=name)
             lost.remove(work)
             self.given_up += 1

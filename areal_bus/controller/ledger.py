@@ -159,7 +159,12 @@ class Ledger:
 
     def lease(self, slot: Slot, epoch: int, row: TaskKey, worker: str) -> None:
         values = slot.position, slot.attempt, epoch, row, worker, slot.version
-        self.db.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, 'running', NULL)", values)
+        self.db.execute("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?, 'running', NULL)", values)
+
+    def admit_early(self, slot: Slot, epoch: int, row: TaskKey) -> None:
+        """It counts as expired until it starts, so that a later controller gives it out."""
+        values = slot.position, slot.attempt, epoch, row, slot.version
+        self.db.execute("INSERT OR IGNORE INTO groups VALUES (?, ?, ?, ?, '', ?, 'expired', NULL)", values)
 
     def expire(self, slots: Iterable[Slot]) -> None:
         self._mark(slots, "expired")

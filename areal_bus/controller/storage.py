@@ -16,6 +16,7 @@ from typing import NoReturn, TypeVar
 from areal_bus.controller.images import ImageServer, KeptImages, RowImages
 from areal_bus.controller.journal import Action, Journal, one_by_one
 from areal_bus.controller.ledger import HeldGroup, Ledger
+from areal_bus.controller.saved_tokens import TokenStore
 from areal_bus.records import Group
 from areal_bus.schedule.buffer import Release
 from areal_bus.schedule.metrics import GroupFigures
@@ -48,15 +49,15 @@ class Storage:
         self.ledger, self.journal, self.folder = ledger, journal, ledger.folder
         self._waiting = WaitingGroups(self.folder)
         self._groups = start(partial(self._while_ours, self._waiting.transact))
-        self._batches, self._checks, self._deleting, self._evaluated = (
-            start(partial(self._while_ours, one_by_one)) for _ in range(4)
-        )
-        self.journals = journal, self._groups, self._batches, self._checks, self._deleting, self._evaluated
+        others = [start(partial(self._while_ours, one_by_one)) for _ in range(5)]
+        self._batches, self._checks, self._deleting, self._evaluated, tokens = others
+        self.journals = journal, self._groups, *others
+        self.tokens = TokenStore(self.folder.saved_tokens, tokens, max_bytes // 4)
         self._kept_images = KeptImages(self.folder, row_images)
         self.images = ImageServer(self._kept_images, self._groups, self._deleting)
         self._writers: dict[tuple[int, str], EvaluationWriter] = {}  # for the thread of `_evaluated` alone
         self._newest_file = 0  # groups that the ledger has yet to hear of lie in this one or a later one
-        self._unwritten_bytes, self._max_bytes = 0, max_bytes
+        self._unwritten_bytes, self._max_bytes = 0, max_bytes - max_bytes // 4
         self._has_room = asyncio.Event()
 
     async def run(self) -> NoReturn:
@@ -144,6 +145,7 @@ class Storage:
             if groups:
                 self._batches.write(partial(_write_rollouts, self.folder, next_step, groups))
 
+        self.tokens.clear()
         self._groups.write(self._waiting.end_file)
         self.journal.call(self.ledger.discarded_or_trained, show)
         self._newest_file = 1 << 62  # no more groups are taken

@@ -67,6 +67,9 @@ class Sampling:
     episode_has_ended: Callable[[], bool] = bool
     counts_nucleus: bool = False  # whether to fill `Completion.nucleus_sizes`
     records_routing: bool = False  # whether to fill `Completion.routing` and `routes`: see routing.py
+    stop_strings: tuple[str, ...] = ()  # what `should_stop` looks for, so that another process can rebuild it
+    # Given the completion that the engine fills as it goes. A token is whole once it has its version.
+    on_start: "Callable[[Completion], object] | None" = None
 
 
 @dataclass

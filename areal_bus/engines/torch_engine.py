@@ -113,6 +113,8 @@ class TorchEngine:
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
         generation = Generation(tuple(self._ids_of(prompt)), sampling)
+        if sampling.on_start:
+            sampling.on_start(generation.completion)
         finished = self._finished[generation] = asyncio.Event()
         self._arrived.append(generation)
         self._has_work.set()

@@ -133,12 +133,16 @@ class VllmEngine:
         )
         earlier_resets = self._cache_resets
         completion, was_stopped = Completion(), False
+        if sampling.on_start:
+            sampling.on_start(completion)
         async with aclosing(await self._submit(prompt, [], parameters)) as results:
             async for result in results:
                 output = result.outputs[0]
                 if not was_stopped and (was_stopped := self._take_tokens(output, completion, sampling)):
                     # Unlike closing the stream, this gives a last result, and only that has the versions.
                     await self._llm.abort(result.request_id)
+                elif sampling.on_start and not was_stopped:
+                    self._add_versions_so_far(result.request_id, completion)
         if not was_stopped and output.finish_reason not in ("stop", "length"):
             raise RunFailed(f"vLLM ended an answer with the reason {output.finish_reason!r}.")
         # A swap that resets the cache preempts every running answer too, which is no sign of a full cache.
@@ -146,14 +150,21 @@ class VllmEngine:
         if result.metrics and result.metrics.num_preemptions > resets:
             self._preemptions.record(result.metrics.num_preemptions - resets)
         versions = [
-            0 if span.version == _INITIAL_LABEL else int(span.version)
-            for span in output.weight_versions
-            for _ in range(span.start, span.end)
+            _version_of(span.version) for span in output.weight_versions for _ in range(span.start, span.end)
         ]
         completion.versions = versions[: len(completion.ids)]
         if sampling.records_routing:
             self._routes.add(completion, output.routed_experts)
         return completion
+
+    def _add_versions_so_far(self, request: str, completion: Completion) -> None:
+        """Only a request's last result has its versions. Until then they are in vLLM's record of it."""
+        requests = self._llm.output_processor
+        for internal in requests.external_req_ids.get(request, ()):
+            starts = requests.request_states[internal].weight_version_starts
+            for place in range(len(completion.versions), len(completion.ids)):
+                label = next(label for label, start in reversed(starts) if start <= place)
+                completion.versions.append(_version_of(label))
 
     def _take_tokens(self, output: Any, completion: Completion, sampling: Sampling) -> bool:
         """Add the new tokens, which may be several. Returns True if `should_stop` made one the last."""
@@ -208,6 +219,10 @@ class VllmEngine:
 
 
 create = VllmEngine
+
+
+def _version_of(label: str) -> int:
+    return 0 if label == _INITIAL_LABEL else int(label)
 
 
 def _start(arguments: AsyncEngineArgs) -> AsyncLLM:

@@ -45,7 +45,7 @@ class Filter:
             before = self._last_broadcasts.get(summary.event)
             self._last_broadcasts[summary.event] = summary.fields
             return before == summary.fields
-        return summary.event in ("Heartbeat", "Ack") or self._is_resent(summary)
+        return summary.event in ("Heartbeat", "Ack", "SaveTokens") or self._is_resent(summary)
 
     def _is_resent(self, summary: Summary) -> bool:
         if not (key := summary.fields.get("key")):

@@ -3,9 +3,10 @@
 import asyncio
 from dataclasses import replace
 from itertools import chain
+from typing import cast
 
 from areal_bus.config.schema import MAX_GROUP_BYTES
-from areal_bus.engines.protocol import Sampling
+from areal_bus.engines.protocol import Engine, Sampling
 from areal_bus.engines.routing import bytes_recorded
 from areal_bus.events import Generate, GroupDone
 from areal_bus.images import image_spans, images_in
@@ -13,17 +14,19 @@ from areal_bus.records import Answer, Fate, Group, all_equal, pack_ids
 from areal_bus.rollout.answers import grade_together, run_episode
 from areal_bus.rollout.chat import Passage
 from areal_bus.rollout.episode import Episode, RolloutServices
+from areal_bus.rollout.moving.owned import OwnedGroup
 from areal_bus.rollout.sampler import Limits
 from areal_bus.rollout.supervised import demonstrate, has_replies
 
 
-async def roll_out(services: RolloutServices, work: Generate) -> GroupDone:
+async def roll_out(services: RolloutServices, work: Generate, owned: OwnedGroup | None = None) -> GroupDone:
+    """With `owned`, the answers can be saved, continued and moved."""
     is_given = services.config.algorithm.resolved.is_supervised and has_replies(work.task)
-    done = await (demonstrate if is_given else _sample)(services, work)
+    done = await (demonstrate(services, work) if is_given else _sample(services, work, owned))
     return done.model_copy(update={"group": done.group.model_copy(update={"source": work.task.source})})
 
 
-async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
+async def _sample(services: RolloutServices, work: Generate, owned: OwnedGroup | None) -> GroupDone:
     config, context = services.config, services.context_tokens
     prompt = await services.chat.prompt(work.task, services.images)
     if not prompt or not prompt.ids:
@@ -37,12 +40,22 @@ async def _sample(services: RolloutServices, work: Generate) -> GroupDone:
     share = MAX_GROUP_BYTES // (config.bytes_per_token + routing_bytes) // work.answers
     own_prompt = config.rollout.max_prompt_tokens // 3  # an answer may hold one, as ids alone
     limits = Limits(context, max(sampling.max_new_tokens, share - own_prompt))
+    engines = (
+        [cast(Engine, answer) for answer in owned.answers] if owned else [services.engine] * work.answers
+    )
     episodes = [
-        Episode(services, f"{work.lease}/{n}", work.task, prompt, sampling, limits)
-        for n in range(work.answers)
+        Episode(replace(services, engine=engine), f"{work.lease}/{n}", work.task, prompt, sampling, limits)
+        for n, engine in enumerate(engines)
     ]
+
+    async def play(number: int) -> Answer:
+        answer = await run_episode(episodes[number], masks)
+        if owned:
+            owned.end(number)
+        return answer
+
     async with asyncio.TaskGroup() as tasks:
-        running = [tasks.create_task(run_episode(episode, masks)) for episode in episodes]
+        running = [tasks.create_task(play(number)) for number in range(work.answers)]
     answers = await grade_together(services, work.lease, episodes, [task.result() for task in running])
     group = _group(prompt, answers)
     shown = [images_in(prompt.ids), *(episode._sampler.tree.images() for episode in episodes)]

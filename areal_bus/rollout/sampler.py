@@ -100,6 +100,7 @@ class Sampler:
             stop_ids=self.sampling.stop_ids | stop_ids,
             seed=self._next_seed(len(context) - self.first_prompt),
             should_stop=partial(ends_with_stop, self.chat.decode, stop) if stop else None,
+            stop_strings=tuple(stop),
             episode_has_ended=(lambda: True) if self.config.is_single_turn else self._closed.is_set,
             counts_nucleus=self.config.top_p < 1 and self.sampling.top_p < 1,
         )

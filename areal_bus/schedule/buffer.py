@@ -109,7 +109,10 @@ class Buffer:
 
     def has_room(self, version: int) -> bool:
         """The paper's equation 3, for a generator that has loaded `version`."""
-        return len(self.running) + len(self.ready) < self._limit(version)
+        return self.room(version) > 0
+
+    def room(self, version: int) -> int:
+        return self._limit(version) - len(self.running) - len(self.ready)
 
     def admit(self, version: int) -> Slot:
         if self._retries:
@@ -126,6 +129,12 @@ class Buffer:
         finished = replace(slot, version=oldest_version)
         self.ready.add(finished)
         return finished
+
+    def restart(self, slot: Slot, attempt: int, version: int) -> Slot:
+        """For a group that has kept its place while it waited for a generator."""
+        self.running.remove(slot)
+        self.running.add(restarted := Slot(slot.position, attempt, version))
+        return restarted
 
     def discard(self, slot: Slot) -> None:
         self.running.remove(slot)

@@ -10,8 +10,10 @@ from typing import Generic, TypeVar
 from areal_bus.events import Heartbeat, WorkerStatus
 from areal_bus.records import Role
 from areal_bus.schedule.loads import Loads, Place
+from areal_bus.schedule.pace import Pace
 
 Work = TypeVar("Work")
+BORROWERS = "borrowers"  # a pool of workers, as each role is. They are not in the pool of generators.
 
 
 @dataclass
@@ -45,6 +47,14 @@ class Worker(Generic[Work]):
     warnings: list[str] = field(default_factory=list)
     joined: bool = True  # False while we know it only from the ledger
     seniority: int = 0
+    borrows: bool = False  # a trainer's device
+    lengths: Mapping[str, int] = field(default_factory=dict)  # this and the next as in its last heartbeat
+    ended: set[str] = field(default_factory=set)
+    pace: Pace = field(default_factory=Pace)
+
+    @property
+    def pool(self) -> str:
+        return BORROWERS if self.borrows else self.role
 
     @property
     def label(self) -> str:
@@ -66,7 +76,7 @@ class Workers(Generic[Work]):
         self._stall_s = stall_s
         self._by_role: dict[Role, dict[str, Worker[Work]]] = {}
         self._holders: dict[str, Worker[Work]] = {}
-        self._ready: defaultdict[Role, Loads] = defaultdict(Loads)
+        self._ready: defaultdict[str, Loads] = defaultdict(Loads)
         self._arrivals = itertools.count()
 
     def join(self, worker: Worker[Work]) -> None:
@@ -107,7 +117,7 @@ class Workers(Generic[Work]):
         worker = self.by_name.pop(name)
         del self._by_role[worker.role][name]
         lost = [self._end(worker, lease) for lease in list(worker.leases)]
-        self._ready[worker.role].remove(name)
+        self._ready[worker.pool].remove(name)
         return lost
 
     def of(self, role: Role) -> Iterable[Worker[Work]]:
@@ -117,9 +127,16 @@ class Workers(Generic[Work]):
     def has_every_role(self) -> bool:
         return all(self._ready[role] for role in self.roles)
 
-    def capacity(self, role: Role) -> int:
-        """Of those that are ready."""
-        return self._ready[role].capacity
+    def capacity(self, pool: str) -> int:
+        """Of those that are ready, as in the next two."""
+        return self._ready[pool].capacity
+
+    def free_slots(self, pool: str, suits: Callable[[Worker[Work]], bool]) -> int:
+        return sum(free for place, free in self._ready[pool].free_slots() if suits(self.by_name[place.name]))
+
+    def mean_load(self, pool: str, more: int) -> float:
+        """If they shared `more` among them too."""
+        return (self._ready[pool].load + more) / len(self._ready[pool])
 
     def hear(self, name: str, heartbeat: Heartbeat) -> list[str]:
         """Renew the leases that the heartbeat names. Returns those that were taken from the worker."""
@@ -130,6 +147,8 @@ class Workers(Generic[Work]):
         worker.ready, worker.version, worker.capacity = heartbeat.ready, heartbeat.version, heartbeat.capacity
         worker.serves_at, worker.holds = heartbeat.serves_at, heartbeat.holds if heartbeat.serves_at else None
         worker.leaving, worker.warnings = heartbeat.leaving, heartbeat.warnings
+        worker.lengths = heartbeat.lengths
+        worker.pace.hear(heartbeat.sampled_tokens, heartbeat.answer_s)
         self._rank(worker)
         if heartbeat.ready and heartbeat.version is not None:
             worker.oldest_weights = heartbeat.version
@@ -149,10 +168,10 @@ class Workers(Generic[Work]):
         ]
 
     def least_loaded(
-        self, role: Role, weight: int, suits: Callable[[Worker[Work]], bool] = lambda _: True
+        self, pool: str, weight: int, suits: Callable[[Worker[Work]], bool] = lambda _: True
     ) -> Worker[Work] | None:
-        """`suits` may look only at a worker's version."""
-        for place in sorted(self._ready[role].with_room(weight)):
+        """`suits` may look only at a worker's version and capacity."""
+        for place in sorted(self._ready[pool].with_room(weight)):
             if suits(worker := self.by_name[place.name]):
                 return worker
         return None
@@ -161,6 +180,12 @@ class Workers(Generic[Work]):
         worker.leases[lease] = Lease(work, weight, self._clock())
         worker.load += weight
         self._holders[lease] = worker
+        self._rank(worker)
+
+    def reweigh(self, lease: str, weight: int) -> None:
+        worker = self._holders[lease]
+        worker.load += weight - worker.leases[lease].weight
+        worker.leases[lease].weight = weight
         self._rank(worker)
 
     def holder(self, lease: str) -> Worker[Work] | None:
@@ -214,6 +239,6 @@ class Workers(Generic[Work]):
     def _rank(self, worker: Worker[Work]) -> None:
         if worker.ready:
             place = Place(worker.load, worker.seniority, worker.name, worker.version, worker.capacity)
-            self._ready[worker.role].put(place)
+            self._ready[worker.pool].put(place)
         else:
-            self._ready[worker.role].remove(worker.name)
+            self._ready[worker.pool].remove(worker.name)

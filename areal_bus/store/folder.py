@@ -69,6 +69,7 @@ class RunFolder:
         self.logs = self.path / "logs"
         self.trackers = self.path / "trackers"
         self.scratch = self.path / "scratch"  # of commands, on several nodes
+        self.saved_tokens = self.path / "waiting" / "tokens"  # only while a controller runs
         self.launch = self.path / "launch"
         self.address = self.path / "address"  # for shell scripts
         self.run_info = self.path / "run.json"

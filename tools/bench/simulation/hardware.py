@@ -26,10 +26,18 @@ class Job:
     step_overhead_s: float = 3.0  # publishing; for a synchronous system, resharding between its phases
     train_efficiency: float = 0.4
     decode_efficiency: float = 0.3
+    # What our own mechanisms cost. The synchronous system pays none of it.
+    prompt_tokens: int = 200  # that an answer's host prefills again, when it is not the owner
+    hop_s: float = 0.02  # one event, from a generator to the controller or back
+    borrowed_cache_tokens: int = 560_000  # in the 16 GB that the trainer's 58 GB and the weights leave
+    start_generator_s: float = 120.0
+    restart_trainer_s: float = 120.0  # a checkpoint, new processes, loading and compiling
 
-    def lengths(self, position: int) -> list[int]:
+    def lengths(self, position: int, epoch: int = 0) -> list[int]:
+        """`epoch` gives other answers to the same task."""
         rng, half = random.Random(position), self.sigma / math.sqrt(2)
         typical = rng.lognormvariate(math.log(self.median), half)
+        rng = random.Random(f"{position}/{epoch}") if epoch else rng
         return [
             min(1 + int(typical * rng.lognormvariate(0, half)), self.longest) for _ in range(self.group_size)
         ]
@@ -52,7 +60,7 @@ class Engine:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._clock = self._rounds = self._starts = 0.0
+        self._clock = self._rounds = self._starts = self.sampled_tokens = 0.0
         self._answers: list[tuple[float, float, Any]] = []  # the rounds at which each ends and began
 
     def add(self, now: float, lengths: list[int], label: Any) -> None:
@@ -61,10 +69,21 @@ class Engine:
             heapq.heappush(self._answers, (self._rounds + length, self._rounds, label))
             self._starts += self._rounds
 
+    def take_over(self, now: float, length: int, sampled: float, prefilled: float, label: Any) -> None:
+        """An answer that has `sampled` tokens already. All decoding waits for the prefill."""
+        self._catch_up(now)
+        self._clock += self._job.forward_s(prefilled)
+        heapq.heappush(self._answers, (self._rounds + length - sampled, self._rounds - sampled, label))
+        self._starts += self._rounds - sampled
+
     def remove(self, now: float, label: Any) -> None:
         self._catch_up(now)
         self._answers = sorted(answer for answer in self._answers if answer[2] != label)
         self._starts = sum(start for _, start, _ in self._answers)
+
+    def rounds(self, now: float) -> float:
+        self._catch_up(now)
+        return self._rounds
 
     def swap(self, now: float) -> float:
         """When decoding goes on, with every cache recomputed."""
@@ -97,5 +116,7 @@ class Engine:
     def _catch_up(self, now: float) -> None:
         if now > self._clock and self._answers:
             first_s, growth_s = self._round_s()
-            self._rounds += (math.sqrt(first_s**2 + 2 * growth_s * (now - self._clock)) - first_s) / growth_s
+            rounds = (math.sqrt(first_s**2 + 2 * growth_s * (now - self._clock)) - first_s) / growth_s
+            self._rounds += rounds
+            self.sampled_tokens += rounds * len(self._answers)
         self._clock = max(now, self._clock)

@@ -1,0 +1,95 @@
+"""One turn's tokens, which any engine can continue from their ids."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from uuid import uuid4
+
+from areal_bus.engines.protocol import Completion, Engine, ModelInput, Sampling
+from areal_bus.rollout.moving.pieces import Piece, extend, part
+from areal_bus.rollout.sampler import turn_seed
+
+
+def is_finished(tokens: Completion, sampling: Sampling) -> bool:
+    if not (ids := tokens.ids):
+        return False
+    is_stopped = ids[-1] in sampling.stop_ids or bool(sampling.should_stop and sampling.should_stop(ids))
+    return is_stopped or len(ids) >= sampling.max_new_tokens
+
+
+class TimedEngine:
+    """Adds up each call's time in the engine, from which the controller works out its pace."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._running, self._offset_s = 0, 0.0
+
+    @property
+    def answer_s(self) -> float:
+        return self._running * time.monotonic() + self._offset_s
+
+    async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
+        self._running, self._offset_s = self._running + 1, self._offset_s - time.monotonic()
+        try:
+            return await self._engine.generate(prompt, sampling)
+        finally:
+            self._running, self._offset_s = self._running - 1, self._offset_s + time.monotonic()
+
+
+class Call:
+    """One stint of a turn: the tokens that it inherited, and those that this engine adds."""
+
+    def __init__(self, group: str, key: str, inherited: Completion) -> None:
+        self.group, self.key = group, key
+        self.saved = 0  # how many of its tokens the controller has been sent
+        self._inherited, self._own = inherited, Completion()
+        self._stint = uuid4().hex[:16]
+
+    @property
+    def length(self) -> int:
+        return len(self._inherited.ids) + len(self._own.versions)
+
+    def tokens(self, start: int = 0) -> Completion:
+        """A copy. The engine's thread may be adding a token meanwhile."""
+        inherited, own, tokens = self._inherited, self._own, Completion()
+        for source, skip, end in (
+            (inherited, start, len(inherited.ids)),
+            (own, max(start - len(inherited.ids), 0), len(own.versions)),
+        ):
+            extend(tokens, source if source.routing and not start else part(source, skip, end))
+        return tokens
+
+    def new_piece(self) -> bytes:
+        piece = Piece(self.key, self._stint, len(self._inherited.ids), self.saved, self.tokens(self.saved))
+        self.saved += len(piece.tokens.ids)
+        return piece.pack()
+
+    async def run(self, engine: TimedEngine, prompt: ModelInput, sampling: Sampling) -> None:
+        """Until the turn is finished. If it is cancelled, it keeps the tokens that it has."""
+        if is_finished(self._inherited, sampling):
+            return
+        if ids := self._inherited.ids:
+            prompt, sampling = replace(prompt, ids=[*prompt.ids, *ids]), _after(ids, sampling)
+        self._own = await engine.generate(prompt, replace(sampling, on_start=self._follow))
+        if self._own.routing:
+            self.saved = 0
+
+    def _follow(self, own: Completion) -> None:
+        self._own = own
+
+
+def _after(ids: list[int], sampling: Sampling) -> Sampling:
+    """It needs a new seed, or its tokens would come from the same random numbers as the first ones."""
+    should_stop, whole = sampling.should_stop, list(ids)
+
+    def should_stop_after(new: Sequence[int]) -> bool:
+        """A stop string may begin in the inherited tokens."""
+        whole.extend(new[len(whole) - len(ids) :])
+        return bool(should_stop and should_stop(whole))
+
+    return replace(
+        sampling,
+        max_new_tokens=sampling.max_new_tokens - len(ids),
+        seed=turn_seed(sampling.seed, "continued", len(ids)),
+        should_stop=should_stop_after if should_stop else None,
+    )

@@ -1,0 +1,199 @@
+"""Which generator's engine each answer runs on, and the slots that this takes.
+
+A group's *owner* holds its lease, runs its episodes and delivers it. An answer is sampled on its *host*,
+which is the owner unless the answer is *away*. Its host then holds a lease on it as a *guest*.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from areal_bus.events import Event, Heartbeat, HostLost, Move, Revoke
+from areal_bus.records import group_name
+from areal_bus.schedule.buffer import Slot
+from areal_bus.schedule.evaluation import EvalTask
+from areal_bus.schedule.lengths import Lengths
+from areal_bus.schedule.workers import BORROWERS, Worker, Workers
+
+_SLACK = 1.125  # answers stay together, and share their prompt's cache, until their host is this much fuller
+Suits = Callable[[Worker[Any]], bool]
+
+
+class Guest(NamedTuple):
+    """Its lease does not name the attempt, so it goes on when its group gets a new owner."""
+
+    group: str
+    answer: int
+
+    @property
+    def lease(self) -> str:
+        return f"{self.group}/{self.answer}"
+
+
+@dataclass
+class RunningGroup:
+    work: Slot | EvalTask
+    size: int
+    task_length: float | None = None  # from earlier epochs
+    ended: dict[int, int] = field(default_factory=dict)  # each answer's length
+    away: set[int] = field(default_factory=set)
+    moved_at: dict[int, float] = field(default_factory=dict)  # each answer's length at its last move
+    has_saved_tokens: bool = False
+    runs_alone: bool = False
+    awaits_its_hosts: bool = False  # after the controller's restart, until they have had time to return
+
+    @property
+    def name(self) -> str:
+        return group_name(self.work.lease)
+
+    def guest(self, answer: int) -> Guest:
+        return Guest(self.name, answer)
+
+
+class Hosting:
+    def __init__(self, workers: Workers[Any], lengths: Lengths) -> None:
+        self.groups: dict[str, RunningGroup] = {}  # by name, with those that wait for a new owner
+        self.notices: list[tuple[str, Event]] = []  # for generators. The caller sends and clears them.
+        self.may_spread = True
+        self.lends = False  # whether borrowers may host answers
+        self._workers, self._lengths = workers, lengths
+
+    def find(self, answer_name: str) -> tuple[RunningGroup, int] | None:
+        name, _, number = answer_name.rpartition("/")
+        group = self.groups.get(name)
+        return (group, int(number)) if group and number.isdecimal() and int(number) < group.size else None
+
+    def owner(self, group: RunningGroup) -> Worker[Any] | None:
+        return self._workers.holder(group.work.lease)
+
+    def host(self, group: RunningGroup, answer: int) -> Worker[Any] | None:
+        return self._workers.holder(group.guest(answer).lease) if answer in group.away else self.owner(group)
+
+    def running_tokens(self, group: RunningGroup, dead: Worker[Any] | None = None) -> int:
+        """In its unfinished answers, as last heard. `dead` stands for a host that has just been removed."""
+        hosts = {n: self.host(group, n) or dead for n in range(group.size) if n not in group.ended}
+        return sum(host.lengths.get(group.guest(n).lease, 0) for n, host in hosts.items() if host)
+
+    # Starting and ending.
+
+    @property
+    def spreads(self) -> bool:
+        has_borrowers = self.lends and self._workers.capacity(BORROWERS) > 0
+        return self.may_spread and (self._lengths.are_long or has_borrowers)
+
+    def free_slots(self, suits: Suits) -> int:
+        return sum(self._workers.free_slots(pool, suits) for pool in self._pools)
+
+    def start(self, work: Slot | EvalTask, size: int, owner: Worker[Any], runs_alone: bool) -> RunningGroup:
+        """A new attempt plays every episode again, so none of them has ended."""
+        group = self.groups.setdefault(group_name(work.lease), RunningGroup(work, size))
+        group.work, group.ended, group.runs_alone = work, {}, runs_alone
+        self._workers.grant(owner, work.lease, work, owner.capacity if runs_alone else size - len(group.away))
+        return group
+
+    def expect(self, slot: Slot, size: int) -> None:
+        self.groups[group_name(slot.lease)] = RunningGroup(slot, size, awaits_its_hosts=True)
+
+    def can_continue(self, slot: Slot) -> bool:
+        group = self.groups.get(group_name(slot.lease))
+        return bool(group and (group.has_saved_tokens or group.away))
+
+    def spread(self, group: RunningGroup, suits: Suits) -> None:
+        """Give each answer of a group that is about to start to a generator that has few."""
+        host = owner = self.owner(group)
+        assert host and owner
+        self._workers.reweigh(group.work.lease, at_home := 0)
+        for answer in sorted(set(range(group.size)) - group.away):
+            found = filter(None, (self._workers.least_loaded(pool, 1, suits) for pool in self._pools))
+            emptiest = min(found, key=lambda worker: worker.load)
+            if host.load >= host.capacity or host.load > emptiest.load * _SLACK:
+                host = emptiest
+            if host is owner:
+                self._workers.reweigh(group.work.lease, at_home := at_home + 1)
+            else:
+                self._add_guest(group, answer, host)
+
+    def hear(self, worker: Worker[Any], heartbeat: Heartbeat) -> None:
+        """Call it before `Workers.hear`, which would revoke the guests that an earlier controller placed."""
+        for lease in heartbeat.leases:
+            if lease not in worker.leases and (found := self.find(lease)):
+                group, answer = found
+                if group.awaits_its_hosts and answer not in group.away and answer not in group.ended:
+                    self._add_guest(group, answer, worker)
+                    self._reweigh(group)
+        for episode in heartbeat.ended.keys() - worker.ended:
+            self.end_answer(worker, episode, heartbeat.ended[episode])
+        worker.ended = set(heartbeat.ended)
+
+    def end_answer(self, owner: Worker[Any], episode: str, tokens: int) -> None:
+        """Its slot is free at once, although the rest of its group goes on."""
+        lease, _, number = episode.rpartition("/")
+        if lease in owner.leases and (found := self.find(f"{group_name(lease)}/{number}")):
+            group, answer = found
+            group.ended[answer] = tokens
+            self._remove_guest(group, answer)
+            self._reweigh(group)
+            if isinstance(group.work, Slot):
+                self._lengths.note(tokens)
+
+    def forget(self, work: Slot | EvalTask) -> None:
+        if group := self.groups.pop(group_name(work.lease), None):
+            for answer in list(group.away):
+                self._remove_guest(group, answer)
+
+    # Moving.
+
+    def move(self, group: RunningGroup, answer: int, host: Worker[Any] | None) -> None:
+        """None is home, even if the owner has no room: its engine then queues the answer."""
+        owner = self.owner(group)
+        if former := self._remove_guest(group, answer):
+            self.notices.append((former.name, Revoke(leases=[group.guest(answer).lease])))
+        if owner and host and host is not owner:
+            self._add_guest(group, answer, host)
+            if not former:  # or the owner hears from the former host, and asks again
+                self.notices.append((owner.name, Move(lease=group.work.lease, answer=answer)))
+        self._reweigh(group)
+
+    def lose(self, guest: Guest) -> None:
+        """Its host is gone, so its owner goes on from its saved tokens."""
+        if group := self.groups.get(guest.group):
+            group.away.discard(guest.answer)
+            self._reweigh(group)
+            if owner := self.owner(group):
+                self.notices.append((owner.name, HostLost(lease=group.work.lease, answer=guest.answer)))
+
+    def keep_at_home(self, guest: Guest) -> None:
+        """Its host has crashed. If the answer is the cause, the next crash is then blamed on its group."""
+        if group := self.groups.get(guest.group):
+            group.moved_at[guest.answer] = math.inf
+
+    def lend(self, trainer_waits: bool) -> None:
+        if self.lends and not trainer_waits:
+            for guest in list(self._lent()):
+                self.move(self.groups[guest.group], guest.answer, None)
+        self.lends = trainer_waits
+
+    @property
+    def _pools(self) -> tuple[str, ...]:
+        return ("generator", BORROWERS) if self.lends else ("generator",)
+
+    def _lent(self) -> Iterable[Guest]:
+        borrowers = (worker for worker in self._workers.of("generator") if worker.borrows)
+        return (lease.work for worker in borrowers for lease in worker.leases.values())
+
+    def _add_guest(self, group: RunningGroup, answer: int, host: Worker[Any]) -> None:
+        guest = group.guest(answer)
+        group.away.add(answer)
+        self._workers.grant(host, guest.lease, guest, 1)
+
+    def _remove_guest(self, group: RunningGroup, answer: int) -> Worker[Any] | None:
+        """Returns its host, whose next heartbeat gets the lease revoked."""
+        group.away.discard(answer)
+        if host := self._workers.holder(lease := group.guest(answer).lease):
+            self._workers.settle(host.name, lease)
+        return host
+
+    def _reweigh(self, group: RunningGroup) -> None:
+        if self.owner(group) and not group.runs_alone:
+            self._workers.reweigh(group.work.lease, group.size - len(group.ended) - len(group.away))
