@@ -100,6 +100,55 @@ class AskStatus(Event):
     pass
 
 
+class OfferDevices(Event):
+    """From a node's supervisor, once a heartbeat, under `cluster.rebalance`. Answered with `Split`."""
+
+    first: NonNegativeInt  # how many movable devices the nodes before it have
+    devices: int = Field(gt=0, le=1024)
+    per_generator: int = Field(gt=0)
+    may_train: bool
+    fewest_ranks: int  # that the model fits in
+    lends: bool
+    notes: list[str]  # for `status`
+    split: int | None  # the number of the one that it runs
+    failure: str | None  # why it has given up on a rank
+
+
+class Split(Event):
+    """The first `ranks` of the movable devices train, and the others generate."""
+
+    number: int  # of changes so far
+    ranks: int
+    is_running: bool
+    is_about_to_change: bool
+
+
+class SplitChange(Record):
+    step: int
+    old_ranks: int
+    ranks: int
+    old_generators: int | None
+    generators: int | None
+    reason: str
+    lost_s: float | None = None  # without training, until the new team was ready
+    start: int  # train.ranks at the time
+    incarnation: int  # the last team before it
+    after_a_failure: bool = False  # of the trainer, at `old_ranks`
+    has_trained: bool = False
+
+    def describe(self) -> str:
+        sides = f"ranks {self.old_ranks} -> {self.ranks}"
+        if self.generators is not None:
+            sides += f", generators {self.old_generators} -> {self.generators}"
+        return f"after step {self.step}: {sides}, because {self.reason.rstrip('.')}"
+
+
+class SplitStatus(Record):
+    generators: int | None  # that the split has room for; None if no devices are movable
+    changes: list[SplitChange]
+    borrowers: list[str]  # the names of the generators on the trainer's devices
+
+
 class WorkerStatus(Record):
     name: str
     role: Role
@@ -142,6 +191,7 @@ class Status(Event):
     verdict: Verdict | None = None
     silent_after_s: float = 3.0
     warnings: list[str] = Field(default_factory=list)
+    split: SplitStatus | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 # Broadcast by the controller.

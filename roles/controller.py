@@ -92,6 +92,8 @@ class Controller:
             case events.Died():
                 self.coordinator.remove_dead_worker(query)
                 return self.status()
+            case events.OfferDevices():
+                return self.coordinator.rebalancing.hear(query, self.coordinator.state == "running")
             case events.AskConfig():
                 return events.Settings(config_json=self.config.model_dump_json())
             case events.AskStatus():

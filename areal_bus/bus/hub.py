@@ -20,7 +20,7 @@ from areal_bus.bus.relay import FILES_PER_CONNECTION, Relay
 from areal_bus.bus.sockets import BULK_QUEUE, LOOPBACK, TAP_TOPIC, WORKERS_TOPIC, Address, Sockets, messages
 from areal_bus.bus.summaries import summarise
 from areal_bus.errors import UserError
-from areal_bus.events import AskStatus, BadEvent, Event, Grade, Join, Refused, Rejoin
+from areal_bus.events import AskStatus, BadEvent, Event, Grade, Join, OfferDevices, Refused, Rejoin
 from areal_bus.system.devices import reuse_message_memory
 from areal_bus.system.threads import for_ever
 
@@ -144,7 +144,7 @@ class Hub:
                 if run not in (ANY_RUN, self._run):
                     raise BadEvent("it belongs to another run")
                 reply = self._refuse_if_full(sender, query) or reply_to(sender, query)
-                if not isinstance(query, AskStatus):
+                if not isinstance(query, AskStatus | OfferDevices):
                     self._publish_summary(query, sender, NAME)
             except BadEvent as error:
                 self._reject(error)

@@ -18,6 +18,7 @@ from areal_bus.bus.queries import ask_until_answered
 from areal_bus.bus.registry import local_controller
 from areal_bus.bus.sockets import LOOPBACK, Address, Sockets
 from areal_bus.cli.arguments import Overrides, already_finished
+from areal_bus.cli.fewest_ranks import with_fewest_ranks
 from areal_bus.config.load import load_config
 from areal_bus.config.schema import BusConfig, Config
 from areal_bus.controller.resuming import RESTARTED, gather_inputs, prepare_resume
@@ -26,7 +27,8 @@ from areal_bus.events import AskConfig, Settings
 from areal_bus.inputs import Inputs
 from areal_bus.launch.children import DO_NOT_RESTART, SUPERVISED, Child
 from areal_bus.launch.ending import controllers_address, exit_if_a_stop_hangs
-from areal_bus.launch.placement import Placement, gpus_for_one, gpus_per_process
+from areal_bus.launch.movable import DeviceSupervisor
+from areal_bus.launch.placement import MovableDevices, Placement, gpus_for_one, gpus_per_process
 from areal_bus.launch.supervisor import Supervisor, require_the_run
 from areal_bus.records import Role
 from areal_bus.store.folder import RunFolder
@@ -72,7 +74,12 @@ async def supervise_controller(config: Config, arguments: Sequence[str], bind: A
 
 
 async def run_worker(
-    role: Role, gpus: str | None, workers: int, controller: Address | None, restart: bool
+    role: Role,
+    gpus: str | None,
+    workers: int,
+    controller: Address | None,
+    restart: bool,
+    movable: int | None = None,
 ) -> int:
     """Run one worker in this process, or supervise several. `gpus` is the text of --gpus."""
     visible = [] if role == "reward" or gpus == "none" else visible_gpus()
@@ -86,23 +93,36 @@ async def run_worker(
         return found
     address, config = found
     default = visible[: gpus_for_one(role, config)]
-    gpu_lists = gpus_per_process(role, config, default if chosen is None else chosen) or [[]] * workers
+    own = default if chosen is None else chosen
+    devices = None if movable is None else _movable_devices(config, movable, own, workers)
+    gpu_lists = [] if devices else gpus_per_process(role, config, own) or [[]] * workers
     if len(gpu_lists) == 1 and not restart:
         exit_if_a_stop_hangs(signals, config, lambda: address, RunFailed.exit_status)
         kill_descendants_at_exit()
         return await _work(role, gpu_lists[0], address, signals)
-    threads = given_threads() or max(cores() // len(gpu_lists), 1)
+    threads = given_threads() or max(cores() // max(len(gpu_lists), 1), 1)
     supervisor = Supervisor(config, signals, log.warning)
 
     async def supervise() -> int:
         with Sockets(read_key()) as sockets:
             placements = [Placement(role, own_gpus, threads) for own_gpus in gpu_lists]
-            children = await supervisor.supervise_workers(placements, sockets, address, restart)
+            others = DeviceSupervisor(devices, config, supervisor, sockets, address).run if devices else None
+            children = await supervisor.supervise_workers(placements, sockets, address, restart, others)
         if restart and not signals.first and supervisor.run_ended and supervisor.run_ended.state != "failed":
             return 0  # a worker that died at the very end was no longer needed
-        return max(map(_exit_status, children))
+        return max(map(_exit_status, children), default=signals.exit_status or RunFailed.exit_status)
 
     return await race(supervise(), _forward_signals(signals, supervisor))
+
+
+def _movable_devices(config: Config, first: int, gpus: Sequence[str], workers: int) -> MovableDevices:
+    if not config.cluster.rebalance:
+        raise UserError("--movable needs cluster.rebalance=true in the controller's settings.")
+    if len(gpus) >= (size := gpus_for_one("generator", config)):
+        gpus_per_process("generator", config, gpus[:size])  # which checks the engine
+    number, lends = len(gpus) or workers, config.cluster.node_count == 1
+    threads = given_threads() or max(cores() // number, 1)
+    return with_fewest_ranks(MovableDevices(first, number, gpus, threads, lends), config)
 
 
 async def _find_the_run(given: Address | None) -> tuple[Address, Config]:
@@ -195,10 +215,20 @@ def run(
         int, typer.Option(min=0, help="Reserve this many of the machine's CPUs for reward workers.")
     ] = 0,
     restart: Annotated[bool, typer.Option("--restart", help="Restart it if it dies or freezes.")] = False,
+    movable: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Let cluster.rebalance choose each device's role. The nodes before this one have N devices.",
+        ),
+    ] = None,
 ) -> None:
     """Start one role of a run by hand. Roles may start in any order."""
     if gpus and role in ("controller", "reward"):
         raise UserError(f"--gpus is for generators, teachers and the trainer, not for the {role} role.")
+    if movable is not None and not (restart and role in ("generator", "trainer")):
+        raise UserError("--movable goes with --restart, and with --role generator or --role trainer.")
     set_aside_cpus(role, reward_cpus)
     if role == "controller":
         if workers > 1:
@@ -223,4 +253,4 @@ def run(
             f"--config, --bind and settings go to the controller, which passes them to each {role}."
         )
     found_at = Address.parse(controller) if controller else None
-    raise typer.Exit(uvloop.run(run_worker(role, gpus, workers, found_at, restart)))
+    raise typer.Exit(uvloop.run(run_worker(role, gpus, workers, found_at, restart, movable)))

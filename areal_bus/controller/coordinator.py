@@ -14,6 +14,7 @@ from areal_bus.controller.gradings import Gradings
 from areal_bus.controller.moving import Moving, MovingEvent, long_answer_tokens
 from areal_bus.controller.outcomes import remember
 from areal_bus.controller.publishing import Publisher
+from areal_bus.controller.rebalancing import Rebalancing
 from areal_bus.controller.retention import Retention
 from areal_bus.controller.storage import Storage
 from areal_bus.events import BadEvent, Event
@@ -98,6 +99,9 @@ class Coordinator:
         self.team = self.training.team
         self._weight_router = WeightRouter(self.workers)
         self.usage = Usage()
+        self.rebalancing = Rebalancing(
+            config, self.dispatcher, self.training, self.versions, self.usage, self.journal, clock
+        )
         self._first_version = self.versions.committed
         self.last_losses: dict[Role, str] = {}
         self.given_up = 0
@@ -172,6 +176,8 @@ class Coordinator:
         self._take_back(self.workers.expire())
         self._moving.tick(hosts_have_returned=now > self._all_returned_at)
         self._save_activity()
+        if self.state == "running":
+            self.rebalancing.tick()
         self._trainer_waits = None
         self.publisher.repeat()
         self._advance()
@@ -189,7 +195,8 @@ class Coordinator:
                 if unwanted := self.workers.hear(sender, event):
                     self.bus.send(sender, events.Revoke(leases=unwanted))
                 self._weight_router.hear(worker)
-                self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_steady)
+                if not worker.borrows:  # its waiting says nothing about generators
+                    self.usage.hear(sender, worker.role, event.seconds, self.elapsed_s, self._is_steady)
             case events.FindWeights() if worker.role == "generator":
                 self._weight_router.ask(sender, event)
             case events.Notice():
@@ -318,6 +325,7 @@ class Coordinator:
     def _on_committed(self, metrics: JsonObject) -> None:
         self.symptoms.note_step(metrics)
         self.versions.checkpoints.note_step(metrics)
+        self.rebalancing.note_step(metrics, self._is_steady)
         if self._is_steady:
             self.usage.next_step()
         self.retention.prune()
@@ -446,7 +454,9 @@ class Coordinator:
             self.remove(name, how)
 
     def _count_crash(self, how: str) -> None:
-        if reason := self.training.count_crash(how):
+        if (reason := self.training.count_crash(how)) and not self.rebalancing.undo(
+            f"a rank {how.splitlines()[0]}"
+        ):
             self.stop(reason)
 
     def conclude(self) -> None:

@@ -37,7 +37,7 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
         ready_groups=len(run.buffer.ready),
         rejected_events=rejected_events,
         given_up=run.given_up,
-        ranks=config.train.ranks,
+        ranks=run.team.ranks,
         ranks_joined=0 if run.ended else run.team.joined,
         workers=[] if run.ended else [myself, *workers],
         ports=ports,
@@ -48,7 +48,14 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
         activities=by_role,
         verdict=verdict(by_role, config, stuck_episodes) if can_judge else None,
         silent_after_s=config.bus.silent_after_s,
-        warnings=[*warnings, *run.symptoms.warnings, *filter(None, [missing]), *_workers_warnings(run)],
+        split=run.rebalancing.status(),
+        warnings=[
+            *warnings,
+            *run.rebalancing.warnings,
+            *run.symptoms.warnings,
+            *filter(None, [missing]),
+            *_workers_warnings(run),
+        ],
     )
 
 
