@@ -16,17 +16,18 @@ from areal_bus.cli.arguments import (
     resume_lines,
 )
 from areal_bus.cli.check import config_warnings
+from areal_bus.cli.fewest_ranks import with_fewest_ranks
 from areal_bus.config.load import load_config
 from areal_bus.controller.resuming import gather_inputs, prepare_resume
 from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.local import run_locally
-from areal_bus.launch.placement import local_plan
+from areal_bus.launch.placement import local_plan, set_aside_movable
 from areal_bus.launch.slurm import SlurmJob
 from areal_bus.launch.tmux import TmuxSession
 from areal_bus.observe.progress import Progress, result_lines
 from areal_bus.observe.scripts import printable_script
 from areal_bus.store.folder import RunFolder
-from areal_bus.system.devices import visible_gpus
+from areal_bus.system.devices import cores, visible_gpus
 
 
 def train(source: ConfigArgument, overrides: Overrides = None) -> None:
@@ -36,15 +37,18 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
     folder = RunFolder(config.output)
     folder.require_no_controller()
     prepare_resume(config)
-    placements, choices = local_plan(config, visible_gpus())
+    gpus = visible_gpus()
+    placements, choices = local_plan(config, gpus)
     notes = gather_inputs(config).notes
+    placements, movable = set_aside_movable(config, placements, gpus, cores())
+    movable = with_fewest_ranks(movable, config) if movable else None
     if not already_finished(config):
         with Progress(folder, config.train.steps) as progress:
             for line in (*resume_lines(config), *notes, *choices, *config_warnings(config)):
                 progress.say(line)
             progress.say(f"run folder: {folder.path}")
             arguments = ["--config", source, "--", *(overrides or [])]
-            status, exit_status = uvloop.run(run_locally(config, placements, progress, arguments))
+            status, exit_status = uvloop.run(run_locally(config, placements, progress, arguments, movable))
         if not status or status.state != "finished":
             where = f" at step {status.version}" if status else ""
             print(f"Stopped{where}. The same command resumes the run.", file=sys.stderr)

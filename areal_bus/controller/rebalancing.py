@@ -226,12 +226,9 @@ class Rebalancing:
     def status(self) -> SplitStatus | None:
         if not self._is_on:
             return None
-        borrowers = [worker for worker in self._workers.of("generator") if worker.borrows]
+        borrowers = [worker.name for worker in self._workers.of("generator") if worker.borrows]
         return SplitStatus(
-            generators=self._generators(self._team.ranks),
-            changes=self._changes,
-            borrowers=sum(worker.ready for worker in borrowers),
-            lent_answers=sum(worker.load for worker in borrowers),
+            generators=self._generators(self._team.ranks), changes=self._changes, borrowers=borrowers
         )
 
     @property

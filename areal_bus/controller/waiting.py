@@ -40,12 +40,15 @@ def waiting_for(run: Coordinator) -> str | None:
 
 def _for_a_role(run: Coordinator) -> str | None:
     workers, team = run.workers, run.team
-    if absent := [role for role in workers.roles if not workers.of(role)]:
+    present = {role: [worker for worker in workers.of(role) if not worker.borrows] for role in workers.roles}
+    if team.is_outgoing and not team.members:
+        return f"the new split's trainer ranks: {team.joined} of {team.ranks} have joined"
+    if absent := [role for role in workers.roles if not present[role]]:
         losses = "".join(f"; {role} {run.last_losses[role]}" for role in absent if role in run.last_losses)
         return f"{' and '.join(_NAMES[role] for role in absent)} to join{losses}"
-    if team.joined < team.ranks:
+    if team.joined < team.ranks and not team.is_outgoing:
         return f"trainer ranks: {team.joined} of {team.ranks} have joined"
-    if loading := [role for role in workers.roles if not any(worker.ready for worker in workers.of(role))]:
+    if loading := [role for role in workers.roles if not any(worker.ready for worker in present[role])]:
         return f"{' and '.join(_NAMES[role] for role in loading)} to load{stuck_ranks(run)}"
     return None
 

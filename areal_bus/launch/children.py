@@ -69,6 +69,13 @@ class Child:
         _, found, message = (b"\n" + self._tail.strip()).rpartition(b"\nerror: ")
         return message.decode(errors="replace") if found and self.status > 0 else None
 
+    @property
+    def cause(self) -> str:
+        """Why it failed, in one line. A traceback ends with that."""
+        lines = self._tail.decode(errors="replace").strip().splitlines()
+        said = self.error or (lines[-1] if lines and self.status > 0 else None)
+        return (said or f"it {self.ending}").splitlines()[0].rstrip(".")
+
     def failure_message(self) -> str:
         if self.error:
             return f"{self.name}: {self.error}"

@@ -12,7 +12,8 @@ from areal_bus.config.schema import Config
 from areal_bus.errors import RunFailed, UserError
 from areal_bus.events import Status
 from areal_bus.launch.children import Child
-from areal_bus.launch.placement import Placement
+from areal_bus.launch.movable import DeviceSupervisor
+from areal_bus.launch.placement import MovableDevices, Placement
 from areal_bus.launch.supervisor import Supervisor
 from areal_bus.observe.progress import Progress
 from areal_bus.observe.status import stored_status
@@ -24,7 +25,11 @@ POLL_S = 0.25
 
 
 async def run_locally(
-    config: Config, placements: Sequence[Placement], progress: Progress, config_arguments: Sequence[str]
+    config: Config,
+    placements: Sequence[Placement],
+    progress: Progress,
+    config_arguments: Sequence[str],
+    movable: MovableDevices | None = None,
 ) -> tuple[Status | None, int]:
     """Returns the last status (None if the run could not stop in order) and the stop signal's exit status."""
     folder, signals = RunFolder(config.output), StopSignals()
@@ -40,7 +45,8 @@ async def run_locally(
         while not (address := supervisor.address):  # noqa: ASYNC110 - it comes in a file
             await asyncio.sleep(0.05)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(supervisor.supervise_workers(placements, sockets, address))
+            others = DeviceSupervisor(movable, config, supervisor, sockets, address).run if movable else None
+            tasks.create_task(supervisor.supervise_workers(placements, sockets, address, others=others))
             while True:
                 with suppress(TimeoutError):
                     progress.update(await ask_status(sockets, address))

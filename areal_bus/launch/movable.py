@@ -42,7 +42,7 @@ def jobs(movable: MovableDevices, config: Config, ranks_of_all: int) -> Iterator
     ranks = devices.ranks(ranks_of_all)
 
     def job(name: str, role: Role, start: int, width: int, borrows: bool = False) -> Job:
-        gpus = movable.gpus[start : start + width]
+        gpus = tuple(movable.gpus[start : start + width])
         placement = Placement(role, gpus, movable.threads * width)
         return Job(name, placement, range(start, start + width), borrows)
 
@@ -158,7 +158,7 @@ class DeviceSupervisor:
             and job.placement.role == "trainer"
             and not (retired.is_set() or supervisor.is_ending)
         ):
-            split = await self._ask(failure=(child.error or f"a rank {child.ending}").splitlines()[0])
+            split = await self._ask(failure=child.cause)
             if split and (split.is_about_to_change or self._is_new(split)):
                 return None
         if not retired.is_set():
@@ -176,8 +176,7 @@ class DeviceSupervisor:
                 return
             if 0 < child.status < 128:
                 break
-        why = (child.error or f"it {child.ending}").splitlines()[0].rstrip(".")
         self._notes[job.name] = (
             f"a trainer's device ({job.placement.describe()}) is not lent, because {job.name} could not run "
-            f"beside the trainer: {why}. The run goes on without it."
+            f"beside the trainer: {child.cause}. The run goes on without it."
         )

@@ -26,6 +26,7 @@ class Progress:
         for earlier in (self._metrics, self._evals):
             earlier.read()
         self._warned: set[str] = set()
+        self._changes: int | None = None  # of the split, that have been shown or came before
         self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_STEPS + 1)
         self._console = console(stderr=True)
         self._printed_at = time.monotonic()
@@ -61,6 +62,10 @@ class Progress:
         for warning in sorted(lasting - self._warned):
             self._warned.add(warning)
             self.say(f"warning: {warning}")
+        changes = status.split.changes if status.split else []
+        for change in changes[len(changes) if self._changes is None else self._changes :]:
+            self.say(f"changing the split {change.describe()}")
+        self._changes = len(changes)
         if not self._console.is_terminal and time.monotonic() - self._printed_at > _LONG_WAIT_S:
             self.say(doing)
 

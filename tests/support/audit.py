@@ -35,6 +35,24 @@ def undisturbed_weights(ranks, folder):
     return [whole(parameter.detach()) for parameter in learner.pretrained.parameters()]
 
 
+def rank_counts(run):
+    with closing(sqlite3.connect(run.folder.ledger)) as ledger:
+        return {ranks for (ranks,) in ledger.execute("SELECT ranks FROM incarnations")}
+
+
+def require_the_weights_of_one_rank(run):
+    """Other numbers of ranks add up in other orders. A lost step or optimizer state would differ far more."""
+
+    def flat(parameters):
+        return torch.cat([parameter.detach().flatten() for parameter in parameters])
+
+    expected = flat(undisturbed_weights(ALONE, run.folder))
+    first, final = (
+        flat(plain_model(path).parameters()) for path in (run.folder.weights(0), run.folder.final)
+    )
+    assert (final - expected).norm() < 1e-3 * (expected - first).norm()
+
+
 def audit(run):
     """Returns how many groups met each fate."""
     config, fates = load_config(run.folder.config), Counter()
@@ -55,10 +73,13 @@ def audit(run):
     for row in trained[:: config.rollout.group_size]:
         tokens = row["prompt_ids"], row["response_ids"], row["logprobs"], row["versions"]
         assert worst_logprob_gap(weights, *tokens) < 1e-3
-    if train.ranks == 1:
-        expected = undisturbed_weights(ALONE, run.folder)
+    if len(rank_counts(run)) > 1:
+        require_the_weights_of_one_rank(run)
     else:
-        expected = on_ranks(train.ranks, run.home, undisturbed_weights, run.folder)[0]
-    assert all(map(torch.equal, expected, plain_model(run.folder.final).parameters()))
+        if train.ranks == 1:
+            expected = undisturbed_weights(ALONE, run.folder)
+        else:
+            expected = on_ranks(train.ranks, run.home, undisturbed_weights, run.folder)[0]
+        assert all(map(torch.equal, expected, plain_model(run.folder.final).parameters()))
     plain_model.cache_clear()
     return fates
