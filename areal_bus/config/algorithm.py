@@ -9,6 +9,7 @@ from areal_bus.config.base import USERS_FILE, Proportion, Section, one_of
 
 Ratio = Literal["token", "answer", "answer_mean"]
 Average = Literal["token", "answer", "constant"]
+Correction = Literal["decoupled", "tapered", "naive"]
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -27,7 +28,7 @@ class Algorithm(NamedTuple):
     clip: float = 0.2
     clip_high: float | None = None
     average: Average = "token"
-    correction: Literal["decoupled", "naive"] = "decoupled"
+    correction: Correction = "decoupled"
     proximal: Literal["recompute", "interpolate"] = "recompute"
     weight_per: Ratio = "token"
     weight_cap: float | None = None
@@ -56,15 +57,27 @@ class Algorithm(NamedTuple):
     @property
     def recomputes(self) -> bool:
         """Whether the proximal policy comes from a forward pass."""
-        return self.correction == "decoupled" and self.proximal == "recompute"
+        return self.correction != "naive" and self.proximal == "recompute"
 
 
 Preset = Literal[
-    "areal", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo", "staleness_ppo", "distill", "sft"
+    "areal",
+    "grpo",
+    "tapered_grpo",
+    "dr_grpo",
+    "dapo",
+    "gspo",
+    "cispo",
+    "rloo",
+    "ppo",
+    "staleness_ppo",
+    "distill",
+    "sft",
 ]
 PRESETS: dict[Preset, Algorithm] = {
     "areal": Algorithm(advantage="batch", reward_bias=-0.5, reward_scale=10.0),
     "grpo": Algorithm(average="answer"),
+    "tapered_grpo": Algorithm(average="answer", correction="tapered"),
     "dr_grpo": Algorithm(normalise=False, average="constant"),
     "dapo": Algorithm(clip_high=0.28, refill=True, overlong_penalty=1.0),
     "gspo": Algorithm(ratio="answer_mean", clip=3e-4, clip_high=4e-4, average="answer"),
@@ -80,8 +93,9 @@ _SUPERVISED_OPTIONS = {"average", "kl_penalty", "entropy_bonus"}
 
 class AlgorithmConfig(Section):
     preset: Preset = "grpo"
-    """The algorithm: `areal`, `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `ppo`, `staleness_ppo`,
-    `distill` or `sft`. It gives a value to each option in this section that is left `null`."""
+    """The algorithm: `areal`, `grpo`, `tapered_grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `ppo`,
+    `staleness_ppo`, `distill` or `sft`. It gives a value to each option in this section that is left
+    `null`."""
     reward_bias: float | None = None
     """A constant that is added to each reward, before scaling."""
     reward_scale: PositiveFloat | None = None
@@ -107,12 +121,13 @@ class AlgorithmConfig(Section):
     average: Average | None = None
     """How the loss is averaged: over all tokens (`token`), within each answer and then over answers
     (`answer`), or as if every answer had the maximum length (`constant`)."""
-    correction: Literal["decoupled", "naive"] | None = None
+    correction: Correction | None = None
     """How stale data is handled. `decoupled` (the AReaL paper's method) clips against the weights at the
-    start of the step, and corrects for the older ones that sampled. `naive` is standard PPO."""
+    start of the step, and corrects for the older ones that sampled. `tapered` does so only where the
+    advantage is negative, by the whole answer's weight and at most 1. `naive` is standard PPO."""
     proximal: Literal["recompute", "interpolate"] | None = None
-    """How `decoupled` gets log-probabilities for the start of the step. `recompute` runs a forward pass.
-    `interpolate` saves that pass by estimating them from the sampled and the current ones."""
+    """How `decoupled` and `tapered` get log-probabilities for the start of the step. `recompute` runs a
+    forward pass. `interpolate` saves that pass by estimating them from the sampled and the current ones."""
     weight_per: Ratio | None = None
     """How the behaviour weight, the importance weight by which `decoupled` corrects for stale data, is
     computed: per `token`, `answer` or `answer_mean`, as for `ratio`."""
@@ -158,11 +173,8 @@ class AlgorithmConfig(Section):
         if not (chosen.reward_weight or chosen.teacher_weight or chosen.is_supervised):
             raise ValueError("algorithm.reward_weight and algorithm.teacher_weight are both 0: raise one")
         for names, has_effect, needed in (
-            (
-                "proximal weight_per weight_cap weight_mask",
-                chosen.correction != "naive",
-                "correction=decoupled",
-            ),
+            ("proximal", chosen.correction != "naive", "correction=decoupled or tapered"),
+            ("weight_per weight_cap weight_mask", chosen.correction == "decoupled", "correction=decoupled"),
             ("gamma gae_lambda value_weight value_clip value_lr", chosen.has_values, "advantage=gae"),
             ("normalise", ":" not in chosen.advantage, "advantage to be a built-in one"),
             (

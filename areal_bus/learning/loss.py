@@ -72,7 +72,8 @@ class Loss:
     def needs_whole_answers(self) -> bool:
         """Whether a token's loss may depend on the other tokens of its answer."""
         algorithm = self._algorithm
-        return algorithm.loss not in _BUILT_IN or {algorithm.ratio, algorithm.weight_per} != {"token"}
+        per_token = algorithm.ratio == algorithm.weight_per == "token" and algorithm.correction != "tapered"
+        return algorithm.loss not in _BUILT_IN or not per_token
 
     def denominator(self, minibatch: Sequence[TrainingAnswer]) -> int:
         """Over all ranks and micro-batches, so that the gradient depends on neither."""
@@ -174,8 +175,12 @@ class Loss:
         return tokens.array_N(TEACHER_LOGPROBS).clamp(min=_LOWEST_TEACHER_LOGPROB)
 
     def _weight(self, terms: Terms, tokens: SampledTokens) -> Tensor:
-        algorithm = self._algorithm
-        weight_N = _ratio(terms.proximal_logprobs - terms.behaviour_logprobs, algorithm.weight_per, tokens)
+        algorithm, log_weight_N = self._algorithm, terms.proximal_logprobs - terms.behaviour_logprobs
+        if algorithm.correction == "tapered":
+            # As in TOPR: a good answer is worth learning however old it is, and a bad one that has become
+            # unlikely needs no more pushing down. Per token, that would go on pushing down its sound tokens.
+            return _ratio(log_weight_N, "answer", tokens).clamp(max=1).masked_fill(terms.advantage > 0, 1)
+        weight_N = _ratio(log_weight_N, algorithm.weight_per, tokens)
         if limit := algorithm.weight_mask:
             weight_N = weight_N.masked_fill((weight_N > limit) | (weight_N < 1 / limit), 0)
         return weight_N.clamp(max=algorithm.weight_cap) if algorithm.weight_cap else weight_N

@@ -12,6 +12,8 @@ from areal_bus.config.load import default_config
     [
         ("algorithm={correction: naive, weight_cap: 2}", "weight_cap would have no effect.*decoupled"),
         ("algorithm={correction: naive, proximal: interpolate}", "proximal would have no effect"),
+        ("algorithm={preset: tapered_grpo, weight_cap: 2}", "weight_cap would have no effect.*decoupled"),
+        ("algorithm={correction: tapered, weight_per: token}", "weight_per would have no effect"),
         ("algorithm.gae_lambda=0.9", "needs algorithm.advantage=gae"),
         ("algorithm.clip_floor=0.2", "needs algorithm.clip_decay"),
         ("algorithm={weight_cap: 3, weight_mask: 2}", "below algorithm.weight_mask"),

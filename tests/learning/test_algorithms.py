@@ -79,6 +79,34 @@ def test_a_presets_loss_and_gradient_equal_its_formula(tiny_model, preset):
         assert metrics["clip_share"] > 0 or preset == "cispo"
 
 
+def test_tapering_changes_nothing_on_fresh_answers_and_spares_only_bad_ones_that_became_unlikely(tiny_model):
+    def gradient(preset, good_drift=0.0, bad_drift=0.0):
+        """A drift is the answer's logprob now, less the one with which it was sampled."""
+        (group,) = make_batch(tiny_model, [[1.0, 0.0]], lag_noise=0)
+        answers = [
+            Answer.of(answer.ids, answer.logprobs - drift / answer.ids.size, answer.versions, answer.reward)
+            for answer, drift in zip(group.answers, (good_drift, bad_drift), strict=True)
+        ]
+        samples = samples_of([group.model_copy(update={"answers": answers})])
+        tokens = Tokens([samples], torch.device("cpu"))
+        tokens.before_N = torch.tensor(np.concatenate([answer.logprobs for answer in group.answers]))
+        logprobs = tokens.before_N.clone().requires_grad_()
+        loss = Loss(learner_config(tiny_model, algorithm={"preset": preset}).algorithm.resolved, 21)
+        loss(Outputs(logprobs, None, None), tokens)[0].backward()
+        return logprobs.grad.split(tokens.lengths)
+
+    good, bad = gradient("grpo")
+    assert good.max() < 0 < bad.min()
+    for drifts, share in (
+        ((0, 0), 1),
+        ((-3, 3), 1),
+        ((3, -np.log(4)), 0.25),
+        ((-500, -500), 0),
+        ((500, 500), 1),
+    ):
+        torch.testing.assert_close(gradient("tapered_grpo", *drifts), (good, share * bad))
+
+
 def test_a_teacher_and_a_reward_add_up_by_their_weights(tiny_model):
     weights = {"reward_weight": 0.7, "teacher_weight": 0.2}
     assert_follows(partial(formulas.distill, **weights), tiny_model, {"preset": "distill"} | weights)
@@ -182,6 +210,7 @@ OPTIONS = [
     ({"weight_per": "answer", "weight_cap": 1.5}, weighted(lambda a: a.w.prod().clip(max=1.5))),
     ({"weight_per": "answer", "weight_mask": 2}, weighted(lambda a: a.w.prod() * (0.5 <= a.w.prod() <= 2))),
     ({"weight_per": "answer_mean"}, weighted(lambda a: a.w.prod() ** (1 / a.n))),
+    ({"correction": "tapered"}, lambda a: formulas.tapered(a, z(a.reward, a.peers))),
     ({"correction": "naive", "clip_decay": 0.9, "clip_floor": 0.3}, narrowed),
     ({"entropy_bonus": 0.3}, lambda a: decoupled(a) + 0.3 * a.entropy),
     ({"kl_penalty": 0.5}, lambda a: decoupled(a) - 0.5 * (1 / a.u + a.u.log() - 1)),

@@ -107,6 +107,16 @@ def grpo(answers):
     return -answer_mean(a.w * clipped(a.u, z(a.reward, a.peers)) for a in answers)
 
 
+def tapered(a, advantage):
+    """TOPR's weight on PPO's objective: 1 for a positive advantage, or the answer's ratio up to 1."""
+    weight = torch.where(torch.as_tensor(advantage) > 0, 1, a.w.prod().clip(max=1))
+    return weight * clipped(a.u, advantage)
+
+
+def tapered_grpo(answers):
+    return -answer_mean(tapered(a, z(a.reward, a.peers)) for a in answers)
+
+
 def dr_grpo(answers):
     return -sum((a.w * clipped(a.u, a.reward - mean(a.peers))).sum() / LONGEST for a in answers) / len(
         answers
