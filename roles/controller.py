@@ -188,7 +188,7 @@ async def main(inputs: Inputs, bind: Address, stop_requested: asyncio.Event) -> 
             history = await disk(ledger.history)
             await disk(ledger.rebuild_files)
             task_memory = await disk(recall, ledger)
-            order = await disk(continue_order, inputs, history, given_tasks(ledger))
+            order = await disk(continue_order, inputs, history, given_tasks(ledger), task_memory)
             journal, max_bytes = Journal(ledger.transact, disk), (config.buffer.memory_mb << 20) // 2
             storage = Storage(ledger, journal, max_bytes, row_images=inputs.image)
             coordinator = Coordinator(inputs, history, storage, hub, time.monotonic, order, task_memory)

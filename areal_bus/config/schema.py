@@ -13,6 +13,7 @@ from areal_bus.config.experts import ExpertsConfig
 from areal_bus.config.images import ImagesConfig
 from areal_bus.config.reward import RewardConfig as RewardConfig
 from areal_bus.config.rollout import RolloutConfig
+from areal_bus.config.sampling import refuse_adaptive_sampling
 from areal_bus.config.source_configs import WithSources
 from areal_bus.config.teacher import TeacherConfig
 from areal_bus.records import BYTES_PER_TOKEN, FLOAT32, Precision
@@ -329,6 +330,8 @@ class Config(WithSources):
         for place, given in self.data.settings_by_place.items():
             if given.get("response_key") and not self.algorithm.resolved.is_supervised:
                 raise ValueError(f"{place}.response_key would have no effect: it needs algorithm.preset=sft")
+            if given.get("sampling") == "adaptive":
+                refuse_adaptive_sampling(place, self.algorithm.resolved, self.rollout.group_size)
         if self.generator.tensor_parallel > 1 and self.generator.engine == "torch":
             raise ValueError("generator.tensor_parallel needs generator.engine=vllm")
         if self.generator.int8 and (

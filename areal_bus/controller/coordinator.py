@@ -383,7 +383,7 @@ class Coordinator:
             self.reply(name, reply)
         if order := self.training.next_order(self.state == "stopping"):
             if order.release:
-                self.storage.release(order.release)
+                self.storage.release(order.release, self.order.take_metrics())
             self.storage.after_batches(partial(self.bus.send, order.rank, order.reply))
 
     def _assign(self, worker: str, work: Work) -> None:

@@ -198,7 +198,7 @@ class Ledger:
             self.expire([slot])
             self.db.execute(f"DELETE FROM waiting WHERE {_THIS_GROUP}", (slot.position, slot.attempt))
 
-    def release(self, release: Release) -> list[HeldGroup]:
+    def release(self, release: Release, more_metrics: JsonObject | None = None) -> list[HeldGroup]:
         """Returns the groups for the step's rollouts file. They stay in waiting/ until `record_batch`."""
         self._mark(release.batch, "trained")
         for slot in release.overdue:
@@ -213,7 +213,7 @@ class Ledger:
             )
             for group, key in zip(settled, keys, strict=True)
         ]
-        metrics = {"step": release.step} | batch_metrics(release.step, figures)
+        metrics = {"step": release.step} | batch_metrics(release.step, figures) | (more_metrics or {})
         self.db.execute("INSERT INTO steps VALUES (?, ?, NULL, NULL)", (release.step, json.dumps(metrics)))
         return settled
 

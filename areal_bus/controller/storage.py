@@ -17,7 +17,7 @@ from areal_bus.controller.images import ImageServer, KeptImages, RowImages
 from areal_bus.controller.journal import Action, Journal, one_by_one
 from areal_bus.controller.ledger import HeldGroup, Ledger
 from areal_bus.controller.saved_tokens import TokenStore
-from areal_bus.records import Group
+from areal_bus.records import Group, JsonObject
 from areal_bus.schedule.buffer import Release
 from areal_bus.schedule.metrics import GroupFigures
 from areal_bus.store.checkpoints import verify_checkpoint
@@ -102,9 +102,10 @@ class Storage:
         prune = partial(prune_evaluations, self.folder, name, latest)
         self.journal.write(then=partial(self._evaluated.write, prune))
 
-    def release(self, release: Release) -> None:
+    def release(self, release: Release, metrics: JsonObject | None = None) -> None:
         self._groups.write(self._waiting.end_file)
-        self.journal.call(partial(self.ledger.release, release), partial(self._write_batch, release.step))
+        record = partial(self.ledger.release, release, metrics)
+        self.journal.call(record, partial(self._write_batch, release.step))
 
     def finish_batches(self) -> None:
         """Write those that an earlier controller had released, but not written."""
