@@ -49,8 +49,12 @@ def jobs(movable: MovableDevices, config: Config, ranks_of_all: int) -> Iterator
     yield from (job(f"trainer-{index}", "trainer", index, 1) for index in range(ranks))
     for index in range(devices.generators(ranks_of_all)):
         yield job(f"generator-{index}", "generator", count - (index + 1) * size, size)
-    for index in range(ranks // size if movable.lends else 0):
+    for index in range(ranks // size if _lends(movable, config) else 0):
         yield job(f"borrower-{index}", "generator", index * size, size, borrows=True)
+
+
+def _lends(movable: MovableDevices, config: Config) -> bool:
+    return movable.lends and config.generator.swap != "drain"  # under which answers do not move
 
 
 class _Running(NamedTuple):
@@ -139,7 +143,7 @@ class DeviceSupervisor:
             before = [task for task, devices in self._leaving.items() if set(devices) & set(job.devices)]
             retired = asyncio.Event()
             self._running[job] = _Running(tasks.create_task(self._run(job, before, retired)), retired)
-        if self._movable.lends and not any(job.borrows for job in wanted):
+        if _lends(self._movable, self._config) and not any(job.borrows for job in wanted):
             size = self._movable.per_generator(self._config)
             self._notes["all"] = f"the trainer's GPUs are not lent, because a generator needs {size} of them."
 

@@ -172,7 +172,8 @@ def _describe_the_start(
     devices = f"GPUs {','.join(movable.gpus)}" if movable.gpus else f"{movable.number} shares of the cores"
     engine = engine_of("generator", config, bool(movable.gpus))
     yield f"trainer: starts on the first {config.train.ranks} of {devices} (cluster.rebalance)"
-    yield f"generator: {engine} engine on the others, and on the trainer's while it waits"
+    lending = "" if config.generator.swap == "drain" else ", and on the trainer's while it waits"
+    yield f"generator: {engine} engine on the others{lending}"
     yield from describe_placements(
         config, [placement for placement in placements if placement.role == "teacher"]
     )

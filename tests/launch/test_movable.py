@@ -2,12 +2,14 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from areal_bus import load_config
 from areal_bus.cli.fewest_ranks import fewest_that_fit
 from areal_bus.launch.cluster import plan_cluster
+from areal_bus.launch.gpu_sharing import may_borrow
 from areal_bus.launch.movable import jobs
 from areal_bus.launch.placement import MovableDevices, local_plan, place_roles, set_aside_movable
 from areal_bus.system.devices import BORROWS_A_DEVICE
@@ -68,6 +70,16 @@ def test_the_trainer_is_not_shrunk_below_what_the_model_fits_in():
     assert fewest_that_fit(8, lambda ranks: True) == 1
 
 
+def test_a_borrower_takes_memory_only_after_the_rank_on_each_of_its_gpus():
+    ranks = [
+        SimpleNamespace(role="trainer", host="a", device=f"cuda:{gpu}", ready=gpu != 2) for gpu in range(3)
+    ]
+    allowed = [
+        may_borrow(SimpleNamespace(workers=ranks), "a", f"cuda:{gpus}") for gpus in ("0,1", "1,2", "3")
+    ]
+    assert allowed == [True, False, False]
+
+
 def test_movable_is_refused_where_it_means_nothing():
     assert "--movable goes with" in Call("run", "--role", "reward", "--restart", "--movable", 0).refuse()
 
@@ -105,7 +117,7 @@ def starve_the_second_borrower(pace):
 def test_as_answers_grow_a_rank_becomes_a_generator_and_status_says_why(run, command):
     settings = ON, "train.ranks=2", "train.steps=16", "staleness.max=1", "rollout.max_new_tokens=18"
     write_rows(run.data, questions(100))
-    pace = Pace(step_s=0.1, cached_token_s=1e-3, first_length=6, growth=2)
+    pace = Pace(step_s=0.1, cached_token_s=1e-3, first_length=6, growth=1)
     training = command("train", run.config, *settings, prepare=(starve_the_second_borrower, pace))
     training.succeed()
     assert audit(run) == {"trained": 32}

@@ -13,15 +13,16 @@ class Pace(NamedTuple):
     step_s: float  # of one rank, for a batch
     cached_token_s: float  # in each round of decoding, so an answer costs as the square of its length
     first_length: int = 4
-    growth: float = 0.0  # tokens with each version
+    growth: float = 0.0  # tokens with each group
 
 
 def slow_down(pace):
     """For `prepare`, in a command that supervises roles."""
     from areal_bus.engines.torch_engine import TorchEngine
     from areal_bus.learning.learner import Learner
+    from areal_bus.rollout.moving.owned import MovableAnswer
 
-    step, decode, generate = Learner.step, TorchEngine._step, TorchEngine.generate
+    step, decode, generate = Learner.step, TorchEngine._step, MovableAnswer.generate
 
     def paced_step(self, *arguments):
         ends = time.monotonic() + pace.step_s / self.ranks.count
@@ -35,8 +36,9 @@ def slow_down(pace):
         return decode(self, arrived)
 
     async def growing(self, prompt, sampling):
-        longest = min(sampling.max_new_tokens, int(pace.first_length + pace.growth * self.version))
+        position = int(self.name.removeprefix("g").partition("/")[0])
+        longest = min(sampling.max_new_tokens, int(pace.first_length + pace.growth * position))
         return await generate(self, prompt, replace(sampling, max_new_tokens=longest))
 
-    Learner.step, TorchEngine._step, TorchEngine.generate = paced_step, paced_decode, growing
+    Learner.step, TorchEngine._step, MovableAnswer.generate = paced_step, paced_decode, growing
     fork_roles()
