@@ -4,16 +4,20 @@ Every answer on an engine slows all the others, in proportion to its length. Whe
 the next batch waits for the engine that happens to hold the longest answers.
 """
 
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
+from areal_bus.records import group_name
 from areal_bus.schedule.buffer import Slot
 from areal_bus.schedule.hosting import Hosting, RunningGroup
 from areal_bus.schedule.lengths import Lengths
 from areal_bus.schedule.workers import Worker, Workers
 
-_NEARLY_AS_FAST = 0.92
+_NEARLY_AS_FAST = 0.95
 _FAR_SLOWER = 0.5  # as a CPU beside GPUs
 _SHARE_OF_THE_GAP = 0.75  # that one answer may be, so that the move does not turn the gap around
+_BORROWERS_SHARE = 0.7  # of the tokens that the answer's present host holds
 _GROWTH = 2  # between an answer's moves, so all its caches computed again add up to twice its length at most
 
 
@@ -43,6 +47,38 @@ def balance(workers: Workers[Any], hosting: Hosting, lengths: Lengths) -> None:
             slow.pace.disturb()
 
 
+def lend_to_stragglers(
+    workers: Workers[Any], hosting: Hosting, lengths: Lengths, oldest: Iterable[Slot]
+) -> None:
+    """Each borrower takes one more answer of the groups that the trainer waits for, until it has its fill.
+
+    These end before the next step starts, so their caches seldom have to be computed again on the way back.
+    """
+    borrowers = [w for w in workers.of("generator") if w.borrows and w.ready and w.load < w.capacity]
+    if not (hosting.lends and borrowers and lengths.are_long):
+        return
+    held = cache(lambda name: sum(workers.by_name[name].lengths.values()))
+    borrowers.sort(key=lambda worker: held(worker.name), reverse=True)
+    for tokens, group, answer, host in sorted(_unfinished(hosting, oldest), key=lambda found: found[0]):
+        emptiest = borrowers[-1]
+        has_gain = held(emptiest.name) + tokens <= _BORROWERS_SHARE * held(host.name)
+        if has_gain and (emptiest.version or 0) >= (host.version or 0):
+            hosting.move(group, answer, borrowers.pop())
+            host.pace.disturb()
+        if not borrowers:
+            return
+
+
+def _unfinished(
+    hosting: Hosting, slots: Iterable[Slot]
+) -> Iterator[tuple[int, RunningGroup, int, Worker[Any]]]:
+    for group in filter(None, (hosting.groups.get(group_name(slot.lease)) for slot in slots)):
+        for answer in range(group.size):
+            host = hosting.host(group, answer)
+            if host and not host.borrows and hosting.may_move(group, answer):
+                yield host.lengths.get(group.guest(answer).lease, 0), group, answer, host
+
+
 def _choose(
     slow: Worker[Any], ratio: float, hosting: Hosting, lengths: Lengths
 ) -> tuple[RunningGroup, int, int] | None:
@@ -53,8 +89,7 @@ def _choose(
         if (tokens := held[name]) > longest or not (found := hosting.find(name)):
             continue
         group, answer = found
-        may_move = isinstance(group.work, Slot) and not group.runs_alone and hosting.owner(group)
-        if not may_move or answer in group.ended or hosting.host(group, answer) is not slow:
+        if not hosting.may_move(group, answer) or hosting.host(group, answer) is not slow:
             continue
         expected = lengths.expected(group.task_length, group.ended.values(), hosting.running_tokens(group))
         if tokens >= _GROWTH * group.moved_at.get(answer, 0) and lengths.is_long(expected):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from areal_bus.events import Grade, Reply, Score, ScoreTokens, TokenScores
 from areal_bus.records import Role, group_name
-from areal_bus.schedule.balancing import balance
+from areal_bus.schedule.balancing import balance, lend_to_stragglers
 from areal_bus.schedule.buffer import Buffer, Release, Slot
 from areal_bus.schedule.evaluation import EvalTask, Evaluations
 from areal_bus.schedule.hosting import Guest, Hosting, Suits
@@ -146,6 +146,8 @@ class Dispatcher:
             worker.pace.sample()
         has_new_work = self.waiting or self.buffer.has_room(self.buffer.released - 1)
         if not has_new_work and self.evaluations.version is None:
+            oldest = self.buffer.running.oldest_first(below=min(self.buffer.running.counts(), default=0) + 1)
+            lend_to_stragglers(self.workers, self.hosting, self.lengths, oldest)
             balance(self.workers, self.hosting, self.lengths)
 
     def _find_room(

@@ -4,7 +4,6 @@ A group's *owner* holds its lease, runs its episodes and delivers it. An answer 
 which is the owner unless the answer is *away*. Its host then holds a lease on it as a *guest*.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from areal_bus.schedule.evaluation import EvalTask
 from areal_bus.schedule.lengths import Lengths
 from areal_bus.schedule.workers import BORROWERS, Worker, Workers
 
-_SLACK = 1.125  # answers stay together, and share their prompt's cache, until their host is this much fuller
+_SLACK = 1.06  # answers stay together, and share their prompt's cache, until their host is this much fuller
 Suits = Callable[[Worker[Any]], bool]
 
 
@@ -38,7 +37,8 @@ class RunningGroup:
     task_length: float | None = None  # from earlier epochs
     ended: dict[int, int] = field(default_factory=dict)  # each answer's length
     away: set[int] = field(default_factory=set)
-    moved_at: dict[int, float] = field(default_factory=dict)  # each answer's length at its last move
+    moved_at: dict[int, int] = field(default_factory=dict)  # each answer's length at its last move
+    stay_at_home: set[int] = field(default_factory=set)
     has_saved_tokens: bool = False
     runs_alone: bool = False
     awaits_its_hosts: bool = False  # after the controller's restart, until they have had time to return
@@ -144,6 +144,15 @@ class Hosting:
 
     # Moving.
 
+    def may_move(self, group: RunningGroup, answer: int) -> bool:
+        is_running = answer not in group.ended and self.owner(group) is not None
+        return (
+            is_running
+            and isinstance(group.work, Slot)
+            and not group.runs_alone
+            and answer not in group.stay_at_home
+        )
+
     def move(self, group: RunningGroup, answer: int, host: Worker[Any] | None) -> None:
         """None is home, even if the owner has no room: its engine then queues the answer."""
         owner = self.owner(group)
@@ -166,7 +175,7 @@ class Hosting:
     def keep_at_home(self, guest: Guest) -> None:
         """Its host has crashed. If the answer is the cause, the next crash is then blamed on its group."""
         if group := self.groups.get(guest.group):
-            group.moved_at[guest.answer] = math.inf
+            group.stay_at_home.add(guest.answer)
 
     def lend(self, trainer_waits: bool) -> None:
         if self.lends and not trainer_waits:

@@ -79,7 +79,8 @@ class Asynchronous:
         self._changed_at_step = 0
         self._measured = Measured(0, 0, 0, 0, 0, 0)
         splits = {ranks: self._gpus - ranks for ranks in range(1, self._gpus)}
-        self._rebalancer = Rebalancer(splits, trainers, bound + 1, job.restart_trainer_s, self._lends)
+        on_one_node = self._ideas.lends and self._gpus <= GPUS_PER_NODE
+        self._rebalancer = Rebalancer(splits, trainers, bound + 1, job.restart_trainer_s, on_one_node)
         self._outcome = Outcome(ranks=[trainers])
         for _ in range(generators):
             self._start_generator()
@@ -107,10 +108,6 @@ class Asynchronous:
 
     # Generators.
 
-    @property
-    def _lends(self) -> bool:
-        return self._ideas.lends and self._gpus <= GPUS_PER_NODE
-
     def _start_generator(self, borrows: bool = False) -> None:
         name = f"generator-{next(self._names)}"
         job = replace(self._job, cache_tokens=self._job.borrowed_cache_tokens) if borrows else self._job
@@ -119,7 +116,7 @@ class Asynchronous:
         self._loaded(name, self._version)
 
     def _start_borrowers(self) -> None:
-        for _ in range(self._trainers if self._lends else 0):
+        for _ in range(self._trainers if self._ideas.lends else 0):
             self._start_generator(borrows=True)
 
     def _end_generator(self, name: str) -> None:
