@@ -14,6 +14,7 @@ from areal_bus.controller.branching import branch
 from areal_bus.controller.coordinator import Coordinator
 from areal_bus.controller.outcomes import recall
 from areal_bus.controller.reordering import continue_order, given_tasks
+from areal_bus.controller.row_checksum import compute_checksum, matches_checksum
 from areal_bus.data.dataset import DataSet
 from areal_bus.data.mix import Mix
 from areal_bus.inputs import read_inputs
@@ -136,6 +137,23 @@ def test_what_tasks_showed_outlives_the_rollouts_and_is_kept_under_uniform_too(w
         assert [memory.streak(row) for row in range(ROWS)] == streaks
         epochs = epochs_by_task(run.run_to_the_end())
         assert len(epochs[0]) > 1.5 * len(epochs[1])
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_ledger_with_no_table_of_outcomes_resumes_and_still_shows_damage(is_damaged, left_out):
+    with simulation(0, Faults(), *SETTINGS) as run:
+        ledger = run.run_to_the_end(stop_after_step=4).ledger
+        ledger.db.execute("DELETE FROM outcomes")
+        ledger.rebuild_files()
+        ledger.db.execute("DROP TABLE outcomes")
+        compute_checksum(ledger.db)
+        ledger.db.execute("UPDATE groups SET worker = 'other' WHERE ?", (is_damaged,))
+        ledger.db.commit()
+        run.close()
+        assert "outcomes" not in run.folder.history.read_text()
+        run.restart(*ADAPTIVE)
+        epochs = epochs_by_task(run.run_to_the_end())
+        assert len(epochs[0]) > len(epochs[1]) and matches_checksum(run.ledger.db) != is_damaged
 
 
 def test_a_run_that_goes_back_to_uniform_takes_every_task_from_where_it_was(left_out):
