@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -163,7 +163,7 @@ class Generator:
                     case Move() | HostLost() if event.lease in self.groups:
                         self.answers.owned[event.lease].hear(event)
                     case Revoke():
-                        self.answers.guests.release(event.leases)
+                        self.answers.release_guests(event.leases)
                         for lease in self.groups.keys() & event.leases:
                             self.groups.pop(lease).cancel()
                             del self.answers.owned[lease]
@@ -181,11 +181,13 @@ class Generator:
         """Before it leaves. Waits for: the controller's word that it has every token."""
         self.link.leaving = True
         self.link.send_heartbeat()
-        self.answers.guests.pause()
+        self.answers.release_guests(self.answers.guests.by_lease)
         for task in self.groups.values():
             task.cancel()
-        with suppress(TimeoutError):
+        try:
             await asyncio.wait_for(self.answers.saver.save(), _HAND_OVER_S)
+        except TimeoutError:
+            log.warning("the controller has not confirmed that it has the last tokens", after_s=_HAND_OVER_S)
 
     async def report_divergence(self, work: Callable[[], Awaitable[object]]) -> None:
         """Broken weights are no task's fault, and a restart would only load them again."""

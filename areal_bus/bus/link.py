@@ -48,7 +48,7 @@ class Link:
         self.incarnation: int | None = None
         self.leaving = False
         self.hand_over: Callable[[], Coroutine[Any, Any, None]] | None = None  # to do before it leaves
-        self.joins = 0  # a controller that has restarted is joined again
+        self.on_connect: Callable[[], object] = bool  # events may have been lost, or the controller restarted
         self.trainer_waits = False
         self.meter = Meter()
         self.role = role
@@ -184,7 +184,6 @@ class Link:
             _require_the_same_settings(self.welcome, reply.event)
         self.run, self.welcome, self._heard_at = reply.run, reply.event, time.monotonic()
         self.config = Config.model_validate_json(self.welcome.config_json)
-        self.joins += 1
 
     async def _stay_connected(self) -> RunEnded:
         while True:
@@ -201,6 +200,7 @@ class Link:
         self._send_queues = {"signals": SendQueue(signals), "results": SendQueue(results)}
         for request, _ in self._unanswered.values():
             self.send(request)
+        self.on_connect()
         with (
             self.sockets.subscribe(at["broadcasts"], WORKERS_TOPIC) as subscription,
             Channel(subscription) as broadcasts,

@@ -11,6 +11,7 @@ _LONGEST_FIELD = 120
 _LONGEST_TEXT = 4000  # ZeroMQ holds a thousand summaries for a tap that has stopped reading
 _MOST_TOKENS = 1 << 16  # of a group's episodes, for the same reason
 _BULKY = {"response", "columns_json", "config_json", "prompt", "output"}
+_IF_ANY = {"away", "continues"}
 
 
 def summarise(number: int, event: events.Event, source: str, target: str) -> events.Summary:
@@ -28,6 +29,7 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
     match event:
         case events.Generate() if source == "controller":
             fields["row"] = event.task.row
+            fields = {name: value for name, value in fields.items() if value or name not in _IF_ANY}
             groups, text = [event.lease], labelled(_prompt(event.task.prompt_json))
         case events.Grade() | events.Score():
             fields = {name: value for name, value in fields.items() if value is not False}
@@ -51,11 +53,17 @@ def summarise(number: int, event: events.Event, source: str, target: str) -> eve
                 if left_out := len(answers) - len(episodes.answers if episodes else ()):
                     text = f"[{left_out} of {len(answers)} answers are left out, for their length]"
         case events.SaveTokens():
-            fields |= {"groups": len(event.pieces), "bytes": sum(map(len, event.pieces.values()))}
+            fields |= {"pieces": len(event.pieces), "bytes": sum(map(len, event.pieces.values()))}
+        case events.ReadTokens():
+            groups = [event.group]
+        case events.SavedTokens():
+            fields = {"key": event.key, "bytes": len(event.data), "size": event.size}
         case events.Move() | events.HostLost():
             groups = [event.lease]
         case events.SampleTurn() | events.Sampled():
-            groups, fields = [event.key.rsplit("/", 2)[0]], {"key": event.key}
+            data = event.so_far if isinstance(event, events.SampleTurn) else event.tokens
+            groups = [event.key.rsplit("/", 2)[0]]
+            fields = {"key": event.key, "bytes": None if data is None else len(data)}
         case events.Revoke():
             groups = event.leases
         case events.BatchReady():

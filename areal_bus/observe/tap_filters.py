@@ -65,7 +65,7 @@ class GroupTrace:
         if not re.fullmatch(r"next|g\d+(\.\d+)?|e\d+\..+", group):
             raise UserError(f'--group {group}: give a lease such as g12.0, or "next" for the next to start.')
         self.has_ended = False
-        self._task = None if group == "next" else _without_attempt(group) if "." in group else group
+        self._task = None if group == "next" else _without_attempt(group)
         self._step: object = None
 
     def includes(self, summary: Summary) -> bool:
@@ -86,7 +86,8 @@ class GroupTrace:
 
 
 def _without_attempt(lease: str) -> str:
-    return lease.rpartition(".")[0]
+    """Also of `g12`, and of `g12/3`, which is a host's lease on one answer."""
+    return found[0] if (found := re.match(r"g\d+", lease)) else lease.rpartition(".")[0]
 
 
 def _parse_names(option: str, given: Sequence[str], known: Collection[str]) -> set[str]:

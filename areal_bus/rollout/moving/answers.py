@@ -1,6 +1,7 @@
 """All the answers that one generator has a part in, as their owner or as their host."""
 
 import asyncio
+from collections.abc import Iterable
 
 from areal_bus.bus.link import Link
 from areal_bus.engines.protocol import Engine
@@ -19,15 +20,19 @@ class Answers:
     def __init__(self, link: Link, engine: Engine, decode: Decode, images: ImageStore) -> None:
         self.engine = TimedEngine(engine)
         self.owned: dict[str, OwnedGroup] = {}  # by lease
-        self.guests = Guests(self.engine, decode, images, link.meter, link.send)
+        self.guests = Guests(link, self.engine, decode, images)
         self.saver = Saver(link, self._calls)
         self._link = link
-        self._services = OwnerServices(self.engine, link.request, self.saver.read, images, self._free_a_slot)
+        self._services = OwnerServices(link, self.engine, self.saver, images, self._free_a_slot)
         self._heartbeat: asyncio.TimerHandle | None = None
+        link.on_connect = self._send_again
 
     def own(self, work: Generate) -> OwnedGroup:
         owned = self.owned[work.lease] = OwnedGroup(self._services, work)
         return owned
+
+    def release_guests(self, leases: Iterable[str]) -> None:
+        self.saver.include_once(self.guests.release(leases))  # for when their owner is gone
 
     # A heartbeat asks for these two, at times from another thread.
 
@@ -42,6 +47,10 @@ class Answers:
 
     def _calls(self) -> list[Call]:
         return [*(call for group in self.owned.values() for call in group.calls()), *self.guests.calls()]
+
+    def _send_again(self) -> None:
+        self.saver.start_over()
+        self.guests.repeat_replies()
 
     def _free_a_slot(self) -> None:
         """The controller hears of it from a heartbeat, which answers that end together can share."""

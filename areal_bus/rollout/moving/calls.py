@@ -3,11 +3,16 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from uuid import uuid4
+
+import structlog
 
 from areal_bus.engines.protocol import Completion, Engine, ModelInput, Sampling
 from areal_bus.rollout.moving.pieces import Piece, extend, part
 from areal_bus.rollout.sampler import turn_seed
+
+log = structlog.get_logger()
 
 
 def is_finished(tokens: Completion, sampling: Sampling) -> bool:
@@ -22,18 +27,23 @@ class TimedEngine:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._running, self._offset_s = 0, 0.0
+        self._count = 0, 0.0  # running calls, and an offset in seconds: as one, for other threads to read
 
     @property
     def answer_s(self) -> float:
-        return self._running * time.monotonic() + self._offset_s
+        running, offset_s = self._count
+        return running * time.monotonic() + offset_s
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
-        self._running, self._offset_s = self._running + 1, self._offset_s - time.monotonic()
+        self._add(1)
         try:
             return await self._engine.generate(prompt, sampling)
         finally:
-            self._running, self._offset_s = self._running - 1, self._offset_s + time.monotonic()
+            self._add(-1)
+
+    def _add(self, calls: int) -> None:
+        running, offset_s = self._count
+        self._count = running + calls, offset_s - calls * time.monotonic()
 
 
 class Call:
@@ -64,18 +74,26 @@ class Call:
         self.saved += len(piece.tokens.ids)
         return piece.pack()
 
-    async def run(self, engine: TimedEngine, prompt: ModelInput, sampling: Sampling) -> None:
+    async def run(self, engine: TimedEngine, prompt: ModelInput, sampling: Sampling) -> Completion:
         """Until the turn is finished. If it is cancelled, it keeps the tokens that it has."""
         if is_finished(self._inherited, sampling):
-            return
+            return self.tokens()
         if ids := self._inherited.ids:
             prompt, sampling = replace(prompt, ids=[*prompt.ids, *ids]), _after(ids, sampling)
         self._own = await engine.generate(prompt, replace(sampling, on_start=self._follow))
-        if self._own.routing:
+        if self._own.routing:  # which comes only now, and for every token
             self.saved = 0
+        if self._own.routes and ids:
+            _warn_of_lost_routes()
+        return self.tokens()
 
     def _follow(self, own: Completion) -> None:
         self._own = own
+
+
+@cache
+def _warn_of_lost_routes() -> None:
+    log.warning("a turn that has moved keeps only its later tokens' experts. The trainer routes the others.")
 
 
 def _after(ids: list[int], sampling: Sampling) -> Sampling:

@@ -2,12 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
+from areal_bus.bus.link import Link
 from areal_bus.engines.protocol import ModelInput, Sampling
 from areal_bus.events import Sampled, SampleTurn
 from areal_bus.images import ImageStore, ImageToken
@@ -15,7 +16,6 @@ from areal_bus.records import INT32
 from areal_bus.rollout.moving.calls import Call, TimedEngine
 from areal_bus.rollout.moving.pieces import pack_tokens, unpack_tokens
 from areal_bus.rollout.stop_strings import Decode, ends_with_stop
-from areal_bus.system.meter import Meter
 
 Spawn = Callable[[Callable[[], Awaitable[object]]], asyncio.Task[None]]
 
@@ -35,23 +35,9 @@ class _Guest:
 
 
 class Guests:
-    def __init__(
-        self,
-        engine: TimedEngine,
-        decode: Decode,
-        images: ImageStore,
-        meter: Meter,
-        send: Callable[[Sampled], object],
-    ) -> None:
+    def __init__(self, link: Link, engine: TimedEngine, decode: Decode, images: ImageStore) -> None:
         self.by_lease: dict[str, _Guest] = {}
-        self._engine, self._decode, self._images, self._meter, self._send = (
-            engine,
-            decode,
-            images,
-            meter,
-            send,
-        )
-        self._departed: list[Call] = []  # finished, with last tokens that are still to be saved
+        self._link, self._engine, self._decode, self._images = link, engine, decode, images
 
     def lengths(self) -> dict[str, int]:
         return {
@@ -59,9 +45,8 @@ class Guests:
             for lease, guest in list(self.by_lease.items())
         }
 
-    def calls(self) -> list[Call]:
-        departed, self._departed = self._departed, []
-        return [*departed, *(turn.call for guest in self.by_lease.values() for turn in guest.turns.values())]
+    def calls(self) -> Iterator[Call]:
+        return (turn.call for turn in self._turns())
 
     def take(self, request: SampleTurn, spawn: Spawn) -> None:
         guest, so_far = self.by_lease.setdefault(request.answer, _Guest()), unpack_tokens(request.so_far)
@@ -77,22 +62,27 @@ class Guests:
         turn = guest.turns[request.call] = _Turn(call, request.key)
         turn.task = spawn(partial(self._sample, turn, request, guest.has_left))
 
-    def release(self, leases: Iterable[str]) -> None:
+    def release(self, leases: Iterable[str]) -> list[Call]:
         """Each unfinished turn goes back to its owner, with every token that it has."""
+        calls = []
         for lease in self.by_lease.keys() & leases:
             guest = self.by_lease.pop(lease)
             guest.has_left.set()
             for turn in guest.turns.values():
-                if turn.is_finished:
-                    self._departed.append(turn.call)
-                else:
+                calls.append(turn.call)
+                if not turn.is_finished:
                     turn.task.cancel()
                     self._reply(turn)
+        return calls
 
-    def pause(self) -> None:
-        for guest in self.by_lease.values():
-            for turn in guest.turns.values():
-                turn.task.cancel()
+    def repeat_replies(self) -> None:
+        """Or an owner would hear of a turn that ended out of touch only when it next repeats its request."""
+        for turn in self._turns():
+            if turn.is_finished:
+                self._reply(turn)
+
+    def _turns(self) -> Iterator[_Turn]:
+        return (turn for guest in self.by_lease.values() for turn in guest.turns.values())
 
     async def _sample(self, turn: _Turn, request: SampleTurn, has_left: threading.Event) -> None:
         stop = request.stop_strings
@@ -108,7 +98,7 @@ class Guests:
             records_routing=request.records_routing,
         )
         prompt = await self._prompt_of(request)
-        with self._meter.doing("generating"):
+        with self._link.meter.doing("generating"):
             await turn.call.run(self._engine, prompt, sampling)
         turn.is_finished = True
         self._reply(turn)
@@ -123,4 +113,4 @@ class Guests:
         return ModelInput.of(ids)
 
     def _reply(self, turn: _Turn) -> None:
-        self._send(Sampled(key=turn.request_key, tokens=pack_tokens(turn.call.tokens())))
+        self._link.send(Sampled(key=turn.request_key, tokens=pack_tokens(turn.call.tokens())))

@@ -1,27 +1,32 @@
 """A group whose episodes run here, while each turn is sampled here or on another generator."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 from uuid import uuid4
 
 import xxhash
 
+from areal_bus.bus.link import Link
 from areal_bus.engines.protocol import Completion, ModelInput, Sampling
-from areal_bus.events import Generate, HostLost, Move, Reply, Request, Sampled, SampleTurn
+from areal_bus.events import Generate, HostLost, Move, Sampled, SampleTurn
 from areal_bus.images import ImageStore, image_spans, images_in
 from areal_bus.records import group_name, pack_ids
 from areal_bus.rollout.moving.calls import Call, TimedEngine, is_finished
 from areal_bus.rollout.moving.pieces import pack_tokens, unpack_tokens
+from areal_bus.rollout.moving.saving import Saver
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class OwnerServices:
+    link: Link
     engine: TimedEngine
-    request: Callable[[Request], Awaitable[Reply]]
-    read_saved: Callable[[str], Coroutine[Any, Any, dict[str, Completion]]]
+    saver: Saver
     images: ImageStore
     on_end: Callable[[], object]  # of an answer
 
@@ -34,7 +39,7 @@ class OwnedGroup:
 
     async def read_saved(self) -> None:
         if self.work.continues:
-            self.saved = await self.services.read_saved(self.name)
+            self.saved = await self.services.saver.read(self.name)
 
     def hear(self, event: Move | HostLost) -> None:
         self.answers[event.answer].interrupt(is_away=isinstance(event, Move))
@@ -85,13 +90,14 @@ class MovableAnswer:
         key = self._key_of(prompt, sampling)
         tokens, is_saved = self._group.saved.pop(key, Completion()), True
         while not is_finished(tokens, sampling):
-            if is_saved := self.is_away:
+            is_saved = self.is_away  # by its host
+            if self.is_away:
                 tokens = await self._elsewhere(key, prompt, sampling, tokens)
-            else:
-                call = self.calls[key] = Call(self._group.name, key, tokens)
-                if await self._unless_interrupted(call.run(self._services.engine, prompt, sampling)):
-                    return call.tokens()
-                tokens = self.calls.pop(key).tokens()
+                continue
+            call = self.calls[key] = Call(self._group.name, key, tokens)
+            if finished := await self._unless_interrupted(call.run(self._services.engine, prompt, sampling)):
+                return finished
+            tokens = self.calls.pop(key).tokens()
         call = self.calls[key] = Call(self._group.name, key, tokens)
         call.saved = call.length if is_saved else 0
         return call.tokens()
@@ -100,36 +106,36 @@ class MovableAnswer:
         self, key: str, prompt: ModelInput, sampling: Sampling, tokens: Completion
     ) -> Completion:
         """Returns when the turn is finished, or its host gives it up or is lost."""
-        replies: list[Reply] = []
-
-        async def ask() -> None:
-            await asyncio.gather(*map(self._services.images.put, set(images_in(prompt.ids))))
-            replies.append(await self._services.request(self._request(key, prompt, sampling, tokens)))
-
-        if await self._unless_interrupted(ask()):
-            (reply,) = replies
-            assert isinstance(reply, Sampled)
+        started, request = time.monotonic(), self._request(key, prompt, sampling, tokens)
+        if reply := await self._unless_interrupted(self._ask(prompt, request)):
             if reply.tokens is not None:
                 return unpack_tokens(reply.tokens)
             self.interrupt(is_away=False)
-            return tokens
-        saved = (await self._services.read_saved(self._group.name)).get(key, tokens)
+            # A late reply is to a repeated request, so the turn had a host whose last word we have missed.
+            if time.monotonic() - started < self._services.link.config.bus.heartbeat_s:
+                return tokens
+        saved = (await self._services.saver.read(self._group.name)).get(key, tokens)
         return saved if len(saved.ids) > len(tokens.ids) else tokens
 
-    async def _unless_interrupted(self, work: Awaitable[None]) -> bool:
-        """Whether the work was done."""
+    async def _ask(self, prompt: ModelInput, request: SampleTurn) -> Sampled:
+        await asyncio.gather(*map(self._services.images.put, set(images_in(prompt.ids))))
+        reply = await self._services.link.request(request)
+        assert isinstance(reply, Sampled)
+        return reply
+
+    async def _unless_interrupted(self, work: Awaitable[T]) -> T | None:
+        """A timeout with no deadline is asyncio's way to cancel one part of a task."""
         interruption = asyncio.timeout(None)
         try:
             async with interruption:
                 self._interruptions.add(interruption)
-                await work
+                return await work
         except TimeoutError:
             if not interruption.expired():
                 raise
-            return False
+            return None
         finally:
             self._interruptions.discard(interruption)
-        return True
 
     def _key_of(self, prompt: ModelInput, sampling: Sampling) -> str:
         """It has the group's version, so that an attempt that starts afresh takes no older tokens."""

@@ -19,27 +19,22 @@ _EVENT_BYTES = 2 << 20  # and one more piece
 class Saver:
     def __init__(self, link: Link, calls: Callable[[], Iterable[Call]]) -> None:
         self._link, self._calls = link, calls
-        self._joins = link.joins
-        self._turn = asyncio.Lock()
+        self._is_on = link.config.generator.save_tokens
+        self._departed: list[Call] = []
+        self._one_at_a_time = asyncio.Lock()
 
     async def run(self) -> NoReturn:
         """Waits for: the next heartbeat, and the controller's `Ack`."""
         while True:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.save())
-                await asyncio.sleep(self._link.config.bus.heartbeat_s)
+            await asyncio.gather(self.save(), asyncio.sleep(self._link.config.bus.heartbeat_s))
 
     async def save(self) -> None:
         """Returns when the controller has every token that there was when it was called."""
-        if not self._link.config.generator.save_tokens:
+        if not self._is_on:
             return
-        async with self._turn:
-            calls = list(self._calls())
-            if self._joins != self._link.joins:  # a controller that has restarted has none of them
-                self._joins = self._link.joins
-                for call in calls:
-                    call.saved = 0
-            calls = [call for call in calls if call.saved < call.length]
+        async with self._one_at_a_time:
+            calls = [call for call in (*self._departed, *self._calls()) if call.saved < call.length]
+            self._departed = []
             while calls:
                 pieces, size = defaultdict[str, bytes](bytes), 0
                 while calls and size < _EVENT_BYTES:
@@ -47,6 +42,16 @@ class Saver:
                     pieces[call.group] += (piece := call.new_piece())
                     size += len(piece)
                 await self._link.request(SaveTokens(key=_new_key(), pieces=dict(pieces)))
+
+    def include_once(self, calls: Iterable[Call]) -> None:
+        """Calls that have left this generator, and whose last tokens may not have been sent."""
+        if self._is_on:
+            self._departed += calls
+
+    def start_over(self) -> None:
+        """A controller that has restarted has no tokens."""
+        for call in self._calls():
+            call.saved = 0
 
     async def read(self, group: str) -> dict[str, Completion]:
         """By call."""
@@ -57,7 +62,8 @@ class Saver:
             if data and reply.store != store:
                 data.clear()
                 continue
-            data, store = data + reply.data, reply.store
+            data += reply.data
+            store = reply.store
             if len(data) >= reply.size:
                 return await in_thread(assemble, bytes(data))
 
