@@ -19,7 +19,7 @@ _REPLY_BYTES = 4 << 20
 
 
 class TokenStore:
-    """Each group's bytes only grow. Beyond `max_bytes`, they all go to disk, in a file for each group."""
+    """Each group's bytes only grow. At half of `max_bytes`, they all go to disk, in a file for each group."""
 
     def __init__(self, folder: Path, journal: Journal, max_bytes: int) -> None:
         self._folder, self._journal, self._max_bytes = folder, journal, max_bytes
@@ -27,19 +27,25 @@ class TokenStore:
         self._held: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._held_bytes = 0
         self._on_disk: Counter[str] = Counter()
-        self._writes = 0  # that are under way
+        self._unwritten_bytes = 0  # on their way to the disk
 
     def add(self, pieces: Mapping[str, bytes], then: Action) -> None:
-        """`then` waits for a slow disk, and so holds the generators' next pieces back."""
+        """`then` waits for a slow disk, and so holds the generators' next pieces back.
+
+        While memory is full, the pieces are not taken and `then` never runs, so their generator repeats them.
+        """
+        if self._held_bytes + self._unwritten_bytes > self._max_bytes:
+            return
         for group, data in pieces.items():
             self._held[group] += data
             self._held_bytes += len(data)
-        if self._held_bytes > self._max_bytes:
-            held, self._held, self._held_bytes = self._held, defaultdict(bytearray), 0
+        if self._held_bytes > self._max_bytes // 2:
+            held, size = self._held, self._held_bytes
+            self._held, self._held_bytes = defaultdict(bytearray), 0
             self._on_disk.update({group: len(data) for group, data in held.items()})
-            self._writes += 1
-            self._journal.write(partial(self._append, held), then=self._written)
-        if self._writes:
+            self._unwritten_bytes += size
+            self._journal.write(partial(self._append, held), then=partial(self._written, size))
+        if self._unwritten_bytes:
             self._journal.write(then=then)
         else:
             then()
@@ -69,8 +75,8 @@ class TokenStore:
         self.keep_only(())
         self._journal.write(partial(remove, self._folder))
 
-    def _written(self) -> None:
-        self._writes -= 1
+    def _written(self, size: int) -> None:
+        self._unwritten_bytes -= size
 
     def _path(self, group: str) -> Path:
         return self._folder / xxhash.xxh3_128_hexdigest(group.encode())

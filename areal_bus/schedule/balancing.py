@@ -41,7 +41,7 @@ def balance(workers: Workers[Any], hosting: Hosting, lengths: Lengths) -> None:
         ratio = paces[fast.name] / paces[slow.name]
         if (fast.version or 0) >= (slow.version or 0) and (best := _choose(slow, ratio, hosting, lengths)):
             group, answer, tokens = best
-            group.moved_at[answer] = tokens
+            group.moved_at[answer] = max(tokens, 1)
             hosting.move(group, answer, fast)
             fast.pace.disturb()
             slow.pace.disturb()
@@ -83,15 +83,18 @@ def _choose(
     slow: Worker[Any], ratio: float, hosting: Hosting, lengths: Lengths
 ) -> tuple[RunningGroup, int, int] | None:
     """The longest answer that fits the gap, of a group whose answers are expected to be long."""
-    held = dict(slow.lengths)
+    held, short = dict(slow.lengths), set[str]()
     longest = sum(held.values()) * (1 if ratio < _FAR_SLOWER else _SHARE_OF_THE_GAP * (1 - ratio))
     for name in sorted(held, key=held.__getitem__, reverse=True):
         if (tokens := held[name]) > longest or not (found := hosting.find(name)):
             continue
         group, answer = found
+        if group.name in short or tokens < _GROWTH * group.moved_at.get(answer, 0):
+            continue
         if not hosting.may_move(group, answer) or hosting.host(group, answer) is not slow:
             continue
         expected = lengths.expected(group.task_length, group.ended.values(), hosting.running_tokens(group))
-        if tokens >= _GROWTH * group.moved_at.get(answer, 0) and lengths.is_long(expected):
+        if lengths.is_long(expected):
             return group, answer, tokens
+        short.add(group.name)
     return None

@@ -4,8 +4,10 @@ A group's *owner* holds its lease, runs its episodes and delivers it. An answer 
 which is the owner unless the answer is *away*. Its host then holds a lease on it as a *guest*.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from areal_bus.events import Event, Heartbeat, HostLost, Move, Revoke
@@ -16,6 +18,7 @@ from areal_bus.schedule.lengths import Lengths
 from areal_bus.schedule.workers import BORROWERS, Worker, Workers
 
 _SLACK = 1.06  # answers stay together, and share their prompt's cache, until their host is this much fuller
+_IDLE_HEARTBEATS = 3  # after which a host has saved all that it has
 Suits = Callable[[Worker[Any]], bool]
 
 
@@ -38,12 +41,14 @@ class RunningGroup:
     ended: dict[int, int] = field(default_factory=dict)  # each answer's length
     away: set[int] = field(default_factory=set)
     moved_at: dict[int, int] = field(default_factory=dict)  # each answer's length at its last move
+    crashed_at: dict[int, int] = field(default_factory=dict)  # and at the last crash of a host
     stay_at_home: set[int] = field(default_factory=set)
+    awaited: set[int] = field(default_factory=set)  # after the controller's restart: a host may yet name them
     has_saved_tokens: bool = False
     runs_alone: bool = False
-    awaits_its_hosts: bool = False  # after the controller's restart, until they have had time to return
+    idle: tuple[int, int] = 0, 0  # while it has no owner: its tokens, and the heartbeats since they grew
 
-    @property
+    @cached_property
     def name(self) -> str:
         return group_name(self.work.lease)
 
@@ -56,8 +61,12 @@ class Hosting:
         self.groups: dict[str, RunningGroup] = {}  # by name, with those that wait for a new owner
         self.notices: list[tuple[str, Event]] = []  # for generators. The caller sends and clears them.
         self.may_spread = True
+        self.mixes_versions = True  # whether an answer may go on under a newer version than it began with
         self.lends = False  # whether borrowers may host answers
         self._workers, self._lengths = workers, lengths
+
+    def group_of(self, work: Slot | EvalTask) -> RunningGroup | None:
+        return self.groups.get(group_name(work.lease))
 
     def find(self, answer_name: str) -> tuple[RunningGroup, int] | None:
         name, _, number = answer_name.rpartition("/")
@@ -70,10 +79,16 @@ class Hosting:
     def host(self, group: RunningGroup, answer: int) -> Worker[Any] | None:
         return self._workers.holder(group.guest(answer).lease) if answer in group.away else self.owner(group)
 
-    def running_tokens(self, group: RunningGroup, dead: Worker[Any] | None = None) -> int:
-        """In its unfinished answers, as last heard. `dead` stands for a host that has just been removed."""
-        hosts = {n: self.host(group, n) or dead for n in range(group.size) if n not in group.ended}
-        return sum(host.lengths.get(group.guest(n).lease, 0) for n, host in hosts.items() if host)
+    def running_lengths(self, group: RunningGroup, removed: Worker[Any] | None = None) -> dict[int, int]:
+        """Of its unfinished answers, as last heard. `removed` has just lost its leases."""
+        lengths = {}
+        for answer in range(group.size):
+            if answer not in group.ended and (host := self.host(group, answer) or removed):
+                lengths[answer] = host.lengths.get(group.guest(answer).lease, group.crashed_at.get(answer, 0))
+        return lengths
+
+    def running_tokens(self, group: RunningGroup) -> int:
+        return sum(self.running_lengths(group).values())
 
     # Starting and ending.
 
@@ -88,29 +103,33 @@ class Hosting:
     def start(self, work: Slot | EvalTask, size: int, owner: Worker[Any], runs_alone: bool) -> RunningGroup:
         """A new attempt plays every episode again, so none of them has ended."""
         group = self.groups.setdefault(group_name(work.lease), RunningGroup(work, size))
-        group.work, group.ended, group.runs_alone = work, {}, runs_alone
-        self._workers.grant(owner, work.lease, work, owner.capacity if runs_alone else size - len(group.away))
+        if runs_alone:
+            self._bring_home(group)
+        group.work, group.runs_alone = work, runs_alone
+        group.ended, group.awaited, group.idle = {}, set(), (0, 0)
+        self._workers.grant(owner, work.lease, work, size - len(group.away), runs_alone)
+        self._reweigh(group)
         return group
 
     def expect(self, slot: Slot, size: int) -> None:
-        self.groups[group_name(slot.lease)] = RunningGroup(slot, size, awaits_its_hosts=True)
+        self.groups[group_name(slot.lease)] = RunningGroup(slot, size, awaited=set(range(size)))
 
-    def can_continue(self, slot: Slot) -> bool:
-        group = self.groups.get(group_name(slot.lease))
+    def can_continue(self, work: Slot | EvalTask) -> bool:
+        group = self.group_of(work)
         return bool(group and (group.has_saved_tokens or group.away))
 
     def spread(self, group: RunningGroup, suits: Suits) -> None:
         """Give each answer of a group that is about to start to a generator that has few."""
         host = owner = self.owner(group)
         assert host and owner
-        self._workers.reweigh(group.work.lease, at_home := 0)
-        for answer in sorted(set(range(group.size)) - group.away):
+        self._workers.reweigh(group.work.lease, at_home := len(group.stay_at_home), group.size)
+        for answer in sorted(set(range(group.size)) - group.away - group.stay_at_home):
             found = filter(None, (self._workers.least_loaded(pool, 1, suits) for pool in self._pools))
             emptiest = min(found, key=lambda worker: worker.load)
             if host.load >= host.capacity or host.load > emptiest.load * _SLACK:
                 host = emptiest
             if host is owner:
-                self._workers.reweigh(group.work.lease, at_home := at_home + 1)
+                self._workers.reweigh(group.work.lease, at_home := at_home + 1, group.size)
             else:
                 self._add_guest(group, answer, host)
 
@@ -118,10 +137,7 @@ class Hosting:
         """Call it before `Workers.hear`, which would revoke the guests that an earlier controller placed."""
         for lease in heartbeat.leases:
             if lease not in worker.leases and (found := self.find(lease)):
-                group, answer = found
-                if group.awaits_its_hosts and answer not in group.away and answer not in group.ended:
-                    self._add_guest(group, answer, worker)
-                    self._reweigh(group)
+                self._adopt(*found, worker, heartbeat.version or 0)
         for episode in heartbeat.ended.keys() - worker.ended:
             self.end_answer(worker, episode, heartbeat.ended[episode])
         worker.ended = set(heartbeat.ended)
@@ -131,10 +147,16 @@ class Hosting:
         lease, _, number = episode.rpartition("/")
         if lease in owner.leases and (found := self.find(f"{group_name(lease)}/{number}")):
             group, answer = found
+            if isinstance(group.work, Slot) and answer not in group.ended:
+                self._lengths.note(tokens)
             group.ended[answer] = tokens
             self._remove_guest(group, answer)
             self._reweigh(group)
-            if isinstance(group.work, Slot):
+
+    def note_last_answers(self, slot: Slot, owner: Worker[Any]) -> None:
+        """A group is often delivered before a heartbeat has told of the end of its longest answer."""
+        if group := self.group_of(slot):
+            for tokens in filter(None, self.running_lengths(group, owner).values()):
                 self._lengths.note(tokens)
 
     def forget(self, work: Slot | EvalTask) -> None:
@@ -172,24 +194,57 @@ class Hosting:
             if owner := self.owner(group):
                 self.notices.append((owner.name, HostLost(lease=group.work.lease, answer=guest.answer)))
 
-    def keep_at_home(self, guest: Guest) -> None:
-        """Its host has crashed. If the answer is the cause, the next crash is then blamed on its group."""
+    def note_crash(self, guest: Guest, tokens: int) -> None:
+        """Of its host. An answer that has not advanced may be the cause, and gets no other host."""
         if group := self.groups.get(guest.group):
-            group.stay_at_home.add(guest.answer)
+            if group.has_saved_tokens and tokens > group.crashed_at.get(guest.answer, 0):
+                group.crashed_at[guest.answer] = tokens
+            else:
+                group.stay_at_home.add(guest.answer)
+
+    def free_idle_slots(self, waiting: Iterable[Slot]) -> None:
+        """Call it once a heartbeat, with the groups that have no owner to say that their answers have ended.
+
+        Their guests would otherwise keep the very slots that these groups wait for.
+        """
+        for group in filter(None, map(self.group_of, waiting)):
+            tokens, (before, heartbeats) = self.running_tokens(group), group.idle
+            group.idle = tokens, heartbeats + 1 if tokens == before else 0
+            if group.idle[1] >= _IDLE_HEARTBEATS:
+                self._bring_home(group)
 
     def lend(self, trainer_waits: bool) -> None:
         if self.lends and not trainer_waits:
             for guest in list(self._lent()):
-                self.move(self.groups[guest.group], guest.answer, None)
+                group = self.groups[guest.group]
+                self.move(group, guest.answer, self._emptiest(group.work.version))
         self.lends = trainer_waits
 
     @property
     def _pools(self) -> tuple[str, ...]:
         return ("generator", BORROWERS) if self.lends else ("generator",)
 
+    def _emptiest(self, version: int) -> Worker[Any] | None:
+        """Even if it has no room: its engine then queues the answer."""
+        worker = self._workers.least_loaded(
+            "generator", -math.inf, lambda worker: worker.capacity > 0 and (worker.version or 0) >= version
+        )
+        return None if worker and worker.is_reserved else worker
+
     def _lent(self) -> Iterable[Guest]:
         borrowers = (worker for worker in self._workers.of("generator") if worker.borrows)
         return (lease.work for worker in borrowers for lease in worker.leases.values())
+
+    def _bring_home(self, group: RunningGroup) -> None:
+        for answer in sorted(group.away):
+            self.move(group, answer, None)
+
+    def _adopt(self, group: RunningGroup, answer: int, host: Worker[Any], version: int) -> None:
+        if answer in group.awaited and version >= group.work.version:
+            group.awaited.remove(answer)
+            if (self.lends or not host.borrows) and not host.is_reserved:
+                self._add_guest(group, answer, host)
+                self._reweigh(group)
 
     def _add_guest(self, group: RunningGroup, answer: int, host: Worker[Any]) -> None:
         guest = group.guest(answer)
@@ -199,10 +254,12 @@ class Hosting:
     def _remove_guest(self, group: RunningGroup, answer: int) -> Worker[Any] | None:
         """Returns its host, whose next heartbeat gets the lease revoked."""
         group.away.discard(answer)
+        group.awaited.discard(answer)
         if host := self._workers.holder(lease := group.guest(answer).lease):
             self._workers.settle(host.name, lease)
         return host
 
     def _reweigh(self, group: RunningGroup) -> None:
         if self.owner(group) and not group.runs_alone:
-            self._workers.reweigh(group.work.lease, group.size - len(group.ended) - len(group.away))
+            episodes = group.size - len(group.ended)
+            self._workers.reweigh(group.work.lease, episodes - len(group.away), episodes)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -45,7 +45,10 @@ class Loads:
         """One of each kind of worker, and the free slots of all that are like it."""
         return ((alike[0], self._free[kind]) for kind, alike in self._alike.items())
 
-    def with_room(self, weight: int) -> Iterator[Place]:
+    def kinds(self) -> Iterable[list[Place]]:
+        return self._alike.values()
+
+    def with_room(self, weight: float) -> Iterator[Place]:
         return (alike[0] for alike in self._alike.values() if alike[0].load + weight <= alike[0].capacity)
 
     def _count(self, place: Place, sign: int) -> None:

@@ -29,10 +29,13 @@ class Pace:
     def sample(self) -> None:
         """Call it once a heartbeat."""
         self._samples_to_settle -= 1
-        if (tokens := self._heard[0] - self._sampled[0]) > 0:
-            self._recent.append(token_s := (self._heard[1] - self._sampled[1]) / tokens)
+        tokens, seconds = self._heard[0] - self._sampled[0], self._heard[1] - self._sampled[1]
+        if tokens <= 0:
+            return
+        self._sampled = self._heard
+        if seconds > 0:
+            self._recent.append(token_s := seconds / tokens)
             self._best_s = min(self._best_s or token_s, token_s)
-            self._sampled = self._heard
 
     def disturb(self) -> None:
         """Its load has been changed on purpose, and the samples have yet to show that."""

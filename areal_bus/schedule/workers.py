@@ -14,6 +14,7 @@ from areal_bus.schedule.pace import Pace
 
 Work = TypeVar("Work")
 BORROWERS = "borrowers"  # a pool of workers, as each role is. They are not in the pool of generators.
+EPISODES_PER_SLOT = 2  # an episode takes memory and processes on its group's owner, wherever it is sampled
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Lease(Generic[Work]):
     work: Work
     weight: int
     renewed_at: float
+    episodes: int = 0  # that have not ended
     restored: bool = False  # from the ledger, and not yet confirmed
 
 
@@ -36,6 +38,7 @@ class Worker(Generic[Work]):
     version: int | None = None
     capacity: int = 0
     load: int = 0
+    episodes: int = 0
     leases: dict[str, Lease[Work]] = field(default_factory=dict)
     delivered: set[str] = field(default_factory=set)  # ended leases that its heartbeats may still name
     heard_at: float = 0.0
@@ -48,6 +51,7 @@ class Worker(Generic[Work]):
     joined: bool = True  # False while we know it only from the ledger
     seniority: int = 0
     borrows: bool = False  # a trainer's device
+    is_reserved: bool = False  # for work that runs alone
     lengths: Mapping[str, int] = field(default_factory=dict)  # this and the next as in its last heartbeat
     ended: set[str] = field(default_factory=set)
     pace: Pace = field(default_factory=Pace)
@@ -55,6 +59,9 @@ class Worker(Generic[Work]):
     @property
     def pool(self) -> str:
         return BORROWERS if self.borrows else self.role
+
+    def may_own(self, episodes: int) -> bool:
+        return self.episodes + episodes <= EPISODES_PER_SLOT * self.capacity
 
     @property
     def label(self) -> str:
@@ -96,6 +103,7 @@ class Workers(Generic[Work]):
             self.join(Worker(name, "generator", joined=False))
         worker = self.by_name[name]
         self.grant(worker, lease, work, weight)
+        self.reweigh(lease, weight, episodes=weight)
         worker.leases[lease].restored = True
         worker.heard_at = worker.leases[lease].renewed_at = self._clock() + within_s - self._lease_s
 
@@ -168,7 +176,7 @@ class Workers(Generic[Work]):
         ]
 
     def least_loaded(
-        self, pool: str, weight: int, suits: Callable[[Worker[Work]], bool] = lambda _: True
+        self, pool: str, weight: float, suits: Callable[[Worker[Work]], bool] = lambda _: True
     ) -> Worker[Work] | None:
         """`suits` may look only at a worker's version and capacity."""
         for place in sorted(self._ready[pool].with_room(weight)):
@@ -176,16 +184,41 @@ class Workers(Generic[Work]):
                 return worker
         return None
 
-    def grant(self, worker: Worker[Work], lease: str, work: Work, weight: int) -> None:
+    def find_room(
+        self, pool: str, weight: int, alone: bool, suits: Callable[[Worker[Work]], bool] = lambda _: True
+    ) -> Worker[Work] | None:
+        worker = self.least_loaded(pool, weight, suits)
+        if worker and alone:
+            return None if worker.leases else worker
+        return (
+            self.with_fewest_episodes(weight, weight, suits)
+            if worker and not worker.may_own(weight)
+            else worker
+        )
+
+    def with_fewest_episodes(
+        self, weight: int, episodes: int, suits: Callable[[Worker[Work]], bool]
+    ) -> Worker[Work] | None:
+        """Of the generators with room for both. Unlike `least_loaded`, it looks at each that suits."""
+        kinds = (alike for alike in self._ready["generator"].kinds() if suits(self.by_name[alike[0].name]))
+        with_room = (self.by_name[p.name] for alike in kinds for p in alike if p.load + weight <= p.capacity)
+        able = (worker for worker in with_room if worker.may_own(episodes))
+        return min(able, key=lambda worker: worker.episodes, default=None)
+
+    def grant(self, worker: Worker[Work], lease: str, work: Work, weight: int, alone: bool = False) -> None:
+        if alone:
+            worker.is_reserved, weight = True, worker.capacity
         worker.leases[lease] = Lease(work, weight, self._clock())
         worker.load += weight
         self._holders[lease] = worker
         self._rank(worker)
 
-    def reweigh(self, lease: str, weight: int) -> None:
+    def reweigh(self, lease: str, weight: int, episodes: int) -> None:
         worker = self._holders[lease]
-        worker.load += weight - worker.leases[lease].weight
-        worker.leases[lease].weight = weight
+        held = worker.leases[lease]
+        worker.load += weight - held.weight
+        worker.episodes += episodes - held.episodes
+        held.weight, held.episodes = weight, episodes
         self._rank(worker)
 
     def holder(self, lease: str) -> Worker[Work] | None:
@@ -232,13 +265,16 @@ class Workers(Generic[Work]):
     def _end(self, worker: Worker[Work], lease: str) -> Work:
         ended = worker.leases.pop(lease)
         worker.load -= ended.weight
+        worker.episodes -= ended.episodes
+        worker.is_reserved &= bool(worker.leases)
         del self._holders[lease]
         self._rank(worker)
         return ended.work
 
     def _rank(self, worker: Worker[Work]) -> None:
         if worker.ready:
-            place = Place(worker.load, worker.seniority, worker.name, worker.version, worker.capacity)
+            load = worker.load + worker.is_reserved  # so that not even work with no weight fits
+            place = Place(load, worker.seniority, worker.name, worker.version, worker.capacity)
             self._ready[worker.pool].put(place)
         else:
             self._ready[worker.pool].remove(worker.name)
