@@ -18,7 +18,7 @@ class ClusterConfig(Section):
     """The share of the GPUs that generate. The rest train."""
     rebalance: bool = False
     """Move devices between generating and training as the run's needs change, starting from the usual split.
-    On one machine, the trainer's devices also generate while it waits. `areal-bus train` reads this too."""
+    The trainer's devices also generate while it waits. `areal-bus train` reads this too."""
     reward_cpus: Count = 2
     """CPUs that each reward worker has to itself."""
     hosts: list[Text] = Field(default_factory=list)

@@ -157,7 +157,9 @@ class Rebalancing:
         awaiting_s = step.seconds * (shares.get("awaiting_rewards", 0) + shares.get("awaiting_teacher", 0))
         generating_s = max(step.generating_s - awaiting_s, 0)
         step = step._replace(tokens=metrics["response_tokens"], generating_s=generating_s)
-        rebalancer.splits, rebalancer.lends = self._splits(), any(offer.lends for offer in self._live_offers)
+        offers = self._live_offers
+        # Over several nodes, borrowers make up for too little of an oversized trainer's waiting.
+        rebalancer.splits, rebalancer.lends = self._splits(), len(offers) == 1 and offers[0].lends
         if change := rebalancer.observe(step, self._config.train.steps - self._versions.committed):
             self._change(change.ranks, change.reason)
 

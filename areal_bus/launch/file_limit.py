@@ -14,14 +14,16 @@ _LARGE_RUN = 1000  # workers
 
 
 def expected_workers(config: Config) -> int:
+    borrowers = config.train.ranks if config.cluster.rebalance else 0
     if config.cluster.node_count > 1 or config.cluster.gpus_per_node:
         with suppress(UserError):  # a cluster that cannot be launched; its roles may be started by hand
-            return sum(node_role.processes for node_role in plan_cluster(config).node_roles)
+            return borrowers + sum(node_role.processes for node_role in plan_cluster(config).node_roles)
     return (
         (config.generator.workers or 1)
         + config.reward.workers
         + config.train.ranks
         + config.teacher.processes
+        + borrowers
     )
 
 

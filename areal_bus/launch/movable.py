@@ -49,12 +49,12 @@ def jobs(movable: MovableDevices, config: Config, ranks_of_all: int) -> Iterator
     yield from (job(f"trainer-{index}", "trainer", index, 1) for index in range(ranks))
     for index in range(devices.generators(ranks_of_all)):
         yield job(f"generator-{index}", "generator", count - (index + 1) * size, size)
-    for index in range(ranks // size if _lends(movable, config) else 0):
+    for index in range(ranks // size if _lends(config) else 0):
         yield job(f"borrower-{index}", "generator", index * size, size, borrows=True)
 
 
-def _lends(movable: MovableDevices, config: Config) -> bool:
-    return movable.lends and config.generator.swap != "drain"  # under which answers do not move
+def _lends(config: Config) -> bool:
+    return config.generator.swap != "drain"  # under which answers do not move
 
 
 class _Running(NamedTuple):
@@ -143,9 +143,12 @@ class DeviceSupervisor:
             before = [task for task, devices in self._leaving.items() if set(devices) & set(job.devices)]
             retired = asyncio.Event()
             self._running[job] = _Running(tasks.create_task(self._run(job, before, retired)), retired)
-        if _lends(self._movable, self._config) and not any(job.borrows for job in wanted):
+        trains = any(job.placement.role == "trainer" for job in wanted)
+        if trains and _lends(self._config) and not any(job.borrows for job in wanted):
             size = self._movable.per_generator(self._config)
-            self._notes["all"] = f"the trainer's GPUs are not lent, because a generator needs {size} of them."
+            self._notes["all"] = (
+                f"a node's trainer GPUs are not lent, because a generator needs {size} there."
+            )
 
     async def _run(self, job: Job, before: Sequence[_Task], retired: asyncio.Event) -> Child | None:
         supervisor = self._supervisor

@@ -36,7 +36,7 @@ class MovableDevices(NamedTuple):
     number: int
     gpus: Sequence[str]  # none on CPUs, where a device is a share of the cores
     threads: int  # for each
-    lends: bool
+    lends: bool = True
     fewest_ranks: int = 1
 
     def per_generator(self, config: Config) -> int:
@@ -120,7 +120,7 @@ def set_aside_movable(
     own = [gpu for gpu in gpus[::-1] if gpu not in teaching and (gpu in used or not config.generator.workers)]
     number = len(own) or len(placements) - len(fixed)
     threads = given_threads() or max(core_count // (number + config.teacher.processes), 1)
-    return fixed, MovableDevices(0, number, own, threads, lends=True)
+    return fixed, MovableDevices(0, number, own, threads)
 
 
 def _teachers_gpus(config: Config, gpus: Sequence[str]) -> list[Sequence[str]]:

@@ -16,6 +16,7 @@ _LEAST_GAIN = 0.03
 _LEAST_GAIN_OVER_LENDING = 0.15  # a waiting trainer's devices generate already
 _TRUST = 0.5  # the share of a predicted gain that must repay the change
 _SLOWER = 0.93  # a change that leaves less of the pace than this is undone
+_AMPLE = 0.75  # a trainer that is less busy than this has not slowed the run by shrinking
 _SETTLED_PERIODS = 12  # after these, a change in the other direction no longer lengthens the periods
 _MARGINS = (
     0.0,
@@ -131,6 +132,8 @@ class Rebalancer:
         if trial.undoes:
             if pace < 1:  # so it was the work that had become slower, and not the split
                 self._bars[not grew] = 0.0
+            return None
+        if not grew and self._depth > 1 and now.share(now.training_s) < _AMPLE:
             return None
         self._bars[grew] = trial.change.gain if pace < 1 + trial.change.gain / 10 else 0.0
         if pace >= _SLOWER or trial.old_ranks not in self.splits:

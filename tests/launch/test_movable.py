@@ -33,13 +33,13 @@ def test_a_split_gives_each_gpu_one_role_and_a_borrower_beside_the_ranks():
         found = jobs(movable, config_with("generator.tensor_parallel=2"), ranks)
         return {job.name: "".join(job.placement.gpus) for job in found}
 
-    alone = MovableDevices(0, 6, GPUS[:6], 1, lends=True)
+    alone = MovableDevices(0, 6, GPUS[:6], 1)
     ranks = {"trainer-0": "0", "trainer-1": "1", "borrower-0": "01"}
     assert placed(alone, 2) == ranks | {"generator-0": "45", "generator-1": "23"}
     assert placed(alone, 1) == {"trainer-0": "0", "generator-0": "45", "generator-1": "23"}
-    second = MovableDevices(4, 4, GPUS[:4], 1, lends=False)
+    second = MovableDevices(4, 4, GPUS[:4], 1)
     assert placed(second, 2) == {"generator-0": "23", "generator-1": "01"}
-    assert placed(second, 6) == {"trainer-0": "0", "trainer-1": "1", "generator-0": "23"}
+    assert placed(second, 6) == ranks | {"generator-0": "23"}
 
 
 def test_train_moves_every_gpu_but_a_teachers_and_says_when_it_can_move_none(tiny_model):

@@ -129,6 +129,17 @@ def test_a_change_that_slows_the_run_is_undone_and_not_tried_again():
     assert [ranks for _, ranks in history] == [2, 4, 2]
 
 
+def test_answers_that_go_on_growing_are_not_blamed_on_a_change():
+    rebalancer, chosen = Rebalancer({1: 3, 2: 2, 3: 1}, 2, 5, CHANGE_S), []
+    for step in range(100):
+        seconds = 200 * 1.05**step / (4 - rebalancer.ranks)
+        measured = Measured(seconds, 1000, 60 / rebalancer.ranks, seconds, seconds, 0)
+        if change := rebalancer.observe(measured, 1000):
+            rebalancer.start_over(change.ranks)
+            chosen.append(change.ranks)
+    assert chosen == [1]
+
+
 def test_a_change_must_repay_its_cost_in_the_steps_that_remain():
     work = Work(8, 0.36)
     assert len(follow(steadily(work), 19, change_s=200)[0]) == 1
