@@ -120,9 +120,9 @@ def _movable_devices(config: Config, first: int, gpus: Sequence[str], workers: i
         raise UserError("--movable needs cluster.rebalance=true in the controller's settings.")
     if len(gpus) >= (size := gpus_for_one("generator", config)):
         gpus_per_process("generator", config, gpus[:size])  # which checks the engine
-    number, lends = len(gpus) or workers, config.cluster.node_count == 1
+    number = len(gpus) or workers
     threads = given_threads() or max(cores() // number, 1)
-    return with_fewest_ranks(MovableDevices(first, number, gpus, threads, lends), config)
+    return with_fewest_ranks(MovableDevices(first, number, gpus, threads), config)
 
 
 async def _find_the_run(given: Address | None) -> tuple[Address, Config]:
