@@ -16,7 +16,7 @@ from areal_bus.controller.journal import Journal
 from areal_bus.events import OfferDevices, Split, SplitChange, SplitStatus
 from areal_bus.records import JsonObject
 from areal_bus.schedule.dispatch import Dispatcher
-from areal_bus.schedule.rebalancing import Measured, Rebalancer
+from areal_bus.schedule.rebalancing import NOTHING, Measured, Rebalancer
 from areal_bus.schedule.splits import Devices, possible_splits
 from areal_bus.schedule.training import Training
 from areal_bus.schedule.usage import Usage
@@ -27,7 +27,6 @@ from areal_bus.store.folder import RunFolder
 log = structlog.get_logger()
 _CHANGES = TypeAdapter(list[SplitChange])
 _LEAST_COST_HEARTBEATS = 5
-_NOTHING = Measured(0, 0, 0, 0, 0, 0)
 _NO_OFFERS = (
     "cluster.rebalance has no effect on roles that were started by hand. "
     "Start them with `areal-bus train`, with `areal-bus launch`, or with --movable."
@@ -56,7 +55,7 @@ class Rebalancing:
         self._is_on = config.cluster.rebalance
         self._offers: dict[int, tuple[OfferDevices, float]] = {}  # by first device, with when each came
         self._started_at = self._ticked_at = clock()
-        self._step = _NOTHING
+        self._step = NOTHING
         self._rebalancer: Rebalancer | None = None  # from when the first team is ready
         self._measured_team = 0
         self._lost_s: float | None = None  # while a change is under way
@@ -122,7 +121,7 @@ class Rebalancing:
             cost_s = first_guess_s(known[-1] if known else self._clock() - self._started_at, config)
             self._rebalancer = Rebalancer({}, self._team.ranks, int(depth), cost_s)
         self._rebalancer.start_over(self._team.ranks, lost_s)
-        self._measured_team, self._lost_s, self._step = self._team.incarnation, None, _NOTHING
+        self._measured_team, self._lost_s, self._step = self._team.incarnation, None, NOTHING
         if lost_s is not None:
             log.info("the new split is at work", ranks=self._team.ranks, lost_s=round(lost_s, 1))
             self._amend(lost_s=round(lost_s, 1))
@@ -144,7 +143,7 @@ class Rebalancing:
         self._step = Measured.total([self._step, Measured(seconds, 0, training, generating, full, held_back)])
 
     def note_step(self, metrics: JsonObject, is_steady: bool) -> None:
-        step, self._step = self._step, _NOTHING
+        step, self._step = self._step, NOTHING
         team, rebalancer = self._team, self._rebalancer
         if not rebalancer or team.incarnation != self._measured_team or team.is_outgoing:
             return

@@ -12,7 +12,7 @@ _AIM = 0.93  # of its time that the trainer should be busy; too few ranks cost f
 _SATURATED = 0.97
 _HELD_BACK = 0.2  # of the time, before generators count as having something to spare
 _GENERATING = 0.6  # below this, a trainer that waits is waiting for something else, such as rewards
-_LEAST_GAIN = 0.03
+_LEAST_GAIN = 0.02
 _LEAST_GAIN_OVER_LENDING = 0.15  # a waiting trainer's devices generate already
 _TRUST = 0.5  # the share of a predicted gain that must repay the change
 _SLOWER = 0.93  # a change that leaves less of the pace than this is undone
@@ -46,6 +46,9 @@ class Measured(NamedTuple):
 
     def share(self, seconds: float) -> float:
         return min(seconds / self.seconds, 1.0)
+
+
+NOTHING = Measured(0, 0, 0, 0, 0, 0)
 
 
 class Change(NamedTuple):
@@ -90,7 +93,7 @@ class Rebalancer:
         self.ranks = ranks
         self.change_s = self.change_s if change_s is None else change_s
         self._to_skip = self._depth  # their groups were generated under the split before
-        self._steps: list[Measured] = []
+        self._so_far, self._count = NOTHING, 0  # of the period that is under way
         self._last_period: Measured | None = None
         self._periods = 0
 
@@ -99,11 +102,12 @@ class Rebalancer:
         if self._to_skip:
             self._to_skip -= 1
             return None
-        self._steps.append(step)
-        period, count = Measured.total(self._steps), len(self._steps)
+        period, count = Measured.total([self._so_far, step]), self._count + 1
+        self._so_far, self._count = period, count
         if count < max(self._depth, 2) * self._patience or period.seconds <= self.change_s * self._patience:
             return None
-        earlier, self._last_period, self._steps = self._last_period, period, []
+        earlier, self._last_period = self._last_period, period
+        self._so_far, self._count = NOTHING, 0
         self._periods += 1
         if self._periods == _SETTLED_PERIODS:
             self._patience = max(self._patience // 2, 1)

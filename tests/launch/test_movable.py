@@ -115,12 +115,12 @@ def starve_the_second_borrower(pace):
 
 
 def test_as_answers_grow_a_rank_becomes_a_generator_and_status_says_why(run, command):
-    settings = ON, "train.ranks=2", "train.steps=16", "staleness.max=1", "rollout.max_new_tokens=18"
+    settings = ON, "train.ranks=2", "train.steps=20", "staleness.max=1", "rollout.max_new_tokens=48"
     write_rows(run.data, questions(100))
-    pace = Pace(step_s=0.1, cached_token_s=1e-3, first_length=6, growth=1)
+    pace = Pace(step_s=0.1, cached_token_s=2e-3, first_length=6, growth=1, until=run.folder.splits)
     training = command("train", run.config, *settings, prepare=(starve_the_second_borrower, pace))
     training.succeed()
-    assert audit(run) == {"trained": 32}
+    assert audit(run) == {"trained": 40}
     shown = json.loads(Call("status", run.folder.path, "--json").succeed())
     change = shown["split"]["changes"][0]
     assert [change[key] for key in ("old_ranks", "ranks", "old_generators", "generators")] == [2, 1, 1, 2]

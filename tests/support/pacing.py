@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.forking import fork_roles
@@ -14,6 +15,7 @@ class Pace(NamedTuple):
     cached_token_s: float  # in each round of decoding, so an answer costs as the square of its length
     first_length: int = 4
     growth: float = 0.0  # tokens with each group
+    until: Path | None = None  # decoding is at full speed once this file exists
 
 
 def slow_down(pace):
@@ -32,7 +34,8 @@ def slow_down(pace):
 
     def paced_decode(self, arrived):
         cached = sum(len(generation.completion.ids) for generation in self._decoder.generations)
-        time.sleep(pace.cached_token_s * cached)
+        if not (pace.until and pace.until.exists()):
+            time.sleep(pace.cached_token_s * cached)
         return decode(self, arrived)
 
     async def growing(self, prompt, sampling):
