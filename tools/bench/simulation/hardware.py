@@ -3,7 +3,7 @@
 import heapq
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -53,6 +53,14 @@ class Job:
     def train_s(self, lengths: list[int], gpus: int) -> float:
         """Four forward passes' work: the proximal one, the forward, and the backward as two."""
         return 4 * sum(map(self.forward_s, lengths)) / gpus + self.step_overhead_s
+
+
+def larger_model(job: Job) -> Job:
+    """Qwen2.5-7B with shorter answers, so that reading the weights takes most of a round."""
+    sizes = {"cache_bytes_per_token": 28 * 2 * 512 * 2, "attention_flops_per_pair": 28 * 4 * 3584}
+    return replace(
+        job, parameters=7.6e9, cache_tokens=1_000_000, median=1500, longest=16_384, batch_size=96, **sizes
+    )
 
 
 class Engine:
