@@ -417,6 +417,7 @@ class SampleTurn(Request):
 
 class Sampled(Reply):
     tokens: bytes | None  # all of the turn's, which may be unfinished. None if the answer has no host.
+    is_finished: bool = False  # its engine has ended it, even if at a limit of its own
 
 
 # Images. See bus/images.py.
