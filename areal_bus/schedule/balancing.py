@@ -39,7 +39,7 @@ def balance(workers: Workers[Any], hosting: Hosting, lengths: Lengths) -> None:
         if paces[fast.name] >= _NEARLY_AS_FAST * paces[slow.name]:
             return
         ratio = paces[fast.name] / paces[slow.name]
-        if (fast.version or 0) >= (slow.version or 0) and (best := _choose(slow, ratio, hosting, lengths)):
+        if best := _choose(slow, fast, ratio, hosting, lengths):
             group, answer, tokens = best
             group.moved_at[answer] = max(tokens, 1)
             hosting.move(group, answer, fast)
@@ -62,7 +62,7 @@ def lend_to_stragglers(
     for tokens, group, answer, host in sorted(_unfinished(hosting, oldest), key=lambda found: found[0]):
         emptiest = borrowers[-1]
         has_gain = held(emptiest.name) + tokens <= _BORROWERS_SHARE * held(host.name)
-        if has_gain and (emptiest.version or 0) >= (host.version or 0):
+        if has_gain and _is_new_enough(emptiest, host, group):
             hosting.move(group, answer, borrowers.pop())
             host.pace.disturb()
         if not borrowers:
@@ -80,21 +80,24 @@ def _unfinished(
 
 
 def _choose(
-    slow: Worker[Any], ratio: float, hosting: Hosting, lengths: Lengths
+    slow: Worker[Any], fast: Worker[Any], ratio: float, hosting: Hosting, lengths: Lengths
 ) -> tuple[RunningGroup, int, int] | None:
-    """The longest answer that fits the gap, of a group whose answers are expected to be long."""
-    held, short = dict(slow.lengths), set[str]()
+    """The longest answer that fits the gap. It must be long itself, unless the run's answers are."""
+    held = dict(slow.lengths)
     longest = sum(held.values()) * (1 if ratio < _FAR_SLOWER else _SHARE_OF_THE_GAP * (1 - ratio))
     for name in sorted(held, key=held.__getitem__, reverse=True):
+        if not (lengths.are_long or lengths.is_long(held[name])):
+            return None
         if (tokens := held[name]) > longest or not (found := hosting.find(name)):
             continue
         group, answer = found
-        if group.name in short or tokens < _GROWTH * group.moved_at.get(answer, 0):
-            continue
-        if not hosting.may_move(group, answer) or hosting.host(group, answer) is not slow:
-            continue
-        expected = lengths.expected(group.task_length, group.ended.values(), hosting.running_tokens(group))
-        if lengths.is_long(expected):
+        is_movable = hosting.may_move(group, answer) and hosting.host(group, answer) is slow
+        has_grown = tokens >= _GROWTH * group.moved_at.get(answer, 0)
+        if is_movable and has_grown and _is_new_enough(fast, slow, group):
             return group, answer, tokens
-        short.add(group.name)
     return None
+
+
+def _is_new_enough(host: Worker[Any], former: Worker[Any], group: RunningGroup) -> bool:
+    """The former host's version is unknown while it has yet to return to a restarted controller."""
+    return (host.version or 0) >= max(former.version or 0, group.work.version)

@@ -37,7 +37,6 @@ class Guest(NamedTuple):
 class RunningGroup:
     work: Slot | EvalTask
     size: int
-    task_length: float | None = None  # from earlier epochs
     ended: dict[int, int] = field(default_factory=dict)  # each answer's length
     away: set[int] = field(default_factory=set)
     moved_at: dict[int, int] = field(default_factory=dict)  # each answer's length at its last move
@@ -86,9 +85,6 @@ class Hosting:
             if answer not in group.ended and (host := self.host(group, answer) or removed):
                 lengths[answer] = host.lengths.get(group.guest(answer).lease, group.crashed_at.get(answer, 0))
         return lengths
-
-    def running_tokens(self, group: RunningGroup) -> int:
-        return sum(self.running_lengths(group).values())
 
     # Starting and ending.
 
@@ -208,7 +204,7 @@ class Hosting:
         Their guests would otherwise keep the very slots that these groups wait for.
         """
         for group in filter(None, map(self.group_of, waiting)):
-            tokens, (before, heartbeats) = self.running_tokens(group), group.idle
+            tokens, (before, heartbeats) = sum(self.running_lengths(group).values()), group.idle
             group.idle = tokens, heartbeats + 1 if tokens == before else 0
             if group.idle[1] >= _IDLE_HEARTBEATS:
                 self._bring_home(group)

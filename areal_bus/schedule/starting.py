@@ -55,7 +55,6 @@ class Starting:
             assert owner.version is not None
             slot = self._take_next(owner.version)
             group = self._hosting.start(slot, size, owner, alone)
-            group.task_length = self._lengths.of_task(slot)
             if spreads:
                 self._hosting.spread(group, self._is_as_new_as(owner.version))
             yield owner.name, slot
@@ -109,15 +108,21 @@ class Starting:
     def _admit(self, version: int) -> None:
         """Where lengths are known, admit the rest of a batch's tasks too, and start the longest first.
 
-        The order changes only within those, so no task is put off for longer than that.
+        The order changes only within those, so no task is put off for longer than that. If all could start
+        at once it stays as it is, or the first generators to load a version would get all the long ones.
         """
+        reorders = self._lengths.are_long and not self._all_could_start(version)
         slots = [self._buffer.admit(version)]
         lengths = {slots[0]: self._lengths.of_task(slots[0])}
-        while self._lengths.are_long and lengths[slots[0]] and self._may_admit_early(slots[-1], version):
+        while reorders and lengths[slots[0]] and self._may_admit_early(slots[-1], version):
             slots.append(slot := self._buffer.admit(version))
             lengths[slot] = self._lengths.of_task(slot)
-        self.waiting += sorted(slots, key=lambda slot: -self._lengths.expected(lengths[slot], (), 0))
+        self.waiting += sorted(slots, key=lambda slot: -(lengths[slot] or self._lengths.mean))
         self.admitted_early += list(self.waiting)[1:]
+
+    def _all_could_start(self, version: int) -> bool:
+        free_slots = self._workers.free_slots("generator", lambda _: True)
+        return self._buffer.room(version) * self._group_size <= free_slots
 
     def _may_admit_early(self, last: Slot, version: int) -> bool:
         upcoming = self._buffer.upcoming

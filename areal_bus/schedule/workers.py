@@ -237,11 +237,13 @@ class Workers(Generic[Work]):
 
     def expire(self) -> list[Work]:
         """End the leases that live workers no longer name. A silent worker's end when it is removed."""
-        return [
-            self._end(worker, lease)
-            for lease, worker in list(self._holders.items())
-            if worker.leases[lease].renewed_at < worker.heard_at - self._lease_s
+        expired = [
+            (worker, lease)
+            for worker in self.by_name.values()
+            for lease, held in worker.leases.items()
+            if held.renewed_at < worker.heard_at - self._lease_s
         ]
+        return [self._end(worker, lease) for worker, lease in expired]
 
     def statuses(self, busy: Mapping[str, float]) -> list[WorkerStatus]:
         return [
