@@ -15,8 +15,10 @@ import pytest_asyncio
 import torch
 
 from areal_bus import Config
-from areal_bus.engines.protocol import Engine, ModelInput, NotFinite, Sampling
+from areal_bus.engines.protocol import Completion, Engine, ModelInput, NotFinite, Sampling
 from areal_bus.errors import RunFailed, UserError
+from areal_bus.rollout.moving.calls import Call, TimedEngine
+from areal_bus.rollout.moving.pieces import assemble
 from tests.support.engines import ON_VLLM, sample_more, start_engine
 from tests.support.models import (
     END,
@@ -247,6 +249,23 @@ async def test_an_answer_that_is_stopped_after_a_swap_has_both_versions_and_leav
     completion = await answer
     assert len(completion.ids) == lengths[-1] < 1000 and set(completion.versions) == {first, first + 1}
     assert bench.gap(prompt, completion) < TOLERANCE and not engine.busy
+
+
+async def test_a_cancelled_call_keeps_its_tokens_with_their_versions_and_can_be_continued(bench):
+    engine, prompt, first = TimedEngine(bench.engine), ModelInput(prompt_of(6)), bench.engine.version
+    call = Call("g0", "key", Completion())
+    running = asyncio.create_task(call.run(engine, prompt, Sampling(1000)))
+    await sample_more(bench.engine, 3)
+    await bench.swap()
+    while call.tokens().versions[-1] == first:
+        await sample_more(bench.engine, 1)
+    assert running.cancel()
+    (begun,) = assemble(call.new_piece()).values()
+    assert set(begun.versions) == {first, first + 1}
+    await bench.swap()
+    whole = await Call("g0", "key", begun).run(engine, prompt, Sampling(len(begun.ids) + 5))
+    assert whole.ids[:-5] == begun.ids and whole.versions == begun.versions + [first + 2] * 5
+    assert bench.gap(prompt.ids, whole) < TOLERANCE
 
 
 async def test_a_should_stop_that_raises_fails_only_its_own_call(bench):

@@ -72,6 +72,22 @@ def test_no_field_hides_the_envelope_in_json():
     assert {name for name, kind in EVENT_TYPES.items() if envelope & kind.model_fields.keys()} == {"Summary"}
 
 
+def test_a_group_is_followed_to_its_hosts_and_saved_tokens_are_counted_in_bytes():
+    about_g1 = [
+        events.Move(lease="g1.0", answer=2),
+        events.Sampled(key="g1.0/2/ab", tokens=b"123"),
+        events.Revoke(leases=["g1/2"]),
+        events.HostLost(lease="g1.0", answer=2),
+        events.ReadTokens(key="tokens/ab", group="g1", offset=0),
+    ]
+    saves = events.SaveTokens(key="tokens/cd", pieces={"g1": b"12", "g2": b"345"})
+    others = [saves, events.Revoke(leases=["g12/2"]), events.Move(lease="g12.0", answer=1)]
+    summaries = [summarise(0, event, GENERATOR, "controller") for event in (*about_g1, *others)]
+    assert list(filter(Filter([], [], "g1", False).passes, summaries)) == summaries[:5]
+    assert [summary.fields["bytes"] for summary in (summaries[1], summaries[5])] == [3, 5]
+    assert not Filter([], [], None, True).passes(summaries[5])
+
+
 def test_a_resent_request_is_a_repeat():
     grades = [events.Grade(key=f"g0.0/{answer}/0/ab", response="") for answer in (0, 1, 0)]
     for group, quiet, shown in ((None, False, 3), (None, True, 2), ("g0", False, 2)):

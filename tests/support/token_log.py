@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from areal_bus.records import NOT_SAMPLED, group_name
+from areal_bus.system.devices import BORROWS_A_DEVICE
 
 
 class Token(NamedTuple):
@@ -18,6 +19,7 @@ class Token(NamedTuple):
     path: int  # a hash of its id and all that came before it
     is_continued: bool  # its turn was begun by another engine
     is_away: bool  # from its group's owner
+    is_lent: bool  # sampled by a borrower
 
     @property
     def identity(self):
@@ -35,7 +37,7 @@ def log_tokens(home):
     file_of = cache(lambda pid: (folder / str(pid)).open("ab", buffering=0))
 
     def follow_and_label(self, own):
-        own.label = self.group, bool(self.length), hasattr(self, "is_away")
+        own.label = self.group, bool(self.length), hasattr(self, "is_away"), BORROWS_A_DEVICE in os.environ
         follow(self, own)
 
     def label_and_host(self, turn, *arguments):

@@ -113,4 +113,5 @@ class Guests:
         return ModelInput.of(ids)
 
     def _reply(self, turn: _Turn) -> None:
-        self._link.send(Sampled(key=turn.request_key, tokens=pack_tokens(turn.call.tokens())))
+        tokens = pack_tokens(turn.call.tokens())
+        self._link.send(Sampled(key=turn.request_key, tokens=tokens, is_finished=turn.is_finished))

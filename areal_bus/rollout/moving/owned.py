@@ -88,34 +88,34 @@ class MovableAnswer:
 
     async def generate(self, prompt: ModelInput, sampling: Sampling) -> Completion:
         key = self._key_of(prompt, sampling)
-        tokens, is_saved = self._group.saved.pop(key, Completion()), True
-        while not is_finished(tokens, sampling):
-            is_saved = self.is_away  # by its host
+        tokens, has_ended = self._group.saved.pop(key, Completion()), False
+        while not (has_ended or is_finished(tokens, sampling)):
             if self.is_away:
-                tokens = await self._elsewhere(key, prompt, sampling, tokens)
+                tokens, has_ended = await self._elsewhere(key, prompt, sampling, tokens)
                 continue
             call = self.calls[key] = Call(self._group.name, key, tokens)
             if finished := await self._unless_interrupted(call.run(self._services.engine, prompt, sampling)):
                 return finished
-            tokens = self.calls.pop(key).tokens()
+            self._services.saver.include_once([self.calls.pop(key)])
+            tokens = call.tokens()
         call = self.calls[key] = Call(self._group.name, key, tokens)
-        call.saved = call.length if is_saved else 0
+        call.saved = call.length  # by whoever sampled them
         return call.tokens()
 
     async def _elsewhere(
         self, key: str, prompt: ModelInput, sampling: Sampling, tokens: Completion
-    ) -> Completion:
-        """Returns when the turn is finished, or its host gives it up or is lost."""
+    ) -> tuple[Completion, bool]:
+        """The turn's tokens, and whether its host has ended it. If not, that has given it up or is lost."""
         started, request = time.monotonic(), self._request(key, prompt, sampling, tokens)
         if reply := await self._unless_interrupted(self._ask(prompt, request)):
             if reply.tokens is not None:
-                return unpack_tokens(reply.tokens)
+                return unpack_tokens(reply.tokens), reply.is_finished
             self.interrupt(is_away=False)
             # A late reply is to a repeated request, so the turn had a host whose last word we have missed.
             if time.monotonic() - started < self._services.link.config.bus.heartbeat_s:
-                return tokens
+                return tokens, False
         saved = (await self._services.saver.read(self._group.name)).get(key, tokens)
-        return saved if len(saved.ids) > len(tokens.ids) else tokens
+        return saved if len(saved.ids) > len(tokens.ids) else tokens, False
 
     async def _ask(self, prompt: ModelInput, request: SampleTurn) -> Sampled:
         await asyncio.gather(*map(self._services.images.put, set(images_in(prompt.ids))))
