@@ -1,10 +1,11 @@
 """`data.sampling: adaptive`: passing over tasks whose latest groups gave no signal.
 
-Each source goes through its usual epochs, in which every task has one *turn*. A task whose last n groups gave
-no signal takes only every 2^n-th of its turns, up to a limit. A turn that is passed over uses no position, so
-which task a position had is known only to the ledger.
+Each source goes through its usual epochs, in which every task has one *turn*. A task that is a quarter as
+likely to give a signal as one that has just given one takes every fourth of its turns. A turn that is passed
+over uses no position, so which task a position had is known only to the ledger.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -105,11 +106,12 @@ class AdaptiveOrder:
         return self._orders[name].pick(self._turns[name] - 1, 0)
 
     def _skips(self, name: str, pick: Pick) -> bool:
-        if name not in self._adaptive or not (streak := self._memory.streak(pick.key)):
+        if name not in self._adaptive or (chance := self._memory.relative_chance(pick.key)) >= 1:
             return False
+        gap = min(1 << round(-math.log2(chance)), LONGEST_GAP)
         # Each task has its own phase, or all that gave no signal would come back in the same epoch.
         phase = xxhash.xxh32_intdigest(f"{self._seed}/{pick.key}/phase".encode())
-        return (pick.epoch + phase) % min(1 << streak, LONGEST_GAP) != 0
+        return (pick.epoch + phase) % gap != 0
 
 
 class ShiftedOrder(DataOrder):

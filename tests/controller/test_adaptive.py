@@ -113,8 +113,10 @@ def test_only_tasks_with_no_signal_are_skipped_and_a_position_keeps_its_task(see
         run.run_until_killed(6)
         if seed % 2:
             go_on_in_a_branch(run, 4 * (seed > 1))
-        for key, epochs in epochs_by_task(run.resume(*settings)).items():
-            gaps = {after - before for before, after in pairwise(epochs)}
+        by_task = epochs_by_task(run.resume(*settings))
+        for key, epochs in by_task.items():
+            still_waits = [by_task[0][-1]] if key % 3 else []  # until the run's last epoch
+            gaps = {after - before for before, after in pairwise(epochs + still_waits)}
             assert epochs[0] == 0 and (gaps == {1} if key % 3 == 0 else 1 < max(gaps) <= LONGEST_GAP)
         tasks = run.query("SELECT DISTINCT position, epoch, row FROM groups ORDER BY 1")
         assert [position for position, *_ in tasks] == list(range(len(tasks)))

@@ -78,6 +78,26 @@ def test_tasks_with_no_signal_are_tried_seldom_and_evenly_and_the_metric_says_so
     assert order.take_metrics() == {"skipped_share": None}
 
 
+def test_where_tasks_with_no_signal_seldom_recover_most_are_skipped_in_the_second_epoch():
+    picks = play(*adaptive(rows=1000), range(2000), lambda pick: pick.key % 2)
+    second = Counter(pick.key % 2 for pick in picks if pick.epoch == 1)
+    assert second[1] == 500 and second[0] < 50
+
+
+def test_where_a_group_with_no_signal_is_only_bad_luck_next_to_nothing_is_skipped():
+    chance, (order, memory) = random.Random(0), adaptive(rows=1000)
+    play(order, memory, range(10_000), lambda _: chance.random() < 0.5)
+    assert order.take_metrics()["skipped_share"] < 0.01
+
+
+@pytest.mark.parametrize("gap", [2, 4, 8])
+def test_tasks_that_give_a_signal_now_and_then_are_tried_about_as_often_as_they_give_one(gap):
+    chance = random.Random(gap)
+    picks = play(*adaptive(rows=2000), range(4000), lambda p: p.key % 2 or chance.random() < p.epoch / gap)
+    second = Counter(pick.key % 2 for pick in picks if pick.epoch == 1)
+    assert second[0] / second[1] == pytest.approx(1 / gap, rel=0.35)
+
+
 def test_the_seed_decides_when_a_task_comes_back():
     def epochs(seed):
         return sorted(pick[:2] for pick in play(*adaptive(f"seed={seed}"), range(200), lambda _: False))

@@ -39,6 +39,19 @@ def test_a_streak_grows_without_a_signal_and_ends_with_one():
     assert memory.streak(7) == memory.streak("math/6") == memory.streak("math/8") == 0
 
 
+def test_the_chance_of_a_signal_is_guessed_at_first_and_then_counted_in_each_source():
+    memory = TaskMemory()
+    for key in ("math/0", "code/0"):
+        memory.note(key, Outcome(False, 1))
+    assert memory.relative_chance("math/0") == 1 / 2 and memory.relative_chance("math/1") == 1
+    for row in range(1, 10):
+        for has_signal in (False, None, row == 1):
+            memory.note(f"math/{row}", Outcome(has_signal, 1))
+    assert memory.relative_chance("math/0") == pytest.approx((1 + 0.5) / (9 + 1))
+    assert memory.relative_chance("math/2") == pytest.approx(memory.relative_chance("math/0") / 2)
+    assert memory.relative_chance("math/1") == 1 and memory.relative_chance("code/0") == 1 / 2
+
+
 def test_a_length_follows_the_newest_groups():
     memory = TaskMemory()
     for length in (100, 200, 0, 50):
@@ -54,4 +67,4 @@ def test_memory_is_bounded_by_the_rows():
             memory.note(row, Outcome(False, 10))
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert size < 6_000_000 and memory.streak(0) == 255
+    assert size < 6_000_000 and memory.streak(0) == 254
