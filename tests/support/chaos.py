@@ -1,17 +1,24 @@
-"""One run under seeded faults. Each process has a host of its own, and nobody reports a death."""
+"""Runs under seeded faults, with answers that are saved, spread and lent, and with adaptive sampling."""
 
+import json
 import os
 import random
 import signal
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from areal_bus.cli import run as run_command
+from areal_bus.system.devices import BORROWS_A_DEVICE
 from tests.support.audit import audit
-from tests.support.processes import until
-from tests.support.runs import questions
+from tests.support.forking import fork_roles
+from tests.support.processes import Call, until
+from tests.support.runs import questions, write_rows
+from tests.support.token_log import kept_and_lost, log_tokens, sampled_tokens
 
 ROLES = ("controller", "generator", "reward", "trainer")
 FAULTS = [
@@ -21,7 +28,43 @@ FAULTS = [
     ("kill in a publish", "trainer"),
     ("freeze, replace and wake", "trainer"),
 ]
-LEASE_S, STEPS_PER_FAULT = 2.0, 6
+LEASE_S, STEPS_PER_FAULT, TASKS = 2.0, 6, 40
+SLOW_STEP_S, SLOW_STEPS = 0.05, 7  # so that answers outlast a few heartbeats
+
+
+def all_features(run):
+    """Every other task gives no signal."""
+    rows = [row | ({"grading": "constant"} if n % 2 else {}) for n, row in enumerate(questions(TASKS))]
+    write_rows(run.data, rows)
+    return "generator.long_answer_tokens=1", "data.sampling=adaptive", "generator.max_concurrent=8"
+
+
+def features_used(run):
+    """Counts from a finished run, to show that its audit has covered them."""
+    kept, _ = kept_and_lost(run)
+    tries = Counter(epoch for epoch, _ in {(row["epoch"], row["row"]) for row in run.rollouts()})
+    return Counter(
+        {
+            "tokens": len(kept),
+            "continued": sum(token.is_continued for token in kept),
+            "away": sum(token.is_away for token in kept),
+            "lent": sum(token.is_lent for token in kept),
+            "turns skipped": sum(TASKS - tries[epoch] for epoch in range(max(tries))),
+        }
+    )
+
+
+def decode_slowly_when_told(folder):
+    from areal_bus.engines.torch_engine import TorchEngine
+
+    step = TorchEngine._step
+
+    def slow_step(self, arrived):
+        time.sleep(SLOW_STEP_S * (Path(folder) / "slow").exists())
+        return step(self, arrived)
+
+    TorchEngine._step = slow_step
+    log_tokens(folder)
 
 
 def die_in_a_write_when_told(folder):
@@ -65,14 +108,15 @@ from areal_bus.cli.app import main; main()
 
 
 class Chaos:
+    """Each process has a host of its own, and nobody reports a death. `generator-2` is a borrower."""
+
     def __init__(self, run, network, seed, faults, ranks=1, transport="disk"):
         self.run, self.network, self.faults = run, network, faults
         self.random = random.Random(seed)
         names = [
             "controller",
             "reward",
-            "generator-0",
-            "generator-1",
+            *(f"generator-{n}" for n in range(3)),
             *(f"trainer-{n}" for n in range(ranks)),
         ]
         self.hosts = {
@@ -85,7 +129,7 @@ class Chaos:
             f"weights={{transport: {transport}, cache: {run.home}/cache}}",
             f"staleness.max={self.random.choice([0, 1, 2, 4])}",
             f"seed={seed}",
-            "generator.max_concurrent=8",
+            *all_features(run),
             "eval.every=5",
             run.eval_set(questions(3)),
         ]
@@ -100,23 +144,32 @@ class Chaos:
             self._reach(number * STEPS_PER_FAULT - self.random.randrange(1, 3))
             if kind.startswith("kill in"):  # now, while a checkpoint is still to come
                 (self.run.home / kind).touch()
+            name = self.random.choice([host for host in self.hosts if role in ("all", _role_of(host))])
+            if role in ("controller", "generator", "all"):
+                self._reach_mid_answer(name, (number + 1) * STEPS_PER_FAULT)
             self._allow((number + 1) * STEPS_PER_FAULT)
             time.sleep(0.1 * self.random.random())  # to land anywhere in a step
-            self._strike(kind, role)
+            self._strike(kind, role, name)
+            (self.run.home / "slow").unlink(missing_ok=True)
         self._allow(self.steps)
         self.processes["controller"].succeed()
         assert [row["step"] for row in self.run.evals()] == sorted({*range(0, self.steps, 5), self.steps})
         return Counter(self.faults), audit(self.run)
 
     def _start(self, name):
-        host, role = self.hosts[name], name.partition("-")[0]
+        host, role = self.hosts[name], _role_of(name)
         if role == "controller":
             self.processes[name] = self.run.controller(
                 *self.settings, "--bind", f"tcp://{host.address}:*", host=host
             )
         else:
-            prepare = (hold_steps_back, self.run.home) if role == "trainer" else None
-            self.processes[name] = self.run.worker(role, host=host, prepare=prepare)
+            prepare = {"trainer": hold_steps_back, "generator": decode_slowly_when_told}.get(role)
+            self.processes[name] = self.run.worker(
+                role,
+                host=host,
+                prepare=prepare and (prepare, self.run.home),
+                environment={BORROWS_A_DEVICE: "1"} if name == "generator-2" else None,
+            )
 
     def _allow(self, step):
         with (self.run.home / "allowed").open("ab") as file:
@@ -132,8 +185,23 @@ class Chaos:
 
         until(reached)
 
-    def _strike(self, kind, role):
-        name = self.random.choice([host for host in self.hosts if role in ("all", host.partition("-")[0])])
+    def _reach_mid_answer(self, name, last_step):
+        """Until a generator has taken a few slow steps. The victim's count, if it gets work in time."""
+        (self.run.home / "slow").touch()
+        since, victim = time.monotonic(), self.processes[name].pid
+        self._allow(last_step)
+
+        def reached():
+            steps = {(token.pid, token.time) for token in sampled_tokens(self.run) if token.time > since}
+            counts = Counter(pid for pid, _ in steps)
+            time.sleep(SLOW_STEP_S)
+            if name.startswith("generator") and counts.total() < 4 * SLOW_STEPS:
+                counts = Counter({victim: counts[victim]})
+            return max(counts.values(), default=0) >= SLOW_STEPS or len(self.run.metrics()) >= last_step
+
+        until(reached)
+
+    def _strike(self, kind, role, name):
         victim = self.processes[name]
         away_s = LEASE_S * self.random.choice([0.4, 1.3])  # within a lease, or past it
         if kind == "kill":
@@ -160,3 +228,89 @@ class Chaos:
             self._start(
                 until(lambda: next((host for host in self.hosts if not self.processes[host].running), None))
             )
+
+
+def _role_of(name):
+    return name.partition("-")[0]
+
+
+def change_the_split_when_told(folder):
+    from areal_bus.schedule.rebalancing import Change, Rebalancer
+
+    def observe(self, step, steps_left):
+        with suppress(FileNotFoundError):
+            (Path(folder) / "change").unlink()
+            return Change(3 - self.ranks, "it was told to")
+        return None
+
+    Rebalancer.observe = observe
+    decode_slowly_when_told(folder)
+    fork_roles()
+
+
+class ChangingSplit:
+    """Under `train`, three devices go between one rank and two, and a process is killed in each change."""
+
+    VICTIMS = (*ROLES, "borrower")
+
+    def __init__(self, run, seed, victims):
+        self.run, self.random, self.victims = run, random.Random(seed), victims
+        self.settings = [
+            *all_features(run),
+            "cluster.rebalance=true",
+            "generator.workers=2",
+            "train.checkpoint_every=4",
+            "recovery.backoff_s=0.1",
+            f"staleness.max={self.random.choice([0, 1, 2, 4])}",
+            f"seed={seed}",
+        ]
+
+    def play(self):
+        """Returns the number of changes, and the fates of the groups."""
+        run = self.run
+        (run.home / "slow").touch()
+        training = self._train(9999)
+        for role in self.victims:
+            self._take_steps(training, 3)
+            changes = self._changes()
+            (run.home / "change").touch()
+            self._wait(training, lambda before=changes: self._changes() > before)
+            time.sleep(1.5 * self.random.random())  # to land anywhere in the change, or just after it
+            self._wait(training, lambda role=role: self._kill(training, role))
+        self._take_steps(training, 3)
+        Call("stop", run.folder.path).succeed()
+        training.wait()
+        self._train(len(run.metrics()) + 8).succeed()  # past the groups that had been started
+        return self._changes(), audit(run)
+
+    def _train(self, steps):
+        prepare = change_the_split_when_told, self.run.home
+        return self.run.command(
+            "train", self.run.config, *self.settings, f"train.steps={steps}", prepare=prepare
+        )
+
+    def _wait(self, training, condition):
+        until(lambda: not training.running or condition())
+        assert training.running, training.err
+
+    def _take_steps(self, training, count):
+        last = len(self.run.metrics()) + count
+        self._wait(training, lambda: len(self.run.metrics()) >= last)
+
+    def _changes(self):
+        file = self.run.folder.splits
+        return len(json.loads(file.read_text())) if file.exists() else 0
+
+    def _kill(self, training, role):
+        """False if the role has no process just now."""
+        status = self.run.status()
+        pids = [
+            worker.pid
+            for worker in status.workers
+            if role == ("borrower" if worker.name in status.split.borrowers else worker.role)
+        ]
+        pids = [self.run.folder.info().pid] if role == "controller" else pids
+        with suppress(IndexError, psutil.NoSuchProcess):
+            self.random.choice([process for process in training.descendants() if process.pid in pids]).kill()
+            return True
+        return False

@@ -24,6 +24,8 @@ def vowels(response, **row):
             os.kill(psutil.Process(os.getppid()).ppid(), signal.SIGKILL)  # its parent is its keeper
         case "nan":
             return float("nan")
+        case "constant":
+            return 0.5
         case "print":
             print('{"reward": 99}', flush=True)
         case "slow":
