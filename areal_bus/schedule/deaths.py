@@ -9,15 +9,11 @@ from areal_bus.schedule.hosting import Guest, Hosting
 from areal_bus.schedule.work import Grading, Work
 from areal_bus.schedule.workers import Worker
 
-# Without a limit, a task that kills its generator a second after each start could do so thousands of times.
-MOST_EXCUSED = 10
-
 
 @dataclass
 class _Record:
     counted: int = 0
-    excused: int = 0
-    lengths: dict[int, int] = field(default_factory=dict)  # the most that each answer had at any of them
+    lengths: dict[int, int] = field(default_factory=dict)  # the most that each answer had at any crash
 
 
 def subject(work: Work) -> Hashable:
@@ -61,8 +57,7 @@ class Deaths:
                 is_excused = True
                 continue
             record = self._records.setdefault(subject(work), _Record())
-            if record.excused < MOST_EXCUSED and self._has_advanced(work, record, dead):
-                record.excused += 1
+            if self._has_advanced(work, record, dead):
                 is_excused = True
             else:
                 record.counted += 1
