@@ -192,6 +192,7 @@ class Status(Event):
     silent_after_s: float = 3.0
     warnings: list[str] = Field(default_factory=list)
     split: SplitStatus | None = Field(default=None, exclude_if=lambda value: value is None)
+    excused_deaths: int = Field(default=0, exclude_if=lambda value: not value)  # see schedule/deaths.py
 
 
 # Broadcast by the controller.

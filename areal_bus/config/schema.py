@@ -80,7 +80,8 @@ class GeneratorConfig(Section):
     tensor_parallel: Count = 1
     """GPUs that each generator spreads its model over. More than one needs vLLM."""
     max_concurrent: Count = 256
-    """The most answers that one generator works on at once."""
+    """The most answers that one generator samples at once. While others sample some of its answers, it may
+    run up to twice as many episodes."""
     swap: Literal["recompute", "keep_cache", "drain"] = "recompute"
     """What happens to unfinished answers when new weights arrive. `recompute` rebuilds their KV caches with
     the new weights, `keep_cache` goes on with the old caches, and `drain` lets them finish first."""
@@ -220,8 +221,8 @@ class RecoveryConfig(Section):
     backoff_s: NonNegativeFloat = 1.0
     """Seconds to wait before the first such restart. The wait doubles each time, up to a minute."""
     max_attempts: Count = 3
-    """A task is dropped after this many workers have died while running it. The run fails after this many
-    trainer crashes in one step."""
+    """A task is dropped after this many workers have died while running it. A death does not count if its
+    answers had advanced since the last one. The run fails after this many trainer crashes in one step."""
     max_skipped_updates: Count = 3
     """The run stops as diverged when this many updates in a row, in more than one step, have been skipped
     because their loss or gradient was not finite."""

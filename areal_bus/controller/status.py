@@ -37,6 +37,7 @@ def run_status(run: Coordinator, ports: dict[str, int], rejected_events: int, wa
         ready_groups=len(run.buffer.ready),
         rejected_events=rejected_events,
         given_up=run.given_up,
+        excused_deaths=run.dispatcher.deaths.excused,
         ranks=run.team.ranks,
         ranks_joined=0 if run.ended else run.team.joined,
         workers=[] if run.ended else [myself, *workers],

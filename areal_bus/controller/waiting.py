@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from areal_bus.controller.coordinator import Coordinator
 from areal_bus.records import Role
 from areal_bus.schedule.dispatch import Work
+from areal_bus.schedule.hosting import Guest
 from areal_bus.schedule.workers import Worker
 
 _NAMES: dict[Role, str] = {
@@ -68,7 +69,8 @@ def _for_work(run: Coordinator) -> str:
     if missing <= 0:
         return f"a slow group that step {version + 1} may not leave behind{_holders(run)}"
     if not buffer.running:
-        return f"a generator to load version {version}: {_named(run, list(run.workers.of('generator')))}"
+        generators = [worker for worker in run.workers.of("generator") if not worker.borrows]
+        return f"a generator to load version {version}: {_named(run, generators)}"
     return f"{missing} more group{'s' if missing > 1 else ''} for step {version + 1}{_holders(run)}"
 
 
@@ -78,9 +80,11 @@ def _holders(run: Coordinator) -> str:
         for role in ("generator", "reward", "teacher")
     )
     words = ""
-    if generators:
-        groups = sum(len(worker.leases) for worker in generators)
+    held = (lease.work for worker in generators for lease in worker.leases.values())
+    if groups := sum(not isinstance(work, Guest) for work in held):
         words += f"; {groups} running on generator {_named(run, generators)}{_stuck(generators)}"
+    if waiting := len(run.dispatcher.waiting):
+        words += f"; {waiting} waiting for a generator"
     if graders:
         answers = len(run.dispatcher.to_grade) + sum(len(worker.leases) for worker in graders)
         words += f"; {answers} answers to grade on reward worker {_named(run, graders)}"

@@ -225,8 +225,9 @@ class Supervisor:
                     return child
                 if status.state == "finished" and name != "controller":  # a controller says so again
                     self.run_ended = RunEnded(state=status.state, error=None)
-                if progress != (status.version, status.given_up):
-                    restarts, progress = 0, (status.version, status.given_up)
+                reached = status.version, status.given_up, status.excused_deaths
+                if progress != reached:
+                    restarts, progress = 0, reached
             if not child.should_restart or is_over() or restarts == limit:
                 return child
             before_restart()
