@@ -83,7 +83,7 @@ def audit_accounts(run):
     assert all(row["accuracy"] == 1 for row in stored_rows(folder.evals))
 
 
-def damaged_run(seed, times=1):
+def damaged_run(seed, times=1, more_settings=()):
     """Returns a count of each (kind of file, way, outcome), and of the other faults that the run met."""
     chance, outcomes = random.Random(seed), Counter()
     settings = [
@@ -92,6 +92,7 @@ def damaged_run(seed, times=1):
         f"keep.checkpoints.last={chance.choice([1, 2])}",
         f"keep.rollouts={chance.choice([1, 'all'])}",
         f"staleness.max={chance.choice([0, 1, 2])}",
+        *more_settings,
     ]
     with simulation(seed, SOME_FAULTS, *settings) as run, capture_logs():
         for number in range(times):

@@ -17,6 +17,8 @@ from areal_bus.controller.storage import Storage
 from areal_bus.records import Task
 from areal_bus.store.data_record import DataRecord, write_data_record
 from areal_bus.store.folder import RunFolder, RunInfo
+from areal_bus.store.history import Outcome
+from tests.controller.moving_workers import Borrower, MovingGenerator, mean_length
 from tests.controller.workers import Generator, RewardWorker, TrainerRank
 
 LEASE_TICKS = 8
@@ -25,6 +27,8 @@ SETTINGS = [
     *("data.shuffle=false", "data.eval=builtin:word_problems/test", "eval.every=2", "keep.rollouts=all"),
     *(f"bus.lease_s={LEASE_TICKS}", "recovery.max_attempts=99"),
 ]
+# With these, answers are saved, spread, moved and lent, and the longest tasks start first.
+MOVING = ["rollout.group_size=3", "generator.long_answer_tokens=2", "train.batch_size=5"]
 
 
 @dataclass(frozen=True)
@@ -98,11 +102,22 @@ class Simulation:
         self.ledger = Ledger(self.folder)
         self.ledger.transact([self.ledger.adopt_restored_version, self.ledger.remember_files])
         self.ledger.rebuild_files()
-        self.storage = Storage(self.ledger, SteppedJournal(self.ledger.transact), 1 << 20, SteppedJournal)
+        max_bytes = 2048 if self.moves_answers else 1 << 20  # so few that saved tokens go to disk
+        self.storage = Storage(self.ledger, SteppedJournal(self.ledger.transact), max_bytes, SteppedJournal)
         inputs = SimpleNamespace(
             config=self.config, train_set=Tasks(10_000), eval_sets={"eval": Tasks(2)}, eval_setup=str
         )
         self.coordinator = Coordinator(inputs, self.ledger.history(), self.storage, self, lambda: self.now)
+        if self.moves_answers:
+            self.pretend_an_earlier_epoch(self.coordinator.task_memory)
+
+    @property
+    def moves_answers(self):
+        return self.config.generator.long_answer_tokens == 2
+
+    def pretend_an_earlier_epoch(self, memory):
+        for row in range(100):
+            memory.note(row, Outcome(None, mean_length(row, self.config.answers_per_task)))
 
     def close(self):
         self.ledger.close()
@@ -168,7 +183,8 @@ class Simulation:
 
     def replace_dead_workers(self):
         alive = Counter(type(worker) for worker in self.workers.values())
-        for kind, wanted in ((Generator, 2), (RewardWorker, 1), (TrainerRank, self.config.train.ranks)):
+        generators = ((MovingGenerator, 3), (Borrower, 1)) if self.moves_answers else ((Generator, 2),)
+        for kind, wanted in (*generators, (RewardWorker, 1), (TrainerRank, self.config.train.ranks)):
             if alive[kind] < wanted and self.random.random() < 0.5:
                 worker = kind(self, next(self.pids))
                 self.workers[worker.name] = worker

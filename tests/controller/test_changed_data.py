@@ -12,7 +12,7 @@ from areal_bus.controller.coordinator import Coordinator
 from areal_bus.controller.reordering import continue_order
 from areal_bus.store.folder import RunFolder
 from tests.controller.damaged_runs import SOME_FAULTS, repair, simulation
-from tests.controller.simulation import Tasks
+from tests.controller.simulation import MOVING, Tasks
 
 ROWS = 12
 SETTINGS = "train={steps: 13, checkpoint_every: 1}", "keep.checkpoints.every=1", "data.eval=null"
@@ -27,8 +27,9 @@ class SkippingTasks(Tasks):
         super().__init__(len(self.row_numbers))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(11))
 def test_each_epoch_still_takes_each_task_once(seed, monkeypatch):
+    settings = *SETTINGS, *(MOVING if seed >= 8 else ())
     chance, left_out, ever_left_out = random.Random(seed), set(), set()
 
     def start(inputs, history, storage, *rest):
@@ -38,12 +39,12 @@ def test_each_epoch_still_takes_each_task_once(seed, monkeypatch):
         return Coordinator(inputs, history, storage, *rest, order)
 
     monkeypatch.setattr("tests.controller.simulation.Coordinator", start)
-    with simulation(seed, SOME_FAULTS, *SETTINGS) as run, capture_logs():
+    with simulation(seed, SOME_FAULTS, *settings) as run, capture_logs():
         for step in (2, 4):
             run.run_until_killed(step)
             left_out = set(chance.sample(range(ROWS), 3))
             ever_left_out |= left_out
-            run.restart(*SETTINGS)
+            run.restart(*settings)
         run.run_until_killed(chance.randint(4, 6))
         if seed % 2:
             run.folder.ledger.unlink()
@@ -53,7 +54,7 @@ def test_each_epoch_still_takes_each_task_once(seed, monkeypatch):
             parent, run.folder = run.folder, RunFolder(run.folder.path.with_name("new"))
             config = run.config.model_copy(update={"output": str(run.folder.path)})
             branch(parent, config, chance.choice([0, *parent.numbered("checkpoints")][:4]))
-        assert run.resume(*SETTINGS).coordinator.state == "finished"
+        assert run.resume(*settings).coordinator.state == "finished"
         taken = Counter(run.query("SELECT epoch, row FROM groups WHERE state IN ('trained', 'no_signal')"))
         assert set(taken.values()) == {1}
         assert {(epoch, row) for epoch in (0,) for row in {*range(ROWS)} - ever_left_out} <= taken.keys()

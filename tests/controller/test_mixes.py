@@ -18,7 +18,7 @@ from areal_bus.store.folder import RunFolder
 from areal_bus.store.rollouts import read_rollouts
 from tests.controller import simulation
 from tests.controller.damaged_runs import repair
-from tests.controller.simulation import Faults, Simulation
+from tests.controller.simulation import MOVING, Faults, Simulation
 from tests.support.runs import questions, write_rows
 
 SIZES = {"a": 3, "b": 7, "c": 50}
@@ -51,10 +51,15 @@ def mix(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 def test_no_task_of_any_source_is_repeated_or_skipped(mix, tmp_path, seed):
     chance = random.Random(seed)
-    settings = "train.steps=16", "train.batch_size=3", "keep.checkpoints.every=2"
+    settings = (
+        "train.steps=16",
+        "train.batch_size=3",
+        "keep.checkpoints.every=2",
+        *(MOVING if seed >= 6 else ()),
+    )
     run = Simulation(tmp_path / "run", seed, FAULTS, [*settings, *mix(a=2, b="{0: 0, 5: 2}", c=1)])
     run.run_until_killed(chance.randint(3, 6))
     if seed % 3 == 1:

@@ -22,6 +22,7 @@ class Worker:
     """What bus/link.py does: join, join again when asked, send heartbeats, and resend until answered."""
 
     role = incarnation = None
+    borrows = False
 
     def __init__(self, run, pid):
         self.run, self.random, self.pid, self.name = run, run.random, pid, f"{self.role}-{pid}"
@@ -34,7 +35,12 @@ class Worker:
             self.receive(event)
         if self.must_join:
             join = events.Join(
-                role=self.role, host="node", pid=self.pid, device="cpu", incarnation=self.incarnation
+                role=self.role,
+                host="node",
+                pid=self.pid,
+                device="cpu",
+                incarnation=self.incarnation,
+                borrows=self.borrows,
             )
             if self.run.coordinator.join(self.name, join):
                 self.run.kill(self)
