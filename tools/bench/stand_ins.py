@@ -7,12 +7,16 @@ from pathlib import Path
 
 from areal_bus import events
 from areal_bus.bus.link import Link
-from areal_bus.records import Answer, Group, pack_ids
+from areal_bus.engines.protocol import Completion
+from areal_bus.records import Answer, Group, group_name, pack_ids
+from areal_bus.rollout.moving.pieces import Piece
 from areal_bus.store.checkpoints import write_header
 from areal_bus.store.damage import record_files
 from areal_bus.store.folder import RunFolder
 
 CHARACTERS_PER_TOKEN = 3
+# What a real generator saves in one heartbeat: this many new tokens, of each of this many answers.
+TOKENS_PER_PIECE, PIECES_PER_SAVE = 50, 256
 
 
 @cache
@@ -21,13 +25,28 @@ def _group(answers: int, tokens: int, version: int) -> Group:
     return Group(raw_prompt_ids=pack_ids(range(100)), answers=[answer] * answers)
 
 
+@cache
+def _saves(answers: int, tokens: int) -> list[bytes]:
+    """A group's tokens, in the parts in which a real generator would send so many."""
+    pieces = []
+    for start in range(0, tokens, TOKENS_PER_PIECE):
+        count = min(TOKENS_PER_PIECE, tokens - start)
+        new = Completion(list(range(50_000, 50_000 + count)), [-1.0] * count, [0] * count)
+        pieces += [Piece(f"{n:032x}.1", f"{n:016x}", 0, start, new).pack() for n in range(answers)]
+    return [b"".join(pieces[at : at + PIECES_PER_SAVE]) for at in range(0, len(pieces), PIECES_PER_SAVE)]
+
+
 async def generator(link: Link) -> None:
-    """Every answer is graded through the controller, as a real one is."""
+    """Every answer is saved and graded through the controller, as a real one is."""
     config, version, leases, done = link.config, 0, set[str](), itertools.count()
     text = "x" * CHARACTERS_PER_TOKEN * config.rollout.max_new_tokens
 
     async def deliver(work: events.Generate) -> None:
         group = _group(work.answers, config.rollout.max_new_tokens, version)
+        saves = _saves(work.answers, config.rollout.max_new_tokens) if config.generator.save_tokens else []
+        for number, data in enumerate(saves):
+            key = f"tokens/{work.lease}/{number}"
+            await link.request(events.SaveTokens(key=key, pieces={group_name(work.lease): data}))
         await asyncio.gather(
             *(link.request(events.Grade(key=f"{work.lease}/{n}", response=text)) for n in range(work.answers))
         )
