@@ -173,7 +173,7 @@ def test_the_largest_rewards_do_not_overflow_the_metrics():
 
 def test_a_broadcast_waits_neither_for_a_batch_to_be_written_nor_for_files_to_be_deleted():
     with simulation(0, Faults(), "train.steps=9") as run:
-        _, _, batches, checks, deleting, _ = run.storage.journals
+        _, _, batches, checks, deleting, *_ = run.storage.journals
         checks.step = deleting.step = lambda: None
         while run.coordinator.versions.committed < 4:
             run.tick()
