@@ -6,7 +6,7 @@ usage: python -m tools.bench.chaos [--only processes|splits|files|simulated] [SE
     processes   real processes of a tiny model are killed, frozen and cut off from the network
     splits      real processes are killed under `train`, while devices move between generating and training
     files       a real run is stopped, killed or finished, and then one of its files is damaged or removed
-    simulated   the same damage, with the real coordinator, ledger and repair in one process
+    simulated   the same damage, with the real coordinator, ledger and repair in one process. Answers move.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import random
 from collections import Counter
 
 from tests.controller.damaged_runs import damaged_run
+from tests.controller.simulation import MOVING
 from tests.support.chaos import FAULTS, ChangingSplit, Chaos, features_used
 from tests.support.damaged_runs import DamagedRun
 from tests.support.network import Network
@@ -63,7 +64,7 @@ def files(seed: int) -> Counter[str]:
 
 def simulated(seed: int) -> Counter[str]:
     """The deaths and lost messages that these runs also meet are not counted."""
-    outcomes, _ = damaged_run(seed, DAMAGES_IN_A_SIMULATED_RUN)
+    outcomes, _ = damaged_run(seed, DAMAGES_IN_A_SIMULATED_RUN, MOVING)
     return Counter(outcome for _, _, outcome in outcomes.elements())
 
 

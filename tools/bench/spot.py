@@ -11,6 +11,7 @@ cannot make up for a dead one. Computing a cache, after a move or a swap, costs 
 Every sampled token is logged. The rate counts those that were sampled within a steady window, and that were
 in a trained group in the end, so it does not depend on where the batches fall. A kill's loss is a share of
 the tokens that its victim had sampled for unfinished groups. It is down until its replacement's first token.
+Each generator is killed once in 120 s on average, so the best possible share is about 1 - seconds down / 120.
 """
 
 import argparse
@@ -93,7 +94,7 @@ from areal_bus.cli.app import main; main()
             command = sys.executable, "-c", program, *command[len(python_module("areal_bus")) :]
         return await fork(*command, **options)
 
-    asyncio.create_subprocess_exec = start  # type: ignore[assignment]
+    asyncio.create_subprocess_exec = start
 
 
 class Side:
@@ -120,6 +121,7 @@ class Side:
 
     def has_started(self) -> bool:
         assert self.training.running, self.training.err
+        time.sleep(0.2)  # the log is slow to read
         return len({token.pid for token in sampled_tokens(self.run)}) == GENERATORS
 
     def kill_a_generator(self) -> None:
@@ -164,7 +166,7 @@ def main(arguments: argparse.Namespace) -> None:
             Side("Killed", scratch, arguments),
             Side("Killed without saving", scratch, arguments, "generator.save_tokens=false"),
         ]
-        until(lambda: time.sleep(0.5) or all(side.has_started() for side in sides), 600)
+        until(lambda: all(side.has_started() for side in sides), 600)
         begun = time.monotonic()
         start, end = (begun + seconds * arguments.scale for seconds in (WARM_UP_S, WARM_UP_S + WINDOW_S))
         # The two sides take turns, so that their new processes do not start on the same cores at once.
