@@ -46,7 +46,7 @@ def test_answers_are_whole_before_their_line_however_often_the_controller_dies(s
 
 def test_an_evaluation_stays_open_while_its_answers_wait_for_the_disk():
     with simulation(0, Faults()) as run:
-        slow = run.storage.journals[-1]
+        slow = run.storage._evaluated
         slow.step = lambda: None
         for _ in range(60):
             run.tick()
@@ -60,14 +60,14 @@ def test_a_run_does_not_finish_before_its_last_answers_are_stored_and_a_stop_los
     with simulation(0, Faults()) as run:
         while run.coordinator.evaluations.version != 4:
             run.tick()
-        run.storage.journals[-1].step = lambda: None
+        run.storage._evaluated.step = lambda: None
         for _ in range(60):
             run.tick()
         assert run.coordinator.training.done.final and not run.coordinator.ended
         run.coordinator.stop()
         run.tick()
         assert run.coordinator.state == "stopped"
-        del run.storage.journals[-1].step
+        del run.storage._evaluated.step
         run.run_to_the_end()
         assert steps_with_answers(run.folder) == [0, 2, 4]
 
@@ -82,7 +82,7 @@ async def test_no_more_groups_are_taken_while_too_many_answers_wait_for_the_disk
         await asyncio.sleep(0)
         assert not room.done()
         for _ in range(2):
-            run.storage.journals[-1].step()
+            run.storage._evaluated.step()
         await room
 
 
