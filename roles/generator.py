@@ -29,6 +29,7 @@ from areal_bus.rollout.services import load_chats, open_rollout
 from areal_bus.rollout.stuck.heartbeats import send_heartbeats_while_blocked
 from areal_bus.rollout.stuck.watchdog import Watchdog
 from areal_bus.rollout.teaching import with_teacher_logprobs
+from areal_bus.schedule.hosting import capacity_on_a_borrowed_gpu
 from areal_bus.system.threads import in_thread
 from areal_bus.weights.fetching import WeightFetcher, open_fetcher
 
@@ -45,6 +46,9 @@ class Generator:
         self.link = link
         self.fetcher = fetcher
         self.ready = self.draining = False
+        self.capacity = link.config.generator.max_concurrent
+        if link.borrows and link.on_gpu:
+            self.capacity = capacity_on_a_borrowed_gpu(self.capacity)
         self.idle_heartbeats = 0
         self.groups: dict[str, asyncio.Task[None]] = {}
         self.watchdog = Watchdog(link.config, partial(send_heartbeats_while_blocked, link, self.heartbeat))
@@ -57,7 +61,7 @@ class Generator:
         return Heartbeat(
             ready=True,
             version=self.engine.version,
-            capacity=0 if self.draining or self.link.leaving else self.link.config.generator.max_concurrent,
+            capacity=0 if self.draining or self.link.leaving else self.capacity,
             leases=[*self.groups, *self.answers.guests.by_lease],
             lengths=self.answers.running(),
             ended=self.answers.ended(),

@@ -85,6 +85,10 @@ class Link:
         return self.device != "cpu"
 
     @property
+    def borrows(self) -> bool:
+        return self.role == "generator" and BORROWS_A_DEVICE in os.environ
+
+    @property
     def sees_the_run_folder(self) -> bool:
         folder = RunFolder(self.config.output)
         return folder.holds_a_run() and folder.info().id == self.run
@@ -174,7 +178,7 @@ class Link:
             pid=os.getpid(),
             device=self.device,
             incarnation=self.incarnation,
-            borrows=self.role == "generator" and BORROWS_A_DEVICE in os.environ,
+            borrows=self.borrows,
         )
         reply = await ask_until_answered(
             self.sockets, self.address, join, timeout_s, run=self.run, sender=self.name

@@ -17,7 +17,7 @@ from areal_bus.schedule.workers import Worker, Workers
 _NEARLY_AS_FAST = 0.95
 _FAR_SLOWER = 0.5  # as a CPU beside GPUs
 _SHARE_OF_THE_GAP = 0.75  # that one answer may be, so that the move does not turn the gap around
-_BORROWERS_SHARE = 0.7  # of the tokens that the answer's present host holds
+_BORROWERS_SHARE = 0.9  # of the tokens that the answer's present host holds
 _GROWTH = 2  # between an answer's moves, so all its caches computed again add up to twice its length at most
 
 

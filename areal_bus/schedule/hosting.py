@@ -22,6 +22,11 @@ _IDLE_HEARTBEATS = 3  # after which a host has saved all that it has
 Suits = Callable[[Worker[Any]], bool]
 
 
+def capacity_on_a_borrowed_gpu(max_concurrent: int) -> int:
+    """The trainer keeps most of the memory, and answers beyond the rest would only wait in the engine."""
+    return max(max_concurrent // 4, 1)
+
+
 class Guest(NamedTuple):
     """Its lease does not name the attempt, so it goes on when its group gets a new owner."""
 
@@ -94,7 +99,7 @@ class Hosting:
         return self.may_spread and (self._lengths.are_long or has_borrowers)
 
     def free_slots(self, suits: Suits) -> int:
-        return sum(self._workers.free_slots(pool, suits) for pool in self._pools)
+        return sum(self._workers.free_slots(pool, suits) for pool in self._pools(suits))
 
     def start(self, work: Slot | EvalTask, size: int, owner: Worker[Any], runs_alone: bool) -> RunningGroup:
         """A new attempt plays every episode again, so none of them has ended."""
@@ -119,8 +124,9 @@ class Hosting:
         host = owner = self.owner(group)
         assert host and owner
         self._workers.reweigh(group.work.lease, at_home := len(group.stay_at_home), group.size)
+        pools = self._pools(suits)
         for answer in sorted(set(range(group.size)) - group.away - group.stay_at_home):
-            found = filter(None, (self._workers.least_loaded(pool, 1, suits) for pool in self._pools))
+            found = filter(None, (self._workers.least_loaded(pool, 1, suits) for pool in pools))
             emptiest = min(found, key=lambda worker: worker.load)
             if host.load >= host.capacity or host.load > emptiest.load * _SLACK:
                 host = emptiest
@@ -216,9 +222,10 @@ class Hosting:
                 self.move(group, guest.answer, self._emptiest(group.work.version))
         self.lends = trainer_waits
 
-    @property
-    def _pools(self) -> tuple[str, ...]:
-        return ("generator", BORROWERS) if self.lends else ("generator",)
+    def _pools(self, suits: Suits) -> tuple[str, ...]:
+        """Borrowers wait until most generators have a version, or a recall would swamp the few that do."""
+        may_borrow = self.lends and self._workers.share("generator", suits) >= 0.5
+        return ("generator", BORROWERS) if may_borrow else ("generator",)
 
     def _emptiest(self, version: int) -> Worker[Any] | None:
         """Even if it has no room: its engine then queues the answer."""

@@ -41,12 +41,20 @@ class Loads:
             if not alike:
                 del self._alike[place.version, place.capacity], self._free[place.version, place.capacity]
 
+    def capacities(self) -> Iterator[tuple[Place, int]]:
+        """One of each kind of worker, and the capacity of all that are like it."""
+        return ((alike[0], len(alike) * alike[0].capacity) for alike in self._alike.values())
+
     def free_slots(self) -> Iterator[tuple[Place, int]]:
-        """One of each kind of worker, and the free slots of all that are like it."""
+        """Likewise."""
         return ((alike[0], self._free[kind]) for kind, alike in self._alike.items())
 
     def kinds(self) -> Iterable[list[Place]]:
         return self._alike.values()
+
+    def emptiest(self, count: int) -> Iterator[list[Place]]:
+        """That many of each kind of worker."""
+        return (alike[:count] for alike in self._alike.values())
 
     def with_room(self, weight: float) -> Iterator[Place]:
         return (alike[0] for alike in self._alike.values() if alike[0].load + weight <= alike[0].capacity)

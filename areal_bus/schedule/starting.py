@@ -11,6 +11,8 @@ from areal_bus.schedule.lengths import Lengths
 from areal_bus.schedule.work import Work
 from areal_bus.schedule.workers import Worker, Workers
 
+_NEARLY_ALL = 0.95  # of the generators, after which new work does not wait for the rest to load its version
+
 
 class Starting:
     def __init__(
@@ -79,17 +81,21 @@ class Starting:
         at_home = len(earlier.stay_at_home) if earlier else 0
         if not (owner := self._workers.least_loaded("generator", at_home, self._may_start)):
             return None
-        version = owner.version or 0
-        # Or the first generators to load a version would take all the groups that it admits.
-        to_start = (len(self.waiting) + max(self._buffer.room(version), 0)) * self._group_size
-        if owner.load > self._workers.mean_load("generator", to_start):
-            return None
-        if not self._has_slots_for(owner):
+        if not self._has_slots_for(owner) or self._leaves_the_rest_to_others(owner):
             return None
         if owner.may_own(self._group_size):
             return owner
         owner = self._workers.with_fewest_episodes(at_home, self._group_size, self._may_start)
         return owner if owner and self._has_slots_for(owner) else None
+
+    def _leaves_the_rest_to_others(self, owner: Worker[Work]) -> bool:
+        """Or the first generators to load a version would take all the groups that it admits."""
+        version, size = owner.version or 0, self._group_size
+        suits = self._is_as_new_as(version)
+        if not owner.load or self._workers.share("generator", suits) >= _NEARLY_ALL:
+            return False
+        to_start = (len(self.waiting) + max(self._buffer.room(version), 0)) * size
+        return not self._workers.fits_evenly("generator", size, to_start, suits)
 
     def _has_slots_for(self, owner: Worker[Work]) -> bool:
         return self._hosting.free_slots(self._is_as_new_as(owner.version or 0)) >= self._group_size

@@ -142,9 +142,18 @@ class Workers(Generic[Work]):
     def free_slots(self, pool: str, suits: Callable[[Worker[Work]], bool]) -> int:
         return sum(free for place, free in self._ready[pool].free_slots() if suits(self.by_name[place.name]))
 
-    def mean_load(self, pool: str, more: int) -> float:
-        """If they shared `more` among them too."""
-        return (self._ready[pool].load + more) / len(self._ready[pool])
+    def share(self, pool: str, suits: Callable[[Worker[Work]], bool]) -> float:
+        """Of the capacity."""
+        kinds = self._ready[pool].capacities()
+        suitable = sum(slots for place, slots in kinds if suits(self.by_name[place.name]))
+        return suitable / max(self.capacity(pool), 1)
+
+    def fits_evenly(self, pool: str, count: int, to_come: int, suits: Callable[[Worker[Work]], bool]) -> bool:
+        """Whether those that suit can take `count` of `to_come`, and none end up above the mean."""
+        loads = self._ready[pool]
+        level = math.ceil((loads.load + to_come) / len(loads))
+        kinds = (alike for alike in loads.emptiest(count) if suits(self.by_name[alike[0].name]))
+        return sum(max(level - place.load, 0) for alike in kinds for place in alike) >= count
 
     def hear(self, name: str, heartbeat: Heartbeat) -> list[str]:
         """Renew the leases that the heartbeat names. Returns those that were taken from the worker."""

@@ -42,8 +42,9 @@ def simulate(case: Case) -> Outcome:
 
 
 def simulate_all(cases: Iterable[Case]) -> list[Outcome]:
+    """The last are the largest, and so start first."""
     with ProcessPoolExecutor() as pool:
-        return list(pool.map(simulate, cases))
+        return list(pool.map(simulate, list(cases)[::-1]))[::-1]
 
 
 def papers_rate(job: Job, bound: int) -> float:
@@ -81,41 +82,28 @@ def header(*cells: object) -> None:
 
 
 def sizes(job: Job, with_each_idea_off: bool) -> None:
+    """A first run finds the split. A second starts with it, so that every row is timed on the same tasks."""
     plain = [synchronous_rate(job, gpus, 3) for gpus in SIZES]
-    best = simulate_all(Case(job, gpus, REBALANCING) for gpus in SIZES)
+    searches = simulate_all(Case(job, gpus, REBALANCING) for gpus in SIZES)
+    settled = [search.ranks[-1] for search in searches]
+    found = simulate_all(Case(job, gpus, LENDING, ranks=settled[n]) for n, gpus in enumerate(SIZES))
     header(
-        "GPUs",
-        "Synchronous",
-        "Ours",
-        "Over a run",
-        "Ranks",
-        "Always busy",
-        "Were swaps free",
-        "By η",
-        "Moves",
+        "GPUs", "Synchronous", "Ours", "From ¾", "Ranks", "Always busy", "Were swaps free", "By η", "Moves"
     )
-    for gpus, rate, ours in zip(SIZES, plain, best, strict=True):
+    for gpus, rate, ours, search in zip(SIZES, plain, found, searches, strict=True):
         timed = ours.timed_lengths
-        busy = (always_busy(job, timed, gpus, counts_swaps) / rate for counts_swaps in (True, False))
-        ratios = ours.tokens_per_s / rate, ours.over_a_run / rate
-        moved = f"{ours.moves / len(ours.trained_lengths):.0%}"
-        row(
-            gpus,
-            f"{rate / 1e3:.0f}k",
-            *ratios,
-            ours.ranks,
-            *busy,
-            allowed_by_staleness(job, timed, gpus, 4) / rate,
-            moved,
-        )
+        rates = ours.tokens_per_s, search.over_a_run
+        bounds = always_busy(job, timed, gpus), always_busy(job, timed, gpus, counts_swaps=False)
+        ratios = [value / rate for value in (*rates, *bounds, allowed_by_staleness(job, timed, gpus, 4))]
+        moves = f"{ours.moves / len(ours.trained_lengths):.0%}"
+        row(gpus, f"{rate / 1e3:.0f}k", *ratios[:2], search.ranks, *ratios[2:], moves)
     if with_each_idea_off:
-        each_idea_off(job, plain, [ours.ranks[-1] for ours in best])
+        each_idea_off(job, plain, settled)
 
 
 def each_idea_off(job: Job, plain: list[float], settled: list[int]) -> None:
     """All but the last three rows keep the split at which the run settled."""
     rows = {
-        "Nothing": (LENDING, settled),
         "Freeing each slot": (replace(LENDING, frees_slots=False), settled),
         "Spreading groups": (replace(LENDING, spreads=False), settled),
         "Moving answers": (replace(LENDING, moves=False), settled),

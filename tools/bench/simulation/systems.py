@@ -14,6 +14,7 @@ from areal_bus.records import group_name
 from areal_bus.schedule.buffer import Buffer, Rules, Slot
 from areal_bus.schedule.dispatch import Dispatcher, Work
 from areal_bus.schedule.evaluation import Evaluations
+from areal_bus.schedule.hosting import capacity_on_a_borrowed_gpu
 from areal_bus.schedule.lengths import Lengths
 from areal_bus.schedule.rebalancing import Measured, Rebalancer
 from areal_bus.schedule.workers import Worker, Workers
@@ -128,9 +129,10 @@ class Asynchronous:
 
     def _loaded(self, name: str, version: int) -> None:
         if (generator := self._generators.get(name)) is not None:
-            self._workers.hear(
-                name, Heartbeat(ready=True, version=version, capacity=self._job.max_concurrent)
-            )
+            capacity = self._job.max_concurrent
+            if self._workers.by_name[name].borrows:
+                capacity = capacity_on_a_borrowed_gpu(capacity)
+            self._workers.hear(name, Heartbeat(ready=True, version=version, capacity=capacity))
             self._workers.by_name[name].lengths = generator
             self._workers.by_name[name].pace.hear(*generator.heartbeat(self._now))
             self._at(self._now, self._advance)  # after the others that load at this instant
