@@ -73,6 +73,13 @@ def test_tokens_after_a_gap_are_never_used():
     assert assemble(piece(5, 9) + piece(0, 12)) == {"call": tokens_of(range(12))}
 
 
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_an_engine_may_give_its_arrays_scalars(array):
+    tokens = tokens_of(range(5))
+    given = Completion(*(list(array(values)) for values in (tokens.ids, tokens.logprobs, tokens.versions)))
+    assert assemble(Call("g0", "call", given).new_piece()) == {"call": replace(tokens, nucleus_sizes=[])}
+
+
 class Bus:
     """It does the controller's part. Each event passes through the codec."""
 

@@ -27,7 +27,8 @@ class Piece(NamedTuple):
 
 
 def pack_tokens(tokens: Completion) -> bytes:
-    packed: bytes = msgpack.packb(vars(tokens), use_single_float=True)  # answers store logprobs in fp32
+    """Answers store logprobs in fp32. An engine's lists may hold NumPy's or torch's scalars."""
+    packed: bytes = msgpack.packb(vars(tokens), use_single_float=True, default=lambda scalar: scalar.item())
     return packed
 
 
