@@ -28,8 +28,8 @@ log = structlog.get_logger()
 _CHANGES = TypeAdapter(list[SplitChange])
 _LEAST_COST_HEARTBEATS = 5
 _NO_OFFERS = (
-    "cluster.rebalance has no effect on roles that were started by hand. "
-    "Start them with `areal-bus train`, with `areal-bus launch`, or with --movable."
+    "cluster.rebalance has no effect on roles that were started by hand without --movable, "
+    "or that share a GPU. The split stays as it is."
 )
 
 
@@ -234,7 +234,9 @@ class Rebalancing:
 
     @property
     def warnings(self) -> list[str]:
-        if self._is_on and not self._offers and self._rebalancer:
+        # After a restart, the ranks can be back before their supervisors ask again.
+        has_waited = self._clock() - self._started_at > self._config.bus.lease_s
+        if self._is_on and not self._offers and self._rebalancer and has_waited:
             return [_NO_OFFERS]
         return list(dict.fromkeys(note for offer, _ in self._offers.values() for note in offer.notes))
 

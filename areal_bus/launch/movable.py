@@ -13,7 +13,7 @@ from areal_bus.config.schema import Config
 from areal_bus.errors import UserError
 from areal_bus.events import OfferDevices, Split
 from areal_bus.launch.children import DO_NOT_RESTART, Child
-from areal_bus.launch.placement import MovableDevices, Placement
+from areal_bus.launch.placement import MovableDevices, Placement, lends
 from areal_bus.launch.supervisor import Supervisor
 from areal_bus.records import Role
 from areal_bus.schedule.splits import Devices
@@ -49,12 +49,8 @@ def jobs(movable: MovableDevices, config: Config, ranks_of_all: int) -> Iterator
     yield from (job(f"trainer-{index}", "trainer", index, 1) for index in range(ranks))
     for index in range(devices.generators(ranks_of_all)):
         yield job(f"generator-{index}", "generator", count - (index + 1) * size, size)
-    for index in range(ranks // size if _lends(config) else 0):
+    for index in range(ranks // size if lends(config) else 0):
         yield job(f"borrower-{index}", "generator", index * size, size, borrows=True)
-
-
-def _lends(config: Config) -> bool:
-    return config.generator.swap != "drain"  # under which answers do not move
 
 
 class _Running(NamedTuple):
@@ -87,14 +83,15 @@ class DeviceSupervisor:
         return list(filter(None, ended))
 
     async def _follow_the_split(self, tasks: asyncio.TaskGroup) -> None:
-        bus, heard_at = self._config.bus, time.monotonic()
-        while time.monotonic() - heard_at < bus.controller_timeout_s:
+        """Workers give up on a silent controller by themselves, and we do once they all have."""
+        bus, started_at = self._config.bus, time.monotonic()
+        while True:
             if split := await self._ask():
-                heard_at = time.monotonic()
                 if split.is_running and self._is_new(split):
                     self._change_to(split, tasks)
-            elif self._running and all(task.done() for task, _ in self._running.values()):
-                return
+            elif self._running or time.monotonic() - started_at > bus.controller_timeout_s:
+                if all(task.done() for task, _ in self._running.values()):
+                    return
             await asyncio.sleep(bus.heartbeat_s)
 
     def _is_new(self, split: Split) -> bool:
@@ -144,7 +141,7 @@ class DeviceSupervisor:
             retired = asyncio.Event()
             self._running[job] = _Running(tasks.create_task(self._run(job, before, retired)), retired)
         trains = any(job.placement.role == "trainer" for job in wanted)
-        if trains and _lends(self._config) and not any(job.borrows for job in wanted):
+        if trains and lends(self._config) and not any(job.borrows for job in wanted):
             size = self._movable.per_generator(self._config)
             self._notes["all"] = (
                 f"a node's trainer GPUs are not lent, because a generator needs {size} there."

@@ -36,7 +36,6 @@ class MovableDevices(NamedTuple):
     number: int
     gpus: Sequence[str]  # none on CPUs, where a device is a share of the cores
     threads: int  # for each
-    lends: bool = True
     fewest_ranks: int = 1
 
     def per_generator(self, config: Config) -> int:
@@ -44,6 +43,12 @@ class MovableDevices(NamedTuple):
 
 
 NOTHING_TO_MOVE = "warning: cluster.rebalance has no effect here, because roles already share a GPU"
+
+
+def lends(config: Config) -> bool:
+    """Not where answers cannot move, would lose their routes by moving, or are not sampled at all."""
+    stay = config.generator.swap == "drain" or config.experts.replay_routing
+    return not (stay or config.algorithm.resolved.is_supervised)
 
 
 def gpus_for_one(role: Role, config: Config) -> int:
@@ -172,7 +177,7 @@ def _describe_the_start(
     devices = f"GPUs {','.join(movable.gpus)}" if movable.gpus else f"{movable.number} shares of the cores"
     engine = engine_of("generator", config, bool(movable.gpus))
     yield f"trainer: starts on the first {config.train.ranks} of {devices} (cluster.rebalance)"
-    lending = "" if config.generator.swap == "drain" else ", and on the trainer's while it waits"
+    lending = ", and on the trainer's while it waits" if lends(config) else ""
     yield f"generator: {engine} engine on the others{lending}"
     yield from describe_placements(
         config, [placement for placement in placements if placement.role == "teacher"]

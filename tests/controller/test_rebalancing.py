@@ -171,6 +171,10 @@ def test_a_resume_keeps_the_split_unless_the_settings_say_otherwise(tmp_path, th
 
 def test_status_says_that_roles_started_by_hand_do_not_move(tmp_path):
     with closing(Simulation(tmp_path, 0, Faults(), SETTINGS)) as run:
-        for _ in range(3 * LEASE_TICKS):
+        for _ in range(LEASE_TICKS - 1):  # in which a supervisor may still be heard from
             run.tick()
-        assert any("no effect on roles that were started by hand" in text for text in run.status().warnings)
+            assert not run.coordinator.rebalancing.warnings
+        for _ in range(2 * LEASE_TICKS + 1):
+            run.tick()
+        (warning,) = (text for text in run.status().warnings if "cluster.rebalance" in text)
+        assert "no effect on roles that were started by hand" in warning and "share a GPU" in warning

@@ -1,18 +1,23 @@
 """`cluster.rebalance` with real processes, and which of them a split gives each node."""
 
+import asyncio
 import json
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from areal_bus import load_config
 from areal_bus.cli.fewest_ranks import fewest_that_fit
+from areal_bus.events import Split
 from areal_bus.launch.cluster import plan_cluster
 from areal_bus.launch.gpu_sharing import may_borrow
-from areal_bus.launch.movable import jobs
+from areal_bus.launch.movable import DeviceSupervisor, jobs
 from areal_bus.launch.placement import MovableDevices, local_plan, place_roles, set_aside_movable
+from areal_bus.store.folder import RunFolder
 from areal_bus.system.devices import BORROWS_A_DEVICE
+from areal_bus.system.threads import race
 from tests.launch import test_launchers as launchers
 from tests.support.audit import audit
 from tests.support.pacing import Pace, slow_down
@@ -40,6 +45,42 @@ def test_a_split_gives_each_gpu_one_role_and_a_borrower_beside_the_ranks():
     second = MovableDevices(4, 4, GPUS[:4], 1)
     assert placed(second, 2) == {"generator-0": "23", "generator-1": "01"}
     assert placed(second, 6) == ranks | {"generator-0": "23"}
+
+
+@pytest.mark.parametrize(
+    "setting", ["generator.swap=drain", "experts.replay_routing=true", "algorithm.preset=sft"]
+)
+def test_nothing_is_lent_where_a_borrower_would_stay_idle_or_lose_routes(setting):
+    config = load_config("quickstart", [ON, setting])
+    assert [job.name for job in jobs(MovableDevices(0, 2, [], 1), config, 1)] == ["trainer-0", "generator-0"]
+
+
+def test_a_supervisor_follows_the_split_after_a_pause_longer_than_the_controllers_timeout():
+    """As after Ctrl-Z, which does not suspend its workers."""
+    first, second = (
+        Split(number=number, ranks=number + 1, is_running=True, is_about_to_change=False) for number in (0, 1)
+    )
+    replies, started = [first, None, second], []
+
+    async def follow():
+        ending = asyncio.Event()
+
+        class Node(DeviceSupervisor):
+            async def _ask(self, failure=None):
+                return replies.pop(0) if replies else second
+
+            async def _run(self, job, before, retired):
+                started.append(job.name)
+                if job.name == "trainer-1":
+                    ending.set()
+                await race(retired.wait(), ending.wait())
+
+        config = config_with("bus.heartbeat_s=0.01", "bus.controller_timeout_s=0.001")
+        supervisor = SimpleNamespace(until_ending=ending.wait)
+        await asyncio.wait_for(Node(MovableDevices(0, 3, [], 1), config, supervisor, None, None).run(), 30)
+
+    asyncio.run(follow())
+    assert "trainer-1" in started
 
 
 def test_train_moves_every_gpu_but_a_teachers_and_says_when_it_can_move_none(tiny_model):
@@ -98,6 +139,7 @@ def hurry(pace):
 def starve_the_second_borrower(pace):
     from areal_bus.engines import torch_engine
     from areal_bus.launch import movable
+    from areal_bus.learning.learner import Learner
 
     create, run_a_borrower = torch_engine.create, movable.DeviceSupervisor._run_a_borrower
 
@@ -110,6 +152,21 @@ def starve_the_second_borrower(pace):
         placement = job.placement._replace(threads=1 + job.devices.start)
         return run_a_borrower(self, job._replace(placement=placement), retired)
 
+    def step_once_the_others_have_started(self, *arguments):
+        """Or on a busy machine, the next change or the run's end could come first."""
+        for name, text, count in awaited[self.ranks.count]:
+            until(partial(has_logged, name, text, count))
+        return step(self, *arguments)
+
+    def has_logged(name, text, count):
+        log = RunFolder(pace.until.parent).logs / f"{name}.log"
+        return log.exists() and log.read_text().count(text) >= count
+
+    awaited = {
+        2: [("borrower-0", "engine loaded", 1), ("borrower-1", "no room", 1)],
+        1: [("borrower-0", "engine loaded", 2), ("generator-1", "engine loaded", 1)],
+    }
+    step, Learner.step = Learner.step, step_once_the_others_have_started
     torch_engine.create, movable.DeviceSupervisor._run_a_borrower = create_unless_starved, marked
     hurry(pace)
 
