@@ -89,9 +89,10 @@ class DeviceSupervisor:
             if split := await self._ask():
                 if split.is_running and self._is_new(split):
                     self._change_to(split, tasks)
-            elif self._running or time.monotonic() - started_at > bus.controller_timeout_s:
-                if all(task.done() for task, _ in self._running.values()):
-                    return
+            elif all(task.done() for task, _ in self._running.values()) and (
+                self._running or time.monotonic() - started_at > bus.controller_timeout_s
+            ):
+                return
             await asyncio.sleep(bus.heartbeat_s)
 
     def _is_new(self, split: Split) -> bool:
