@@ -130,7 +130,8 @@ def test_roles_start_in_any_order_with_no_address(run, command, order):
 
 
 def test_a_generator_that_joins_late_starts_from_the_current_version(run):
-    roles = run.start("train.steps=500", "staleness.max=null", "buffer.size=4")
+    """No tokens are saved, so that all the later ones are its own."""
+    roles = run.start("train.steps=500", "staleness.max=null", "buffer.size=4", "generator.save_tokens=false")
     run.wait_for_step(3)
     roles["generator"].signal(signal.SIGTERM)
     assert roles.pop("generator").wait() == 128 + signal.SIGTERM

@@ -193,7 +193,7 @@ async def test_train_prints_an_episode_once_when_it_is_given_up_and_not_its_coun
     playing = asyncio.create_task(host.play(as_its_row_says, way="awaits_for_ever"))
     while not playing.done():
         await asyncio.sleep(0.01)
-        progress.update(Mock(warnings=host.watchdog.warnings(), version=0))
+        progress.update(Mock(warnings=host.watchdog.warnings(), version=0, split=None))
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("warning: episode g0.0/0 (row 7) was given up")
 
@@ -207,7 +207,7 @@ async def test_train_prints_nothing_of_many_episodes_that_may_only_be_slow(host,
         await asyncio.sleep(0)
     playing.cancel()
     await asyncio.wait([playing])
-    Progress(RunFolder(tmp_path), steps=1).update(Mock(warnings=warnings, version=0))
+    Progress(RunFolder(tmp_path), steps=1).update(Mock(warnings=warnings, version=0, split=None))
     assert "more of its episodes" in warnings[-1] and not capsys.readouterr().err
 
 
