@@ -44,6 +44,10 @@ class HeldGroup(NamedTuple):
     step: int | None  # whose rollouts file it is on its way to
     place: Place | None
 
+    @property
+    def is_dropped(self) -> bool:
+        return self.state not in ("ready", "trained")
+
 
 class Ledger:
     """Blocking, and bound to the thread that opened it. Changes go inside `transact`."""
@@ -192,11 +196,16 @@ class Ledger:
         key: TaskKey = self.value(f"SELECT row FROM groups WHERE {_THIS_GROUP}", *group)
         return key
 
-    def forget_answers(self, slots: Iterable[Slot]) -> None:
-        """Their tasks are given out again."""
-        for slot in slots:
-            self.expire([slot])
-            self.db.execute(f"DELETE FROM waiting WHERE {_THIS_GROUP}", (slot.position, slot.attempt))
+    def forget_answers(self, groups: Iterable[HeldGroup]) -> None:
+        """Their tasks are given out again. A dropped one keeps its fate, because another took its place."""
+        nowhere = "file = NULL, start = NULL, size = NULL, checksum = NULL"
+        for group in groups:
+            key = group.slot.position, group.slot.attempt
+            if group.is_dropped:
+                self.db.execute(f"UPDATE waiting SET {nowhere} WHERE {_THIS_GROUP}", key)
+            else:
+                self.expire([group.slot])
+                self.db.execute(f"DELETE FROM waiting WHERE {_THIS_GROUP}", key)
 
     def release(self, release: Release, more_metrics: JsonObject | None = None) -> list[HeldGroup]:
         """Returns the groups for the step's rollouts file. They stay in waiting/ until `record_batch`."""

@@ -179,7 +179,7 @@ class Repair:
         ledger.forget_checkpoints(recorded)
         for step in plan.checkpoints:
             ledger.record_checkpoint(step, recorded.get(step), verified=True)
-        ledger.forget_answers(group.slot for group, _ in plan.damaged_groups)
+        ledger.forget_answers(group for group, _ in plan.damaged_groups)
         if plan.step < history.released or not ledger.found_format:
             rewind(ledger, plan.step, read_data_record(self._folder))
         forget_missing_weights(ledger)
@@ -202,7 +202,7 @@ class Repair:
         if step and (not weights.exists() or weights in (part.path for part in plan.damaged)):
             self._say(f"A resume writes the weights of step {step} again.")
         if plan.damaged_groups:
-            self._say("The groups that were damaged are generated again.")
+            self._say("Damaged groups are generated again. Those that the run had dropped stay dropped.")
 
     def _half_written(self) -> list[Path]:
         """What a killed writer has left, which writing that file again would delete."""

@@ -104,6 +104,28 @@ def test_repair_goes_back_no_further_than_it_must():
         audit_accounts(run.resume(*settings))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_dropped_group_stays_dropped_when_its_answers_are_lost(seed):
+    """Another task has taken its place, so the last step would have no room for both."""
+    settings = "train={steps: 1, batch_size: 8}"
+    with simulation(seed, Faults(no_signal=0.5), settings) as run:
+        while not (dropped := run.query("SELECT position FROM groups WHERE state = 'no_signal'")):
+            run.tick()
+        run.coordinator.stop()
+        run.run_to_the_end().close()
+        for path in run.folder.numbered("waiting").values():
+            path.write_bytes(b"")
+        said = repair(run.folder)
+        assert "is sound" in repair(run.folder)
+        run.faults = Faults()
+        audit_accounts(run.resume(settings))
+        assert "stay dropped" in said
+        stored = {rollout.lease: rollout for rollout in read_rollouts(run.folder.rollouts(1))}
+        for (position,) in dropped:
+            rollout = stored[f"g{position}.0"]
+            assert (rollout.fate, rollout.group.answers) == ("no_signal", [])
+
+
 def test_a_checkpoint_that_was_written_wrongly_displaces_none(monkeypatch):
     write = workers.TrainerRank.write
 
