@@ -14,7 +14,7 @@ import transformers
 
 from tests.support.models import make_model
 from tools.bench.figures import ratios, spread
-from tools.bench.scale_runs import CHECKOUT, Figures, Load, Side, running, unpack_release
+from tools.bench.scale_runs import CHECKOUT, NOT_SAVING, Figures, Load, Side, running, unpack_release
 from tools.bench.scale_workers import peak_bytes
 
 RELEASE = "739afa5"
@@ -52,9 +52,10 @@ class Benchmark:
 
     def throughput(self) -> None:
         load = Load(steps=8)
-        rates: dict[Side, list[float]] = {side: [] for side in self._sides()}
+        release, *ours = sides = [*self._sides(), NOT_SAVING]
+        rates: dict[Side, list[float]] = {side: [] for side in sides}
         for turn in range(self._rounds):
-            for side in self._sides()[:: -1 if turn % 2 else 1]:
+            for side in sides[:: -1 if turn % 2 else 1]:
                 start, end = self._run(side, load, GENERATORS, marks=[0, load.steps])["marks"]
                 rates[side].append(load.all_tokens / between(start, end, "wall_s") / 1e6)
                 print(
@@ -65,7 +66,8 @@ class Benchmark:
         print(f"{GENERATORS} generators, 16 answers of 8,000 tokens, in million tokens a second:")
         for side, side_rates in rates.items():
             print(f"  {side.name}: {spread(side_rates, 1)}")
-        print(f"  {CHECKOUT.name} over {RELEASE}: {ratios(rates[CHECKOUT], rates[self._sides()[0]])}")
+        for side in ours:
+            print(f"  {side.name}, over {RELEASE}: {ratios(rates[side], rates[release])}")
 
     def broadcasts(self) -> None:
         load = Load(steps=4, batch=PAPERS_BATCH, max_lag=1)

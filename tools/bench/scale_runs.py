@@ -28,6 +28,7 @@ class Side(NamedTuple):
     name: str
     root: Path
     file_limit: int  # the soft limit with which its controller starts
+    overrides: tuple[str, ...] = ()
 
 
 class Load(NamedTuple):
@@ -44,6 +45,7 @@ class Load(NamedTuple):
 
 
 CHECKOUT = Side("this checkout", ROOT, USUAL_FILE_LIMIT)
+NOT_SAVING = CHECKOUT._replace(name="without saving tokens", overrides=("generator.save_tokens=false",))
 
 
 def unpack_release(commit: str, folder: Path) -> Side:
@@ -67,7 +69,16 @@ class ScaleRun:
         (config := self._home / "config.yaml").write_text(yaml.safe_dump(settings))
         limits = self._side.file_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         self.controller = self._start(
-            ["-m", "areal_bus", "run", "--role", "controller", "--config", str(config)],
+            [
+                "-m",
+                "areal_bus",
+                "run",
+                "--role",
+                "controller",
+                "--config",
+                str(config),
+                *self._side.overrides,
+            ],
             stderr=self._stack.enter_context(self._log.open("w")),
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits),
         )
